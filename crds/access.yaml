@@ -75,8 +75,80 @@ rules:
   - connect.emberbox.dev
   resources:
   - sandboxes/deadline
+  - sandboxes/token
   verbs:
   - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: emberbox-e2b
+rules:
+- apiGroups:
+  - emberbox.dev
+  resources:
+  - sandboxes
+  - checkpoints
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - delete
+  - fork
+- apiGroups:
+  - ''
+  resources:
+  - namespaces
+  verbs:
+  - get
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gateway.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - emberbox.dev
+      apiVersions:
+      - '*'
+      resources:
+      - sandboxes
+      - checkpoints
+      operations:
+      - CREATE
+      - UPDATE
+  variables: []
+  validations:
+  - expression: oldObject == null || (object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels
+      && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
+      && object.metadata.?annotations.orValue({}).all(name, name in ['emberbox.dev/expires-at', 'emberbox.dev/woken-at',
+      'emberbox.dev/woken-for'] || object.metadata.annotations[?name] == oldObject.metadata.?annotations[?name])
+      && oldObject.metadata.?annotations.orValue({}).all(name, name in ['emberbox.dev/expires-at', 'emberbox.dev/woken-at',
+      'emberbox.dev/woken-for'] || oldObject.metadata.annotations[?name] == object.metadata.?annotations[?name]))
+      || authorizer.group('emberbox.dev').resource('sandboxes').namespace(request.namespace).check('create').allowed()
+    message: without the RoleBinding emberbox-e2b, the gateway may only move a deadline
+    reason: Forbidden
+  - expression: 'oldObject == null ? !has(object.spec.files) && !has(object.spec.imagePullSecrets) && !has(object.spec.source.template)
+      && object.spec.?env.orValue([]).all(each, !has(each.valueFrom)) : object.spec.?env == oldObject.spec.?env
+      && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets'
+    message: the gateway may write nothing that reads a Secret
+    reason: Forbidden
+  matchConditions:
+  - name: gateway
+    expression: request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?emberbox-gateway$')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gateway.emberbox.dev
+spec:
+  policyName: gateway.emberbox.dev
+  validationActions:
+  - Deny
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -115,6 +187,61 @@ metadata:
   name: fork.emberbox.dev
 spec:
   policyName: fork.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: network.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - emberbox.dev
+      apiVersions:
+      - '*'
+      resources:
+      - sandboxes
+      - checkpoints
+      - sandboxsets
+      operations:
+      - CREATE
+      - UPDATE
+  variables:
+  - name: guest
+    expression: 'oldObject != null && oldObject.spec == object.spec ? dyn({}) : request.kind.kind == ''Sandbox''
+      ? object.spec : request.kind.kind == ''SandboxSet'' ? object.spec.template.spec : object.spec.source.?template.orValue({})'
+  validations:
+  - expression: size(variables.guest.?network.orValue({}).filter(name, !(name in ['egress', 'ingress']))) == 0
+    messageExpression: '''network has no field '' + string(variables.guest.?network.orValue({}).filter(name, !(name
+      in [''egress'', ''ingress'']))[0]) + '': it has egress, ingress'''
+    message: network has only the fields egress, ingress
+  - expression: size(variables.guest.?network.?egress.orValue({}).filter(name, !(name in ['allowInternetAccess',
+      'allowOut', 'denyOut']))) == 0
+    messageExpression: '''network.egress has no field '' + string(variables.guest.?network.?egress.orValue({}).filter(name,
+      !(name in [''allowInternetAccess'', ''allowOut'', ''denyOut'']))[0]) + '': it has allowInternetAccess, allowOut,
+      denyOut'''
+    message: network.egress has only the fields allowInternetAccess, allowOut, denyOut
+  - expression: size(variables.guest.?network.?ingress.orValue({}).filter(name, !(name in ['allowPublicTraffic',
+      'autoResume']))) == 0
+    messageExpression: '''network.ingress has no field '' + string(variables.guest.?network.?ingress.orValue({}).filter(name,
+      !(name in [''allowPublicTraffic'', ''autoResume'']))[0]) + '': it has allowPublicTraffic, autoResume'''
+    message: network.ingress has only the fields allowPublicTraffic, autoResume
+  - expression: size(variables.guest.?setupEgress.orValue({}).filter(name, !(name in ['allowInternetAccess', 'allowOut',
+      'denyOut']))) == 0
+    messageExpression: '''setupEgress has no field '' + string(variables.guest.?setupEgress.orValue({}).filter(name,
+      !(name in [''allowInternetAccess'', ''allowOut'', ''denyOut'']))[0]) + '': it has allowInternetAccess, allowOut,
+      denyOut'''
+    message: setupEgress has only the fields allowInternetAccess, allowOut, denyOut
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: network.emberbox.dev
+spec:
+  policyName: network.emberbox.dev
   validationActions:
   - Deny
 ---

@@ -390,6 +390,102 @@ spec:
                             maximum: 600
                             minimum: 1
                             type: integer
+                      network:
+                        description: A change applies at once. A fork or restore takes from its source whichever
+                          half it leaves out.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          egress:
+                            description: 'What the guest may reach. The first that applies decides: the node''s
+                              deny list, allowOut, denyOut, allowInternetAccess.'
+                            type: object
+                            x-kubernetes-validations:
+                            - fieldPath: .allowOut
+                              message: 'domains restrict nothing while all else is allowed: set allowInternetAccess
+                                to false, or add 0.0.0.0/0 to denyOut'
+                              rule: '!has(self.allowOut) || !self.allowOut.exists(each, each.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$''))
+                                || !self.allowInternetAccess || (has(self.denyOut) && self.denyOut.exists(each,
+                                !each.contains('':'')))'
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              allowInternetAccess:
+                                description: Whether an address that no list names may be reached.
+                                default: true
+                                type: boolean
+                              allowOut:
+                                description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
+                                  on ports 80 and 443.
+                                items:
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: give an IPv4 address, a range such as 192.0.2.0/24, or a domain such
+                                      as example.com or *.example.com, with no scheme, port or path. IPv6 cannot
+                                      be allowed
+                                    rule: self.matches('^((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])[.]){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(/(3[0-2]|[12]?[0-9]))?$')
+                                      || self.matches('^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$')
+                                maxItems: 256
+                                type: array
+                              denyOut:
+                                description: Addresses and ranges.
+                                items:
+                                  maxLength: 253
+                                  type: string
+                                  x-kubernetes-validations:
+                                  - message: 'a domain cannot be denied, since its addresses would stay open: deny
+                                      0.0.0.0/0, and list what is wanted in allowOut'
+                                    rule: '!self.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$'')'
+                                  - message: give an address, or a range such as 192.0.2.0/24
+                                    rule: self.matches('^((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])[.]){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(/(3[0-2]|[12]?[0-9]))?$')
+                                      || self.matches('^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$')
+                                      || (self.contains(':') && (isIP(self) || isCIDR(self)))
+                                maxItems: 256
+                                type: array
+                          ingress:
+                            description: Requests that come through the gateway.
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              allowPublicTraffic:
+                                description: Serve requests that do not have the sandbox's token.
+                                default: false
+                                type: boolean
+                              autoResume:
+                                description: Let requests and commands wake the sandbox when it has expired, and
+                                  keep it awake.
+                                default: false
+                                type: boolean
+                      rateLimits:
+                        description: A change applies at once. A fork or restore that leaves this out has its source's.
+                        type: object
+                        properties:
+                          networkBytesPerSecond:
+                            description: Through the guest's network interface, in each direction.
+                            maxLength: 24
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: give a number and a unit, such as 512Mi or 2Gi
+                              rule: (type(self) == string && self.matches('^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$'))
+                            - message: give a size from 64Ki to 100Gi; 1M is less than 1Mi
+                              rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
+                                || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
+                          diskBytesPerSecond:
+                            description: Read from or written to the writable disk, and apart from that, read from
+                              the image.
+                            maxLength: 24
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: give a number and a unit, such as 512Mi or 2Gi
+                              rule: (type(self) == string && self.matches('^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$'))
+                            - message: give a size from 64Ki to 100Gi; 1M is less than 1Mi
+                              rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
+                                || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
+                          diskOperationsPerSecond:
+                            description: Requests to each of those two.
+                            maximum: 10000000
+                            minimum: 10
+                            type: integer
                       resources:
                         description: The size of the VM. A change applies at the next cold boot. A fork or restore
                           starts with its source's size, and keeps whatever it leaves out here.
@@ -547,7 +643,7 @@ spec:
                               rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                                 && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                           idle:
-                            description: Without an attached command, a transfer or a forwarded connection.
+                            description: Without an attached command, a transfer, a forwarded connection or a request.
                             maxLength: 40
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:

@@ -3,39 +3,62 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from emberbox_api import names
 from emberbox_api.durations import DURATION_ADVICE, MOMENT_PATTERN, cel_is_duration
 from emberbox_api.names import CONNECT_GROUP, FORK_VERB, GROUP, Kind, Maintenance
+from emberbox_api.network import Egress, Ingress, Network
+from emberbox_api.schema import Model
 from emberbox_api.sizes import CPUS_PATTERN, cel_is_size
 
 Json = dict[str, Any]
 
 _PLURALS = [kind.plural for kind in Kind]
+_GUARDED_METADATA = ("labels", "finalizers", "ownerReferences")
 _SCALE = f"{Kind.SANDBOX_SET.plural}/scale"
 
 
 def objects() -> Iterator[Json]:
     yield _role(
         "view",
-        _rule(GROUP, _PLURALS, "get", "list", "watch"),
-        _rule(GROUP, [_SCALE], "get"),
-        _rule(CONNECT_GROUP, ["sandboxes/log"], "get"),
+        granting(GROUP, _PLURALS, "get", "list", "watch"),
+        granting(GROUP, [_SCALE], "get"),
+        granting(CONNECT_GROUP, ["sandboxes/log"], "get"),
     )
     # Kubernetes adds `view` to `edit`, and `edit` to `admin`.
     yield _role(
         "edit",
-        _rule(GROUP, _PLURALS, "create", "update", "patch", "delete", "deletecollection"),
-        _rule(GROUP, [_SCALE], "update", "patch"),
-        _rule(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], FORK_VERB),
-        _rule(CONNECT_GROUP, ["sandboxes/exec", "sandboxes/files", "sandboxes/portforward"], "get", "create"),
-        _rule(CONNECT_GROUP, ["sandboxes/deadline"], "create"),
+        granting(GROUP, _PLURALS, "create", "update", "patch", "delete", "deletecollection"),
+        granting(GROUP, [_SCALE], "update", "patch"),
+        granting(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], FORK_VERB),
+        granting(
+            CONNECT_GROUP, ["sandboxes/exec", "sandboxes/files", "sandboxes/portforward"], "get", "create"
+        ),
+        granting(CONNECT_GROUP, ["sandboxes/deadline", "sandboxes/token"], "create"),
     )
+    yield from _confined_gateway()
     yield from _policy(
         "fork",
         _matching(GROUP, _PLURALS, "CREATE"),
         [_may_fork(Kind.SANDBOX), _may_fork(Kind.CHECKPOINT)],
         source=f"request.kind.kind == '{Kind.SANDBOX_SET}'"
         " ? object.spec.template.spec.source : object.spec.source",
+    )
+    yield from _policy(
+        "network",
+        _matching(GROUP, _PLURALS, "CREATE", "UPDATE"),
+        [
+            _only_fields_of(Network, "network"),
+            _only_fields_of(Egress, "network.egress"),
+            _only_fields_of(Ingress, "network.ingress"),
+            _only_fields_of(Egress, "setupEgress"),
+        ],
+        # An old mistake passes, so that it does not keep a finalizer from being removed.
+        guest="oldObject != null && oldObject.spec == object.spec ? dyn({})"
+        f" : request.kind.kind == '{Kind.SANDBOX}' ? object.spec"
+        f" : request.kind.kind == '{Kind.SANDBOX_SET}' ? object.spec.template.spec"
+        " : object.spec.source.?template.orValue({})",
     )
     is_moment = f"VALUE.matches('{MOMENT_PATTERN}') && !format.datetime().validate(VALUE).hasValue()"
     moment_advice = "give an RFC 3339 time with its offset, such as 2030-01-31T18:00:00Z"
@@ -63,7 +86,7 @@ def objects() -> Iterator[Json]:
     )
 
 
-def _rule(group: str, resources: list[str], *verbs: str) -> Json:
+def granting(group: str, resources: list[str], *verbs: str) -> Json:
     return {"apiGroups": [group], "resources": list(resources), "verbs": list(verbs)}
 
 
@@ -77,6 +100,51 @@ def _role(part_of: str, *rules: Json) -> Json:
     }
 
 
+def _confined_gateway() -> Iterator[Json]:
+    """RBAC cannot grant a patch of three annotations, or a Sandbox that names no Secret."""
+    copies = [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural]
+    yield {
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {"name": names.E2B_ROLE},
+        "rules": [
+            granting(GROUP, copies, "get", "list", "watch", "create", "delete", FORK_VERB),
+            granting("", ["namespaces"], "get"),
+        ],
+    }
+    deadline = [names.EXPIRES_AT_ANNOTATION, names.WOKEN_AT_ANNOTATION, names.WOKEN_FOR_ANNOTATION]
+    same = [f"object.metadata.?{each} == oldObject.metadata.?{each}" for each in _GUARDED_METADATA]
+    same += [
+        f"{one}.metadata.?annotations.orValue({{}}).all(name, name in {deadline}"
+        f" || {one}.metadata.annotations[?name] == {other}.metadata.?annotations[?name])"
+        for one, other in (("object", "oldObject"), ("oldObject", "object"))
+    ]
+    may_create = (
+        f"authorizer.group('{GROUP}').resource('sandboxes').namespace(request.namespace).check('create')"
+    )
+    only_deadline = {
+        "expression": f"oldObject == null || (object.spec == oldObject.spec && {' && '.join(same)})"
+        f" || {may_create}.allowed()",
+        "message": f"without the RoleBinding {names.E2B_ROLE}, the gateway may only move a deadline",
+    }
+    no_secrets = {
+        "expression": "oldObject == null ? !has(object.spec.files) && !has(object.spec.imagePullSecrets)"
+        " && !has(object.spec.source.template)"
+        " && object.spec.?env.orValue([]).all(each, !has(each.valueFrom))"
+        " : object.spec.?env == oldObject.spec.?env"
+        " && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets",
+        "message": "the gateway may write nothing that reads a Secret",
+    }
+    policy, binding = _policy(
+        "gateway",
+        _matching(GROUP, copies, "CREATE", "UPDATE"),
+        [each | {"reason": "Forbidden"} for each in (only_deadline, no_secrets)],
+    )
+    is_gateway = f"request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?{names.GATEWAY}$')"
+    policy["spec"]["matchConditions"] = [{"name": "gateway", "expression": is_gateway}]
+    yield from (policy, binding)
+
+
 def _may_fork(kind: Kind) -> Json:
     source = f"variables.source.{kind.lower()}"
     resource = f"authorizer.group('{GROUP}').resource('{kind.plural}').namespace(request.namespace)"
@@ -85,6 +153,17 @@ def _may_fork(kind: Kind) -> Json:
         "messageExpression": f"'a copy of {kind} ' + string({source}) + ' has all its memory, so it needs"
         f" the verb {FORK_VERB} on {kind.plural}.{GROUP}'",
         "reason": "Forbidden",
+    }
+
+
+def _only_fields_of(model: type[Model], path: str) -> Json:
+    """A schema's rules cannot see unknown fields, and not every client asks for strict validation."""
+    known = list(map(to_camel, model.model_fields))
+    unknown = f"variables.guest.?{path.replace('.', '.?')}.orValue({{}}).filter(name, !(name in {known}))"
+    return {
+        "expression": f"size({unknown}) == 0",
+        "messageExpression": f"'{path} has no field ' + string({unknown}[0]) + ': it has {', '.join(known)}'",
+        "message": f"{path} has only the fields {', '.join(known)}",
     }
 
 

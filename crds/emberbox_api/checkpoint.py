@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 from emberbox_api.durations import Duration
 from emberbox_api.machine import EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
+from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import ObjectName
 from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rules
 from emberbox_api.status import Metadata, Status
@@ -32,6 +33,8 @@ class Template(MachineSpec):
     """An OCI image to boot, such as `python:3.12-slim`."""
     setup: Annotated[list[Annotated[Text, Field(max_length=32768)]], Field(max_length=64)] | None = None
     """Scripts for `sh -c`, run in order as `user`, after `files` and before `command`."""
+    setup_egress: Egress | None = None
+    """What `setup` may reach, in place of `network.egress`. No sandbox inherits it."""
     timeout: Duration = "1h"
     """The limit from the boot to the capture."""
 
@@ -71,6 +74,8 @@ class CheckpointStatus(Status):
     digests: Digests | None = None
     compatibility: Compatibility | None = None
     resources: EffectiveResources | None = None
+    network: Network | None = None
+    """What a sandbox that starts from it has, unless that gives its own."""
     captured_at: datetime | None = None
     """When it became Ready."""
     rebuilds: int | None = None

@@ -135,6 +135,8 @@ def _structural(node: Json, named: Json) -> Json:
         node.pop("default", None)
     if "items" in node:
         node["items"] = _structural(node["items"], named)
+    if node.get("additionalProperties") is True:
+        node["x-kubernetes-preserve-unknown-fields"] = node.pop("additionalProperties")
     if "additionalProperties" in node:
         node["additionalProperties"] = _structural(node["additionalProperties"], named)
     if "properties" in node:

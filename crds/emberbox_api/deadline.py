@@ -36,7 +36,7 @@ class Ttl(Model):
     duration: Duration | None = None
     """From each start or resume, such as 90s or 1h30m."""
     idle: Duration | None = None
-    """Without an attached command, a transfer or a forwarded connection."""
+    """Without an attached command, a transfer, a forwarded connection or a request."""
     action: ExpiryAction = ExpiryAction.PAUSE
     """Pause keeps memory and disk, and Stop the disk. Delete removes the object, which Git may create
     again."""

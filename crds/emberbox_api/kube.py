@@ -9,10 +9,10 @@ import json
 import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from http import HTTPStatus
 from typing import Any, Self
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import aiohttp
 
@@ -22,7 +22,9 @@ from emberbox_api.names import GROUP, VERSION, Kind
 Json = dict[str, Any]
 
 MERGE_PATCH = "application/merge-patch+json"
+METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_PAGE = 500
 _WATCH_SECONDS = 60
 _HEARTBEAT_SECONDS = 60
 _HANDSHAKE_SECONDS = 150
@@ -50,7 +52,7 @@ def segment(name: str) -> str:
 
 class Kube:
     def __init__(self, kubeconfig: str | None, login: Login) -> None:
-        self.namespace = login.namespace
+        self.namespace, self.host = login.namespace, login.host
         # Pinned, so that a later `kubectl config use-context` does not move us to another cluster.
         self._where = kubeconfig or os.environ.get("KUBECONFIG"), login.context
         self._login = login
@@ -93,24 +95,38 @@ class Kube:
     async def follow(self, collection: str, name: str) -> AsyncGenerator[Json | None]:
         """Yield an object as it is now and after each change, or None when it does not exist."""
         selector = {"fieldSelector": f"metadata.name={name}"}
-        silence = aiohttp.ClientTimeout(connect=30, sock_read=_WATCH_SECONDS + 30)
         while True:
-            async with self._respond(
-                "GET", collection, params=selector, timeout=_REQUEST_TIMEOUT
-            ) as response:
-                listing = await response.json()
+            listing = await self.request("GET", f"{collection}?{urlencode(selector)}")
             yield next(iter(listing["items"]), None)
-            watch = selector | {
-                "watch": "true",
-                "timeoutSeconds": str(_WATCH_SECONDS),
-                "resourceVersion": listing["metadata"]["resourceVersion"],
-            }
+            version = listing["metadata"]["resourceVersion"]
+            async with aclosing(self.changes(collection, version, **selector)) as changes:
+                async for type, body in changes:
+                    yield None if type == "DELETED" else body
+
+    async def pages(self, collection: str, accept: str = "*/*", **query: str) -> AsyncGenerator[Json]:
+        more = ""
+        while True:
+            path = f"{collection}?{urlencode({**query, 'limit': _PAGE, 'continue': more})}"
+            async with self._respond("GET", path, accept=accept, timeout=_REQUEST_TIMEOUT) as response:
+                page = await response.json()
+            yield page
+            if not (more := page["metadata"].get("continue")):
+                return
+
+    async def changes(self, collection: str, version: str, **query: str) -> AsyncGenerator[tuple[str, Json]]:
+        """The type and the object of each event after that version. It ends when a new list is needed."""
+        silence = aiohttp.ClientTimeout(connect=30, sock_read=_WATCH_SECONDS + 30)
+        query |= {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS), "allowWatchBookmarks": "true"}
+        while True:
+            watch = query | {"resourceVersion": version}
             async with self._respond("GET", collection, params=watch, timeout=silence) as response:
                 async for line in response.content:
                     event = json.loads(line)
                     if event["type"] == "ERROR":
-                        break
-                    yield None if event["type"] == "DELETED" else event["object"]
+                        return
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] != "BOOKMARK":
+                        yield event["type"], event["object"]
 
     async def websocket(self, path: str, message_limit: int) -> aiohttp.ClientWebSocketResponse:
         options: Json = {"max_msg_size": message_limit, "heartbeat": _HEARTBEAT_SECONDS}
@@ -130,10 +146,15 @@ class Kube:
 
     @asynccontextmanager
     async def _respond(
-        self, method: str, path: str, content_type: str = "application/json", **options: Any
+        self,
+        method: str,
+        path: str,
+        content_type: str = "application/json",
+        accept: str = "*/*",
+        **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         options |= await self._credentials()
-        options["headers"].append(("Content-Type", content_type))
+        options["headers"] += [("Content-Type", content_type), ("Accept", accept)]
         try:
             async with self._session.request(method, self._login.host + path, **options) as response:
                 self._rejected = response.status == HTTPStatus.UNAUTHORIZED

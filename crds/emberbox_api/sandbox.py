@@ -9,6 +9,7 @@ from pydantic import ConfigDict, Field
 from emberbox_api.deadline import Deadline, Ttl
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
+from emberbox_api.network import Network
 from emberbox_api.schema import FIXED_SOURCE, NAME_LIMIT, NAME_PATTERN, Model, exactly_one, rule, rules
 from emberbox_api.sizes import cel_at_least
 from emberbox_api.status import Metadata, Reason, Status
@@ -150,6 +151,8 @@ class SandboxStatus(Status):
     image_digest: str | None = None
     """The digest of the image under the sandbox's disk."""
     resources: EffectiveResources | None = None
+    network: Network | None = None
+    """The rules in force, with what is inherited."""
     restarts: int | None = None
     """How often memory was lost and the sandbox was booted from its disk, as `onMemoryLoss` allows."""
     exit_code: int | None = None

@@ -33,7 +33,7 @@ class Model(BaseModel):
 def describe(error: ValidationError) -> str:
     """One line that names each field at fault, and leaves out its value, which may be secret."""
     faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-    return "; ".join(fault.removeprefix(": ") for fault in faults)
+    return "; ".join(fault.replace(": Value error, ", ": ").removeprefix(": ") for fault in faults)
 
 
 def rule(expression: str, message: str, field_path: str | None = None) -> JsonDict:

@@ -17,10 +17,14 @@ _UNITS = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "k": 10**3, "M": 1
 
 def to_mib(size: str) -> int:
     """Round up, so that nobody gets less than they asked for."""
+    return -(-to_bytes(size) // MIB)
+
+
+def to_bytes(size: str) -> int:
     match = re.fullmatch(_PATTERN, size)
     if not match:
         raise ValueError(f"{size!r} is not a size: give a number and a unit, such as 512Mi or 2Gi")
-    return math.ceil(Fraction(match[1]) * _UNITS[match[2]] / MIB)
+    return math.ceil(Fraction(match[1]) * _UNITS[match[2]])
 
 
 def to_cpus(count: str) -> int:

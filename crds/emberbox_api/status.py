@@ -34,6 +34,7 @@ class Reason(StrEnum):
     START_FAILED = "StartFailed"
     SETUP_FAILED = "SetupFailed"
     HOOK_FAILED = "HookFailed"
+    NETWORK_INVALID = "NetworkInvalid"
     PROBE_PENDING = "ProbePending"
     QUOTA_EXCEEDED = "QuotaExceeded"
     CAPTURE_FAILED = "CaptureFailed"

@@ -66,6 +66,23 @@ class Run(_Request):
     user: User | None = None
     working_dir: _Path | None = None
     env: dict[VariableName, Text] = Field(default_factory=dict)
+    fallback: _Path | None = None
+    """The program to run if the guest has no file where the command's first word points."""
+    expand_home: bool = False
+    """Whether a path that begins with `~` begins at the user's home."""
+    tell_pid: bool = False
+
+
+class Nudge(_Request):
+    """For a running process, which another client may be reading. The answer lists it, if there is one."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    pid: int
+    input: Annotated[bytes, Field(max_length=DATA_LIMIT)] = b""
+    close_stdin: bool = False
+    resize: TerminalSize | None = None
+    signal: _Signal | None = None
 
 
 class Transfer(_Request):
@@ -73,11 +90,36 @@ class Transfer(_Request):
 
     path: _Path
     user: User | None = None
+    expand_home: bool = False
+
+
+class Verb(StrEnum):
+    DESCRIBE = "describe"
+    MAKE_DIRECTORY = "make-directory"
+    MOVE = "move"
+    REMOVE = "remove"
+    USAGE = "usage"
+    WATCH = "watch"
+    START_WATCHER = "start-watcher"
+    DRAIN_WATCHER = "drain-watcher"
+    END_WATCHER = "end-watcher"
+
+
+class Errand(Transfer):
+    """`node-agent/guest/tools` describes what each prints. One that fails exits with the errno."""
+
+    verb: Verb
+    path: _Path = "/"
+    destination: _Path | None = None
+    watcher: ProcessId | None = None
+    depth: Annotated[int, Field(ge=0, le=128)] = 0
+    """How many levels to describe below the path. With any, a watch covers all of them."""
 
 
 class Log(_Request):
     follow: bool = False
     console: bool = False
+    network: bool = False
 
 
 class Opening(_Request):
@@ -95,6 +137,8 @@ class Opening(_Request):
     run: Run | None = None
     signal: _Signal | None = None
     processes: bool | None = None
+    nudge: Nudge | None = None
+    errand: Errand | None = None
     upload: Transfer | None = None
     download: Transfer | None = None
     port: Port | None = None
@@ -114,6 +158,9 @@ class Opened(Model):
     uid: str
     input_offset: int = 0
     terminal: bool = False
+    pid: int | None = None
+    path: str | None = None
+    """Of a transfer, made absolute."""
 
 
 class Ended(Model):

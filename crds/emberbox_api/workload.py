@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from emberbox_api.network import Network, RateLimits
 from emberbox_api.schema import NAME_PATTERN, Model, Text, exactly_one, keyed_by, number_or_text, rule, rules
 
 _USER_PATTERN = "^[a-zA-Z0-9_][-.a-zA-Z0-9_@$]*(:[a-zA-Z0-9_][-.a-zA-Z0-9_@$]*)?$"
@@ -165,3 +166,5 @@ class GuestSpec(Model):
     the source's. A change applies at the next cold boot."""
     readiness_probe: Probe | None = None
     hooks: Hooks | None = None
+    network: Network | None = None
+    rate_limits: RateLimits | None = None

@@ -1,0 +1,31 @@
+"""How a request finds its way through the gateway to a guest's port."""
+
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from emberbox_api.schema import Model
+
+SANDBOX_HEADER = "Emberbox-Sandbox"
+PORT_HEADER = "Emberbox-Port"
+TOKEN_HEADER = "Emberbox-Token"
+ERROR_HEADER = "Emberbox-Error"
+TOKEN_PARAMETER = "emberbox-token"
+
+CONTROL_PORT = 49983
+"""Of every sandbox. It leads to the protocol of E2B's SDKs, and not to the guest."""
+
+
+class Admission(Model):
+    """The answer of `sandboxes/token`."""
+
+    id: str
+    token: str = Field(repr=False)
+    public: bool
+    """Whether requests are served without the token too."""
+    gateway: str
+    """Its URL. The host name of that is also the domain of the sandboxes."""
+
+    def url(self, port: int) -> str:
+        gateway = urlsplit(self.gateway)
+        return f"{gateway.scheme}://{port}-{self.id}.{gateway.netloc}"

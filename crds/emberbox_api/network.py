@@ -1,0 +1,129 @@
+"""What a sandbox may reach, who may reach it, and how fast its devices go."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+from pydantic.config import JsonDict
+
+from emberbox_api.schema import Model, rule, rules
+from emberbox_api.sizes import size_schema
+
+ENTRY_LIMIT = 256
+
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_LABEL_END = "([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?"
+ADDRESS_PATTERN = f"^({_OCTET}[.]){{3}}{_OCTET}(/(3[0-2]|[12]?[0-9]))?$"
+# The last label begins with a letter, so that a mistyped address is never taken for a name.
+DOMAIN_PATTERN = f"^([*][.])?([_a-zA-Z0-9]{_LABEL_END}[.])*[a-zA-Z]{_LABEL_END}$"
+
+
+def _cel_is_address(value: str) -> str:
+    return f"{value}.matches('{ADDRESS_PATTERN}')"
+
+
+def _cel_is_domain(value: str) -> str:
+    return f"{value}.matches('{DOMAIN_PATTERN}')"
+
+
+def _entry(*validations: JsonDict) -> object:
+    return Field(max_length=253, json_schema_extra=rules(*validations))
+
+
+_Allowed = Annotated[
+    str,
+    _entry(
+        rule(
+            f"{_cel_is_address('self')} || {_cel_is_domain('self')}",
+            "give an IPv4 address, a range such as 192.0.2.0/24, or a domain such as example.com or"
+            " *.example.com, with no scheme, port or path. IPv6 cannot be allowed",
+        )
+    ),
+]
+_Denied = Annotated[
+    str,
+    _entry(
+        rule(
+            f"!{_cel_is_domain('self')}",
+            "a domain cannot be denied, since its addresses would stay open: deny 0.0.0.0/0, and list what"
+            " is wanted in allowOut",
+        ),
+        rule(
+            f"{_cel_is_address('self')} || {_cel_is_domain('self')}"
+            " || (self.contains(':') && (isIP(self) || isCIDR(self)))",
+            "give an address, or a range such as 192.0.2.0/24",
+        ),
+    ),
+]
+_DOMAINS_RESTRICT = rule(
+    f"!has(self.allowOut) || !self.allowOut.exists(each, {_cel_is_domain('each')})"
+    " || !self.allowInternetAccess || (has(self.denyOut) && self.denyOut.exists(each, !each.contains(':')))",
+    "domains restrict nothing while all else is allowed: set allowInternetAccess to false, or add 0.0.0.0/0"
+    " to denyOut",
+    ".allowOut",
+)
+
+
+class _Section(Model):
+    """An unknown field is kept, so that it can be refused. Dropped, a misspelling would leave a way open."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def unknown_fields(self) -> Iterator[str]:
+        yield from self.model_extra or ()
+        for name, value in self:
+            if isinstance(value, _Section):
+                yield from (f"{name}.{each}" for each in value.unknown_fields())
+
+
+class Egress(_Section):
+    """What the guest may reach. The first that applies decides: the node's deny list, allowOut, denyOut,
+    allowInternetAccess."""
+
+    model_config = ConfigDict(json_schema_extra=rules(_DOMAINS_RESTRICT))
+
+    allow_internet_access: bool = True
+    """Whether an address that no list names may be reached."""
+    allow_out: Annotated[list[_Allowed], Field(max_length=ENTRY_LIMIT)] | None = None
+    """IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com, on ports 80 and 443."""
+    deny_out: Annotated[list[_Denied], Field(max_length=ENTRY_LIMIT)] | None = None
+    """Addresses and ranges."""
+
+
+class Ingress(_Section):
+    """Requests that come through the gateway."""
+
+    allow_public_traffic: bool = False
+    """Serve requests that do not have the sandbox's token."""
+    auto_resume: bool = False
+    """Let requests and commands wake the sandbox when it has expired, and keep it awake."""
+
+
+class Network(_Section):
+    """A change applies at once. A fork or restore takes from its source whichever half it leaves out."""
+
+    egress: Egress | None = None
+    ingress: Ingress | None = None
+
+    def over(self, inherited: "Network | None") -> "Network":
+        rest = inherited or Network()
+        return self.model_copy(
+            update={
+                "egress": self.egress or rest.egress or Egress(),
+                "ingress": self.ingress or rest.ingress or Ingress(),
+            }
+        )
+
+
+_Rate = Annotated[str, size_schema("64Ki", "100Gi")]
+
+
+class RateLimits(Model):
+    """A change applies at once. A fork or restore that leaves this out has its source's."""
+
+    network_bytes_per_second: _Rate | None = None
+    """Through the guest's network interface, in each direction."""
+    disk_bytes_per_second: _Rate | None = None
+    """Read from or written to the writable disk, and apart from that, read from the image."""
+    disk_operations_per_second: Annotated[int, Field(ge=10, le=10_000_000)] | None = None
+    """Requests to each of those two."""

@@ -1,0 +1,63 @@
+"""What the operator, the gateway and the agent tell of themselves: logs, metrics and that they are alive."""
+
+import argparse
+import json
+import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Literal, get_args
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+LogFormat = Literal["text", "json"]
+SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
+
+_subject: ContextVar[dict[str, str] | None] = ContextVar("subject", default=None)
+
+
+def speak_of(kind: str, namespace: str, name: str) -> None:
+    """What this task logs from now on names that object, as does what its new tasks and threads log."""
+    _subject.set({"namespace": namespace, kind.lower(): name} if namespace else {kind.lower(): name})
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **(_subject.get() or {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(format: LogFormat) -> None:
+    handler = logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+    handler.setFormatter(_JsonFormatter() if format == "json" else text)
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--log-format", choices=get_args(LogFormat), default="text")
+    parser.add_argument("--metrics-port", type=int, help="port for /metrics and /healthz, in plain HTTP")
+    parser.add_argument("--metrics-address", default="127.0.0.1", help="address for that port")
+
+
+async def serve(address: str, port: int | None) -> None:
+    """From the program's own loop, so that an answer shows that it turns."""
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    if port:
+        app = web.Application()
+        app.add_routes([web.get("/metrics", metrics), web.get("/healthz", health)])
+        await (runner := web.AppRunner(app, access_log=None)).setup()
+        await web.TCPSite(runner, address, port).start()
