@@ -17,6 +17,9 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
+        "--kind", action="store_true", help="test the chart on kind, and not on an emulated node"
+    )
+    parser.addoption(
         "--require-kvm", action="store_true", help="refuse emulation, and any Firecracker but the pin"
     )
 

@@ -9,6 +9,13 @@ from tests.support.nodes import leftovers
 from tests.support.waiting import eventually
 
 MODES = ["kill", "ENOSPC", "EIO"]
+# With those modes in turn: a death just after the snapshot and just after the load, and a failing commit.
+LANDMARKS = [
+    "answer to PUT /snapshot/create",
+    "PUT /snapshot/create",
+    "os.rename in publish",
+    "answer to PUT /snapshot/load",
+]
 
 
 class Subject:
@@ -50,12 +57,12 @@ def assert_only(node, running=0, at_rest=0, pins=0, checkpoints=0):
     eventually(matches, seconds=20)
 
 
-def sweep(agent, modes, one_round, stride=1):
+def sweep(agent, modes, one_round, numbers=None):
     """`one_round` gets a context to break its operation with. Return the steps that were broken.
 
     Several modes take the steps in turn."""
     broken = []
-    for number, mode in zip(itertools.count(1, stride), itertools.cycle(modes)):
+    for number, mode in zip(numbers or itertools.count(1), itertools.cycle(modes)):
         taken = []
 
         @contextmanager
@@ -76,7 +83,7 @@ def sweep(agent, modes, one_round, stride=1):
     return broken
 
 
-def sweep_pause_and_resume(agent, modes, stride=1):
+def sweep_pause_and_resume(agent, modes, only_landmarks=False):
     subject = Subject(agent)
 
     def one_round(fault):
@@ -89,16 +96,24 @@ def sweep_pause_and_resume(agent, modes, stride=1):
         subject.assert_whole()
         assert_only(agent.node, running=1, checkpoints=1)
 
-    broken = sweep(agent, modes, one_round, stride)
-    assert len(broken) > 10
-    if stride > 1:
-        return broken
-    for landmark in (
-        "PUT /snapshot/create",
-        "answer to PUT /snapshot/load",
-        "os.rename in publish",
-        "fsync",
-        "clone",
-    ):
+    if only_landmarks:
+        return sweep(agent, modes, one_round, _numbers_of_landmarks(agent, one_round))
+    broken = sweep(agent, modes, one_round)
+    for landmark in (*LANDMARKS, "fsync", "clone"):
         assert any(step.startswith(landmark) for step in broken), broken
     return broken
+
+
+def _numbers_of_landmarks(agent, one_round):
+    """From a round in which nothing breaks."""
+    taken = []
+
+    @contextmanager
+    def counting():
+        with agent.fault("kill", 0) as steps:
+            yield
+        taken.append(steps)
+
+    one_round(counting)
+    numbered = [each for steps in taken for each in enumerate(steps, start=1)]
+    return [max(number for number, step in numbered if step.startswith(each)) for each in LANDMARKS]

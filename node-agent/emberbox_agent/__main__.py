@@ -1,4 +1,6 @@
-"""Usage: emberbox-agent CONFIG.json"""
+"""Usage: emberbox-agent CONFIG.json [--remove-rules]
+
+With --remove-rules it takes its rules out of the node's firewall, and exits."""
 
 import asyncio
 import logging
@@ -10,15 +12,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aiohttp import web
+from prometheus_client import REGISTRY
 from pydantic import ValidationError
 
 from emberbox_agent.errors import SetupError
 from emberbox_agent.lifecycle import shutdown, upkeep
+from emberbox_agent.lifecycle.gauges import Gauges
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.services import Services
+from emberbox_agent.network import firewall
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import app
 from emberbox_agent.settings import Settings
+from emberbox_api import telemetry
 from emberbox_api.schema import describe
 from emberbox_node import tls
 
@@ -40,21 +46,34 @@ async def serve(settings: Settings) -> None:
     runner = web.AppRunner(app.create(node), access_log=None)
     await runner.setup()
     await web.TCPSite(runner, settings.address, settings.port, ssl_context=context).start()
+    REGISTRY.register(Gauges(node))
+    await telemetry.serve(settings.address, settings.metrics_port)
     log.info("listening on %s:%d", settings.address, settings.port)
-    await upkeep.run_for_ever(node)
+    await asyncio.gather(upkeep.run_for_ever(node), node.services.launcher.spares.keep(node.services.runtime))
+
+
+def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """`ssl` reports each server name that is not ASCII this way, and a guest chooses those."""
+    if unraisable.exc_type is not UnicodeDecodeError:
+        log.error("ignored in %r", unraisable.object, exc_info=unraisable.exc_value)
 
 
 def main() -> None:
-    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-") or sys.argv[2:] not in ([], ["--remove-rules"]):
         sys.exit(__doc__)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     os.umask(0o077)
+    sys.unraisablehook = _report_unraisable
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: shutdown.exit_now())
     try:
-        asyncio.run(serve(Settings.model_validate_json(Path(sys.argv[1]).read_bytes())))
+        settings = Settings.model_validate_json(Path(sys.argv[1]).read_bytes())
+        telemetry.start_logging(settings.log_format)
+        if sys.argv[2:]:
+            firewall.remove(settings.cgroup_parent)
+        else:
+            asyncio.run(serve(settings))
     except ValidationError as error:
         sys.exit(f"emberbox-agent cannot start: in {sys.argv[1]}, {describe(error)}")
     except (SetupError, ProgramError, OSError) as error:

@@ -1,6 +1,7 @@
 """Running other programs. Arguments never pass through a shell."""
 
 import asyncio
+import subprocess
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 _STDERR_KEPT = 1 << 16
 _COMPLAINT_LIMIT = 1500
 _WATCH_SECONDS = 0.05
+_BRIEF_SECONDS = 120
 
 Watcher = Callable[[asyncio.subprocess.Process], Awaitable[None]]
 """Called again and again while a program runs. If it raises, the program is killed."""
@@ -59,6 +61,20 @@ async def run(
     if status:
         raise ProgramError(program, errors.decode(errors="replace").strip() or f"exit status {status}")
     return output
+
+
+def run_here(program: str, *arguments: str, input: str = "") -> str:
+    """For a brief one that must start in this thread's network namespace. It blocks."""
+    try:
+        ended = subprocess.run(
+            [program, *arguments], input=input.encode(), capture_output=True, timeout=_BRIEF_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProgramError(program, str(error)) from error
+    if ended.returncode:
+        complaint = ended.stderr[:_COMPLAINT_LIMIT].decode(errors="replace").strip()
+        raise ProgramError(program, complaint or f"exit status {ended.returncode}")
+    return ended.stdout.decode(errors="replace")
 
 
 async def _end_of(stream: asyncio.StreamReader) -> bytes:

@@ -1,5 +1,7 @@
 """The agent's configuration file. `docs/configuration.md` describes each setting."""
 
+import os
+from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +17,7 @@ from pydantic import (
 
 from emberbox_api.schema import Model
 from emberbox_api.sizes import MIB, to_mib
+from emberbox_api.telemetry import LogFormat
 from emberbox_node.wire import DEFAULT_PORT
 
 _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
@@ -52,6 +55,35 @@ class Images(_Section):
     keep_free: _Bytes = 1 << 30
 
 
+def _checked_pool(pool: IPv4Network) -> IPv4Network:
+    if not 8 <= pool.prefixlen <= 30 or pool.overlaps(IPv4Network("169.254.0.0/30")):
+        raise ValueError("give a range from /8 to /30 that leaves out the guests' own 169.254.0.0/30")
+    return pool
+
+
+def _checked_resolver(server: str) -> str:
+    address, _, port = server.partition(":")
+    if not 0 < int(port or 1) <= 0xFFFF:
+        raise ValueError("give ADDRESS or ADDRESS:PORT")
+    IPv4Address(address)
+    return server
+
+
+_INTERNAL = (
+    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
+    # Clouds keep metadata and host services in these too.
+    *("192.0.0.0/24", "198.18.0.0/15", "168.63.129.16/32"),
+)
+
+
+class Networking(_Section):
+    pool: Annotated[IPv4Network, AfterValidator(_checked_pool)] = IPv4Network("169.254.64.0/18")
+    deny: list[IPv4Network] = Field(default_factory=lambda: list(map(IPv4Network, _INTERNAL)))
+    also_deny: list[IPv4Network] = Field(default_factory=list)
+    resolvers: list[Annotated[str, AfterValidator(_checked_resolver)]] = Field(default_factory=list)
+    repair_every: PositiveFloat = 60
+
+
 class Upkeep(_Section):
     """Times are in seconds."""
 
@@ -59,6 +91,11 @@ class Upkeep(_Section):
     grace: NonNegativeFloat = 3600
     scrub_every: PositiveFloat = 86400
     scrub_rate: Annotated[_Bytes, Field(gt=0)] = 16 << 20
+
+
+class Spares(_Section):
+    count: int = Field(default=2, ge=0, le=256)
+    delay: NonNegativeFloat = 0.2
 
 
 class Timeouts(_Section):
@@ -83,6 +120,9 @@ class Settings(_Section):
     guest_kernel: Path
     address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    node_name: str | None = Field(default_factory=lambda: os.environ.get("EMBERBOX_NODE_NAME"))
+    metrics_port: int | None = None
+    log_format: LogFormat = "text"
     registries_conf: Path | None = None
     machine_id: Path = Path("/etc/machine-id")
     cgroup_parent: str = Field(default="emberbox", pattern=r"^[-a-z0-9]+$")
@@ -91,6 +131,8 @@ class Settings(_Section):
     full_snapshots: bool = False
     timeouts: Timeouts = Field(default_factory=Timeouts)
     images: Images = Field(default_factory=Images)
+    network: Networking = Field(default_factory=Networking)
     capacity: Capacity = Field(default_factory=Capacity)
     quotas: Quotas = Field(default_factory=Quotas)
+    spares: Spares = Field(default_factory=Spares)
     upkeep: Upkeep = Field(default_factory=Upkeep)

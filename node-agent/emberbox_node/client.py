@@ -1,8 +1,9 @@
 """The client of one agent. Every call can be repeated safely."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -11,10 +12,12 @@ from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
 from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, Kind
 from emberbox_api.streams import MESSAGE_LIMIT, Subresource
 from emberbox_node.tls import agent_hostname
-from emberbox_node.wire import DEFAULT_PORT, Desired, Report, Secrets
+from emberbox_node.wire import DEFAULT_PORT, NODE_HEADER, Desired, Report, Secrets
 
 _REPORT_LIMIT = 64 << 20
 STREAM_HEARTBEAT_SECONDS = 300
+_WARM_AFTER_SECONDS = 1
+_KEEPALIVE_SECONDS = 120
 
 
 class AgentCallError(Exception):
@@ -34,7 +37,7 @@ def agent_address(node: Mapping[str, Any]) -> str | None:
 
 def agent_session(tls: ssl.SSLContext, timeout: float) -> aiohttp.ClientSession:
     """One session serves any number of agents."""
-    connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+    connector = aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=_KEEPALIVE_SECONDS)
     return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=timeout))
 
 
@@ -44,6 +47,8 @@ class AgentClient:
         self.address = address
         self._session = session
         self._url = f"https://{address}/v1"
+        self._headers = {NODE_HEADER: node}
+        self._warming: asyncio.Task[None] | None = None
 
     async def put(self, kind: Kind, desired: Desired) -> None:
         """Return once the agent has stored the desired state. It converges afterwards."""
@@ -83,10 +88,19 @@ class AgentClient:
         raise AgentCallError(f"the agent on {self.node} closed the connection")
 
     async def stream(self, uid: str, subresource: Subresource) -> aiohttp.ClientWebSocketResponse:
+        if not self._warming or self._warming.done():
+            self._warming = asyncio.create_task(self._warm())
         with self._translated_errors():
             return await self._websocket(
                 f"/sandboxes/{uid}/{subresource}", MESSAGE_LIMIT, STREAM_HEARTBEAT_SECONDS
             )
+
+    async def _warm(self) -> None:
+        """A stream uses up its connection. This leaves one in the pool, which saves the next a handshake."""
+        await asyncio.sleep(_WARM_AFTER_SECONDS)
+        with suppress(AgentCallError):
+            if not self._session.closed:
+                await self._request("GET", "/ping")
 
     async def _websocket(
         self, path: str, message_limit: int, heartbeat: float | None
@@ -94,6 +108,7 @@ class AgentClient:
         return await self._session.ws_connect(
             self._url + path,
             server_hostname=agent_hostname(self.node),
+            headers=self._headers,
             max_msg_size=message_limit,
             heartbeat=heartbeat,
         )
@@ -101,7 +116,11 @@ class AgentClient:
     async def _request(self, method: str, path: str, body: object = None) -> Any:
         with self._translated_errors():
             async with self._session.request(
-                method, self._url + path, json=body, server_hostname=agent_hostname(self.node)
+                method,
+                self._url + path,
+                json=body,
+                server_hostname=agent_hostname(self.node),
+                headers=self._headers,
             ) as response:
                 if not response.ok:
                     raise AgentCallError(f"the agent on {self.node} refused: {await response.text()}")

@@ -1,27 +1,63 @@
 """Mutual TLS between the control plane and the agents.
 
 An identity is a directory with `tls.crt`, `tls.key` and `ca.crt`, as a mounted Secret has them. An
-agent's certificate names its node and is valid only for serving, so one node cannot command another.
+agent's certificate is valid only for serving, so one node cannot command another.
 """
 
+import logging
 import ssl
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-OPERATOR = "emberbox-operator"
-GATEWAY = "emberbox-gateway"
+log = logging.getLogger(__name__)
+
+ANY_AGENT = "agent.emberbox.internal"
+"""The name in a certificate that all agents share."""
 
 
 def agent_hostname(node: str) -> str:
-    return f"{node}.agent.emberbox.internal"
+    return f"{node}.{ANY_AGENT}"
+
+
+class Renewing(ssl.SSLContext):
+    """Each connection gets the files as they are then, so a rotation needs no restart."""
+
+    def __new__(cls, *_: object, **__: object) -> Self:
+        return super().__new__(cls, ssl.PROTOCOL_TLS_CLIENT)
+
+    def __init__(self, directory: Path, load: Callable[[], ssl.SSLContext], peer: str | None = None) -> None:
+        """`peer` is the name that a server must have, whichever was dialled."""
+        self._directory, self._load, self._peer = directory, load, peer
+        self._stamps, self._present = self._read_stamps(), load()
+
+    def wrap_bio(self, *buffers: Any, **options: Any) -> ssl.SSLObject:
+        try:
+            if (stamps := self._read_stamps()) != self._stamps:
+                self._stamps, self._present = stamps, self._load()
+        except OSError as error:
+            log.warning("keeping the earlier certificate, since %s is unusable: %s", self._directory, error)
+        if self._peer:
+            options["server_hostname"] = self._peer
+        return self._present.wrap_bio(*buffers, **options)
+
+    def _read_stamps(self) -> list[tuple[int, int]]:
+        files = (self._directory / name for name in ("tls.crt", "tls.key", "ca.crt"))
+        return [(about.st_ino, about.st_mtime_ns) for about in map(Path.stat, filter(Path.exists, files))]
 
 
 def client_context(identity: Path) -> ssl.SSLContext:
     return _context(ssl.Purpose.SERVER_AUTH, identity)
 
 
+def renewing_client_context(identity: Path, agents_share_certificate: bool) -> ssl.SSLContext:
+    return Renewing(
+        identity, lambda: client_context(identity), ANY_AGENT if agents_share_certificate else None
+    )
+
+
 def server_context(identity: Path) -> ssl.SSLContext:
-    return _context(ssl.Purpose.CLIENT_AUTH, identity)
+    return Renewing(identity, lambda: _context(ssl.Purpose.CLIENT_AUTH, identity))
 
 
 def common_name(peer_certificate: dict[str, Any] | None) -> str | None:

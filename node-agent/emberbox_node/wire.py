@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from emberbox_api.checkpoint import CheckpointPhase
 from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
+from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import Hold, ObjectName, OnMemoryLoss, Phase, State
 from emberbox_api.schema import Model
 from emberbox_api.sizes import to_mib
@@ -14,6 +15,7 @@ from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.workload import GuestSpec
 
 DEFAULT_PORT = 7447
+NODE_HEADER = "Emberbox-Node"
 SECRETS_LIMIT = 8 << 20
 """The most that one sandbox can take from Secrets and ConfigMaps."""
 UID_PATTERN = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -82,6 +84,9 @@ class DesiredSandbox(Desired):
     """Among its siblings."""
     setup: list[str] | None = None
     """Given, even if empty, when the sandbox is there only to build a template."""
+    setup_egress: Egress | None = None
+    networked: bool = False
+    """False if it was sent or stored by a release that drops `guest.network`. Nothing then leads out."""
 
     def size_at_boot(self, present: Size | None) -> Size:
         return self.size.at_boot(present, from_image=bool(self.source.image))
@@ -143,6 +148,9 @@ class ObservedSandbox(Observed):
     held_back: bool = False
     """True if it would take a step, but for its hold."""
     idle: bool = False
+    network: Network | None = None
+    networked: bool | None = None
+    """As in the desired state. None from an agent that has no networking."""
     load: Size | None = None
     """What it takes of the node, or is about to take."""
 
@@ -151,6 +159,7 @@ class ObservedCheckpoint(Observed):
     phase: CheckpointPhase
     stored: StoredCheckpoint | None = None
     size: Size | None = None
+    network: Network | None = None
     differences: list[str] = Field(default_factory=list)
     """How the node differs from what a restore needs."""
 

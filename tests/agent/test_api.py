@@ -7,10 +7,11 @@ import signal
 import pytest
 
 from emberbox.errors import EmberboxError
-from emberbox_api.names import Kind
+from emberbox_api.names import OPERATOR, Kind
 from emberbox_api.sandbox import State
 from emberbox_node import tls
 from emberbox_node.client import AgentCallError, AgentClient, agent_session
+from tests.support.waiting import eventually
 
 
 def test_a_late_request_changes_nothing(agent, node):
@@ -65,10 +66,26 @@ def call_as(agent, identity, node_name):
 
 
 def test_both_sides_check_certificates(agent, node, premises, tmp_path):
-    operator = premises.agents_authority.client(tls.OPERATOR)
-    impostor = shutil.copytree(premises.authority("other").client(tls.OPERATOR), tmp_path / "impostor")
+    operator = premises.agents_authority.client(OPERATOR)
+    impostor = shutil.copytree(premises.authority("other").client(OPERATOR), tmp_path / "impostor")
     shutil.copy(operator / "ca.crt", impostor)
     for identity, name in ((impostor, node.name), (node.identity(), node.name), (operator, "another-node")):
         with pytest.raises(AgentCallError, match="no answer"):
             call_as(agent, identity, name)
     assert call_as(agent, operator, node.name) == []
+
+
+def test_an_agent_that_knows_its_node_answers_for_no_other(agent, node):
+    """With a shared certificate, this alone shows that an address has passed to another node."""
+
+    def is_refused():
+        with pytest.raises(AgentCallError) as refusal:
+            agent.call(agent.gateway.preflight())
+        return "this is the agent of another-node" in str(refusal.value)
+
+    node.configure(nodeName="another-node")
+    os.kill(agent.pid(), signal.SIGKILL)
+    try:
+        eventually(is_refused)
+    finally:
+        agent.restart(nodeName=node.name)

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from emberbox.errors import EmberboxError
+from emberbox_agent.store import chunks
 from emberbox_api.sandbox import OnMemoryLoss, State
 from tests.doubles.node import TIMEOUTS
 from tests.support import nodes
@@ -129,3 +130,14 @@ def test_a_guest_that_stops_answering_says_so_and_can_be_stopped(agent):
     assert "set spec.state to Stopped" in agent.problem(uid, "GuestUnresponsive").problem.message
     agent.change(uid, State.STOPPED)
     assert agent.node.vmm_pids() == []
+
+
+def test_a_pause_hashes_what_changed_and_no_more(agent, node):
+    uid = agent.sandbox()
+    agent.change(uid, State.PAUSED)
+    agent.change(uid, State.RUNNING)
+    agent.guest(uid).remember("value", "new")
+    (node.control / "hashed").write_text("")
+    agent.change(uid, State.PAUSED)
+    # Three of the double's 32 chunks change, and one that had data is checked first. The disk has four.
+    assert 0 < sum(map(int, (node.control / "hashed").read_text().split())) < 9 * chunks.CHUNK

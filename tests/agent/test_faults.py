@@ -5,14 +5,21 @@ import pytest
 from emberbox_api.sandbox import State
 from tests.faults import MODES, Subject, assert_only, sweep, sweep_pause_and_resume
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("mode", MODES)]
+pytestmark = pytest.mark.slow
+in_each_way = pytest.mark.parametrize(
+    "modes",
+    [["kill"], ["ENOSPC", "EIO"], pytest.param(["EIO", "ENOSPC"], marks=pytest.mark.long)],
+    ids="-".join,
+)
 
 
+@pytest.mark.parametrize("mode", MODES)
 def test_pause_and_resume(agent, mode):
     sweep_pause_and_resume(agent, [mode])
 
 
-def test_create(agent, node, mode):
+@in_each_way
+def test_create(agent, node, modes):
     agent.restart(upkeep={"grace": 0})
 
     def one_round(fault):
@@ -26,10 +33,11 @@ def test_create(agent, node, mode):
         agent.delete(uid)
         assert {each.kind for each in agent.collect().removed} == {"image", "blob"}
 
-    assert any("_pull" in step for step in sweep(agent, [mode], one_round))
+    assert any("_pull" in step for step in sweep(agent, modes, one_round))
 
 
-def test_set_up(agent, node, mode):
+@in_each_way
+def test_set_up(agent, node, modes):
     """However the start is broken, the file is there first, and the command runs once."""
     source = agent.sandbox(State.PAUSED)
     guest = {
@@ -45,10 +53,11 @@ def test_set_up(agent, node, mode):
         assert agent.guest(uid).read("notes").split() == ["file", "command"]
         agent.delete(uid)
 
-    assert sweep(agent, [mode], one_round)
+    assert sweep(agent, modes, one_round)
 
 
-def test_capture(agent, node, mode):
+@in_each_way
+def test_capture(agent, node, modes):
     subject = Subject(agent)
 
     def one_round(fault):
@@ -61,10 +70,11 @@ def test_capture(agent, node, mode):
         subject.assert_whole(copy)
         agent.delete(pin, copy)
 
-    assert any("thaw" in step or "PATCH /vm" in step for step in sweep(agent, [mode], one_round))
+    assert any("thaw" in step or "PATCH /vm" in step for step in sweep(agent, modes, one_round))
 
 
-def test_fork(agent, node, mode):
+@in_each_way
+def test_fork(agent, node, modes):
     subject = Subject(agent)
 
     def one_round(fault):
@@ -76,10 +86,11 @@ def test_fork(agent, node, mode):
         assert_only(node, running=2, checkpoints=1)
         agent.delete(child)
 
-    assert any("/snapshot/load" in step for step in sweep(agent, [mode], one_round))
+    assert any("/snapshot/load" in step for step in sweep(agent, modes, one_round))
 
 
-def test_stop(agent, node, mode):
+@in_each_way
+def test_stop(agent, node, modes):
     subject = Subject(agent)
 
     def one_round(fault):
@@ -91,10 +102,11 @@ def test_stop(agent, node, mode):
         agent.change(subject.uid, State.RUNNING)
         assert subject.guest.read("round") == str(subject.round)
 
-    assert any("shutil.rmtree" in step for step in sweep(agent, [mode], one_round))
+    assert any("shutil.rmtree" in step for step in sweep(agent, modes, one_round))
 
 
-def test_delete(agent, node, mode):
+@in_each_way
+def test_delete(agent, node, modes):
     def one_round(fault):
         running = Subject(agent).uid
         paused = agent.sandbox(State.PAUSED)
@@ -104,4 +116,4 @@ def test_delete(agent, node, mode):
                 agent.delete(uid)
         assert_only(node)
 
-    assert any("shutil.rmtree" in step for step in sweep(agent, [mode], one_round))
+    assert any("shutil.rmtree" in step for step in sweep(agent, modes, one_round))

@@ -51,13 +51,15 @@ class RefusedError(Exception):
 
 
 class Slots:
-    """Named values, each in the first free page from one that its name picks."""
+    """Named values, each in the first free page from one that its name's first word picks.
+
+    A process's id is random, and must not decide which chunks a pause has to hash."""
 
     def __init__(self, read, write, pages):
         self.read, self.write, self.pages = read, write, pages
 
     def find(self, name):
-        page = zlib.crc32(name.encode())
+        page = zlib.crc32(name.partition(" ")[0].encode())
         while True:
             page = self.pages[page % len(self.pages)]
             found, _, value = self.read(page).rstrip(b"\0").decode().partition("\0")
@@ -98,6 +100,9 @@ class Machine:
             "/snapshot/load": self.load,
         }.get(route):
             return action(body)
+        if self.state != "Not started" and any(name.endswith("rate_limiter") for name in body):
+            self.config[path] |= body
+            return None
         if self.state != "Not started":
             raise RefusedError("not supported after starting the microVM")
         self.config[path] = body

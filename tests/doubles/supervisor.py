@@ -13,8 +13,10 @@ In the control directory:
   host    JSON that overrides what the agent believes of its host
   pid     the agent's
   hashed  the number of bytes in each piece that has been hashed since this file was made, one to a line
+  egress  likewise, each policy that has been set
 """
 
+import asyncio
 import ctypes
 import dataclasses
 import errno
@@ -31,7 +33,7 @@ from pathlib import Path
 
 from emberbox_agent import __main__ as agent
 from emberbox_agent.images import isolation
-from emberbox_agent.network import namespace
+from emberbox_agent.network import uplink
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model
 
@@ -123,11 +125,37 @@ def callers():
     return " < ".join(names)
 
 
+class NoUplink:
+    """It only notes each policy, in the control directory's `egress`."""
+
+    inside, egress = 0, None
+
+    def enforces(self, egress):
+        return egress == self.egress
+
+    async def enforce(self, egress):
+        if egress != self.egress:
+            note("egress", egress.model_dump_json(exclude_none=True))
+        self.egress = egress
+
+    async def close(self):
+        self.egress = None
+
+
+def note(name, line):
+    with suppress(FileNotFoundError):
+        os.write(fd := os.open(CONTROL / name, os.O_WRONLY | os.O_APPEND), f"{line}\n".encode())
+        os.close(fd)
+
+
 def drop_needs_for_root():
     host.require_virtualisation = lambda: None
-    namespace.create = lambda owner: os.open(os.devnull, os.O_RDONLY)
+    uplink.Network.install = lambda _: None
+    uplink.Network.adopt = lambda _, inside: os.close(inside) or NoUplink()
+    uplink.Network.create = lambda *_: asyncio.sleep(0, NoUplink())
     os.fchown = lambda *_: None
     jail.CGROUPS = CONTROL / "no-cgroups"
+    jail.Jail._limit = jail.Jail.weigh_all = lambda *_: None
     if os.geteuid() != 0:
         isolation.namespace = no_namespace
 
@@ -147,13 +175,10 @@ def pretend_host():
 def count_hashing():
     sha256, file_digest = hashlib.sha256, hashlib.file_digest
 
-    def note(length):
-        with suppress(FileNotFoundError):
-            os.write(fd := os.open(CONTROL / "hashed", os.O_WRONLY | os.O_APPEND), b"%d\n" % length)
-            os.close(fd)
-
-    hashlib.sha256 = lambda data=b"": note(len(data)) or sha256(data)
-    hashlib.file_digest = lambda file, name: note(os.fstat(file.fileno()).st_size) or file_digest(file, name)
+    hashlib.sha256 = lambda data=b"": note("hashed", len(data)) or sha256(data)
+    hashlib.file_digest = lambda file, name: (
+        note("hashed", os.fstat(file.fileno()).st_size) or file_digest(file, name)
+    )
 
 
 def build_models(parent):

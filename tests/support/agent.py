@@ -8,7 +8,7 @@ from contextlib import aclosing, contextmanager, suppress
 
 from emberbox import AsyncSandbox, Config
 from emberbox_api.maintenance import GcRequest
-from emberbox_api.names import Kind
+from emberbox_api.names import GATEWAY, OPERATOR, Kind
 from emberbox_api.sandbox import State
 from emberbox_api.workload import GuestSpec
 from emberbox_node import tls
@@ -40,7 +40,7 @@ class Agent:
             context = tls.client_context(premises.agents_authority.client(name))
             return AgentClient(agent_session(context, patience), node.name, node.address)
 
-        self.operator, self.gateway = (self.call(connect(name)) for name in (tls.OPERATOR, tls.GATEWAY))
+        self.operator, self.gateway = (self.call(connect(name)) for name in (OPERATOR, GATEWAY))
 
     def close(self):
         for client in (self.operator, self.gateway):

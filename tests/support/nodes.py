@@ -14,9 +14,20 @@ def leftovers(node):
     listing = node.run(f"""
         cd {shlex.quote(str(node.store))}
         find sandboxes pins checkpoints scratch -mindepth 1 -maxdepth 1 ! -name initramfs
-        find jails -mindepth 2 -maxdepth 2
-        find /sys/fs/cgroup/{node.cgroup} -mindepth 1 -type d 2>/dev/null || true""")
+        find jails -mindepth 2 -maxdepth 2 ! -name 'spare-*'
+        for cgroup in $(find /sys/fs/cgroup/{node.cgroup} -mindepth 1 -type d 2>/dev/null); do
+            case $cgroup in */spare-*) [ -d jails/firecracker/${{cgroup##*/}} ] && continue; esac
+            echo $cgroup
+        done""")
     return listing.split() + [f"process {pid}" for pid in node.vmm_pids()]
+
+
+def spares(node):
+    return sorted(
+        name
+        for name in node.run(f"ls {node.store}/jails/firecracker || true").split()
+        if name.startswith("spare-")
+    )
 
 
 def agent_pid(node):

@@ -56,6 +56,8 @@ class SupervisedEmulated(Supervised, emulated.EmulatedNode):
 def real_agent(directory, emulate=False, also_share=()):
     premises = Premises(directory)
     premises.create()
+    # Making a spare would add steps at no fixed place.
+    (directory / "agent-settings.json").write_text('{"spares": {"count": 0}}')
     registry = Registry(premises)
     if emulate or system.why_not_native() or not firecracker.find().may_run_natively:
         system.require_emulator()

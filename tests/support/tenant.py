@@ -1,15 +1,17 @@
 """One namespace of a real API server, used as its owner would use it."""
 
+import asyncio
 import http.client
 import json
 import os
-import ssl
 import subprocess
 import uuid
 from contextlib import closing
+from urllib.parse import urlsplit
 
 from emberbox import Config, Sandbox
 from emberbox_api.kube import resource_path
+from emberbox_api.login import log_in
 from emberbox_api.names import Kind
 from tests.support.guest import Guest
 from tests.support.waiting import eventually
@@ -41,10 +43,8 @@ class Tenant:
         self.environment = (
             os.environ | control_plane.environment() | {"PATH": f"{premises.bin}:{os.environ['PATH']}"}
         )
-        admin = premises.authority("kubernetes").client("admin", "system:masters")
-        self._server = "127.0.0.1", premises.ports["kube-apiserver"]
-        self._tls = ssl.create_default_context(cafile=admin / "ca.crt")
-        self._tls.load_cert_chain(admin / "tls.crt", admin / "tls.key")
+        login = asyncio.run(log_in(self.kubeconfig, None))
+        self._server, self._tls = urlsplit(login.host).netloc, login.tls
         self.kubectl("create", "namespace", self.namespace)
 
     def command(self, verb, *arguments):
@@ -80,13 +80,16 @@ class Tenant:
         return self.wait(name, "Ready", kind="checkpoint")
 
     def request(self, method, path, body=None):
+        status, answer = self.exchange(method, path, body)
+        assert status < 300, answer
+        return answer
+
+    def exchange(self, method, path, body=None):
         """Not through kubectl, which in a wait would take much of a core from the node."""
-        with closing(http.client.HTTPSConnection(*self._server, context=self._tls)) as connection:
+        with closing(http.client.HTTPSConnection(self._server, context=self._tls)) as connection:
             connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
             response = connection.getresponse()
-            answer = json.load(response)
-        assert response.status < 300, answer
-        return answer
+            return response.status, json.load(response)
 
     def get(self, name, kind="sandbox"):
         return self.request("GET", resource_path(KINDS[kind.lower()], self.namespace, name))

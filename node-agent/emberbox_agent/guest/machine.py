@@ -23,19 +23,21 @@ async def renew(channel: Channel, hostname: str, within: float) -> None:
     await channel.call(Op.RENEW, request, within=within)
 
 
-async def write_name(channel: Channel, name: str, id: str, index: int, is_new: bool) -> None:
-    """A guest whose disk is full or read-only must still start, or nobody could mend it."""
+async def write_name(channel: Channel, name: str, id: str, index: int, is_new: bool) -> bool:
+    """Say whether it could. A guest whose disk is full must still start, or nobody could mend it."""
     identity = f"name={name}\nid={id}\nindex={index}\n"
     try:
         await files.write(channel, "/run/emberbox/identity", identity.encode())
         if not is_new:
-            return
+            return True
         await files.write(channel, "/etc/hostname", f"{name}\n".encode())
         hosts = await files.read_start(channel, "/etc/hosts")
         if len(hosts) < protocol.CHUNK_LIMIT:
             await files.write(channel, "/etc/hosts", hosts_naming(name, hosts))
     except RefusedError as refusal:
         log.warning("%s: cannot write its name: %s", name, refusal)
+        return False
+    return True
 
 
 async def write_resolver(channel: Channel, address: str) -> None:

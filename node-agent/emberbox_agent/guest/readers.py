@@ -9,6 +9,7 @@ import signal
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from emberbox_agent.guest import process
 from emberbox_agent.guest.channel import Channel, GuestError
@@ -35,6 +36,7 @@ class Readers:
         self._present: dict[int, Reader] = {}
         self._awaited: dict[int, asyncio.TimerHandle] = {}
         self._partings: dict[int, asyncio.Task[None]] = {}
+        self._writers: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._onlookers = 0
         self._takeover: asyncio.Task[None] | None = None
 
@@ -70,6 +72,10 @@ class Readers:
             yield
         finally:
             self._onlookers -= 1
+
+    def turn_to_write(self, id: int) -> asyncio.Lock:
+        """For those who write without reading. Of two writes at one offset, the guest would drop one."""
+        return self._writers.setdefault(id, asyncio.Lock())
 
     def take_over(self, expected_back: bool) -> None:
         """Once: for the processes whose readers were connected to another VM, or to an earlier agent."""

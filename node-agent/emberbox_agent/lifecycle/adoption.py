@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from emberbox_agent.lifecycle.pin import Pin
+from emberbox_agent.lifecycle.pin import Pin, PinRecord
 from emberbox_agent.lifecycle.plan import SandboxRecord
-from emberbox_agent.lifecycle.resident import DESIRED_FILE, RECORD_FILE, Neighbours, Record, Resident
+from emberbox_agent.lifecycle.resident import DESIRED_FILE, RECORD_FILE, Neighbours, Resident
 from emberbox_agent.lifecycle.sandbox import Sandbox
 from emberbox_agent.store import durable, records
 from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.store.tombstones import Tombstones
+from emberbox_agent.vmm.jail import SPARE
 from emberbox_agent.vmm.launcher import Launcher
 from emberbox_node.wire import Desired, DesiredSandbox, sandbox_id
 
@@ -46,7 +47,7 @@ def load(node: Neighbours, directory: Path, desired: Desired) -> Resident[Any, A
         _require_only(directory, DESIRED_FILE, missing=path)
     if isinstance(desired, DesiredSandbox):
         return Sandbox(node, directory, desired, records.load(SandboxRecord, path) or SandboxRecord())
-    return Pin(node, directory, desired, records.load(Record, path) or Record())
+    return Pin(node, directory, desired, records.load(PinRecord, path) or PinRecord())
 
 
 async def take_over(node: Neighbours, tombstones: Tombstones) -> Inheritance:
@@ -64,7 +65,8 @@ async def take_over(node: Neighbours, tombstones: Tombstones) -> Inheritance:
     launcher = node.services.launcher
     in_use = {each.vm.jail.id for each in found.residents.values() if isinstance(each, Sandbox) and each.vm}
     for jail in launcher.jail_ids() - in_use:
-        why_not = await _try_to_clear(launcher, jail) if known.made(jail) else "no readable record names it"
+        is_litter = known.made(jail) or jail.startswith(SPARE)
+        why_not = await _try_to_clear(launcher, jail) if is_litter else "no readable record names it"
         if why_not:
             log.error("jail %s is left alone: %s", jail, why_not)
             launcher.avoid_uid_of(jail)

@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
+from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, CorruptError, StalledError
 from emberbox_agent.lifecycle.plan import SandboxRecord
 from emberbox_agent.lifecycle.services import Services
@@ -12,8 +13,11 @@ from emberbox_agent.store import assembly, checkpoints, durable
 from emberbox_agent.store.assembly import Base
 from emberbox_agent.store.checkpoints import Checkpoint
 from emberbox_agent.store.manifest import CheckpointRef, Provenance
+from emberbox_agent.vmm import working_set
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Vm
+from emberbox_api.network import RateLimits
+from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
 from emberbox_node.wire import Desired
 
@@ -32,22 +36,33 @@ async def capture(
         sandbox_uid=who.uid,
         sandbox_name=who.name,
         namespace=who.namespace,
+        index=vm.index,
         created_at=datetime.now(UTC),
         machine=before.machine,
         runtime=vm.record.runtime,
         compatibility=services.host.compatibility(vm.record.runtime),
+        throttled=vm.rate_limits != RateLimits(),
     )
     staged = services.layout.scratch / id
     try:
         # A crash from here on leaves a frozen VM, which the next agent thaws, and litter, which it sweeps.
         async with vm.frozen_snapshot(diff) as snapshot:
-            await asyncio.to_thread(assembly.stage_disk, staged, disk)
+            with metrics.stage("disk"):
+                await asyncio.to_thread(assembly.stage_disk, staged, disk)
             if keep_running:
                 await vm.thaw()
-            ref = await asyncio.to_thread(
-                assembly.assemble, staged, id, snapshot, memory_base if diff else None, disk_base, provenance
-            )
-        await asyncio.to_thread(services.checkpoints.publish, staged, id)
+            with metrics.stage("assemble"):
+                ref = await asyncio.to_thread(
+                    assembly.assemble,
+                    staged,
+                    id,
+                    snapshot,
+                    memory_base if diff else None,
+                    disk_base,
+                    provenance,
+                )
+        with metrics.stage("publish"):
+            await asyncio.to_thread(services.checkpoints.publish, staged, id)
     except (OSError, VmmError, CorruptError) as error:
         if isinstance(error, CorruptError) and memory_base:
             services.trust.forget(memory_base.path)
@@ -55,6 +70,16 @@ async def capture(
     finally:
         await asyncio.to_thread(durable.discard, staged)
     return ref
+
+
+async def keep_warm(services: Services, vm: Vm, captured: CheckpointRef) -> None:
+    with metrics.stage("hint"):
+        wanted = await asyncio.to_thread(
+            working_set.of, vm.record.process.pid, captured.size.memory_mib * MIB
+        )
+    # Nothing waits for this.
+    memory = services.checkpoints.directory(captured.id) / checkpoints.MEMORY
+    asyncio.get_running_loop().run_in_executor(None, working_set.fetch, memory, wanted)
 
 
 def _bases(services: Services, record: SandboxRecord) -> tuple[Base | None, Base | None]:

@@ -12,8 +12,10 @@ from emberbox_agent.lifecycle.chores import Chores, exit_code_of, kept_output
 from emberbox_agent.lifecycle.plan import SandboxRecord, Start
 from emberbox_agent.lifecycle.resident import Resident
 from emberbox_agent.lifecycle.secrets import Mailbox
+from emberbox_agent.lifecycle.workload import Rules
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Vm
+from emberbox_api.network import Ingress, Network
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
 from emberbox_api.workload import Hooks
@@ -36,6 +38,23 @@ class Duties:
         record = self._sandbox.record
         started = record.machine.workload if record.machine else Workload()
         return workload.at_present(started, record.inherited, self._sandbox.desired.guest)
+
+    @property
+    def rules(self) -> Rules:
+        return workload.rules(self.workload, self._sandbox.desired, self._sandbox.record.setup_done)
+
+    @property
+    def network(self) -> Network:
+        """As its owner is told of it."""
+        ingress = (self.workload.network or Network()).ingress
+        is_unclear = workload.unknown_network_fields(self.workload, self._sandbox.desired)
+        return Network(egress=self.rules.egress, ingress=Ingress() if is_unclear else ingress)
+
+    def require_clear_rules(self) -> None:
+        """The admission policy refuses these, if it is installed."""
+        if unknown := workload.unknown_network_fields(self.workload, self._sandbox.desired):
+            message = f"Its network is closed, since this node knows no field {unknown[0]}. Mend the spec."
+            raise StalledError(Reason.NETWORK_INVALID, message)
 
     def chores(self, vm: Vm) -> Chores:
         return Chores(vm, self.workload, self._sandbox.services.settings.timeouts.guest)
@@ -71,6 +90,7 @@ class Duties:
             if due is not Start.RESUME:
                 await self._write_files(chores)
                 await self._run_setup(chores)
+                await vm.govern(*self.rules)
             if hooks.after_restore and due in (Start.COPY, Start.RESUME):
                 hook = chores.run_hook("afterRestore", hooks.after_restore, hooks.timeout_seconds)
                 await self._sandbox.unless_woken(hook)

@@ -15,15 +15,19 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppres
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.lifecycle.capacity import Capacity
 from emberbox_agent.lifecycle.quotas import Quotas
 from emberbox_agent.lifecycle.services import Services
 from emberbox_agent.store import durable, records
 from emberbox_agent.store.manifest import CheckpointRef
+from emberbox_api import telemetry
+from emberbox_api.names import Kind
+from emberbox_api.network import Network
 from emberbox_api.schema import Model
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, Observed, Problem
+from emberbox_node.wire import Desired, DesiredSandbox, Observed, Problem
 
 log = logging.getLogger(__name__)
 
@@ -117,6 +121,11 @@ class Resident(ABC, Generic[D, R]):
     def require_content(self) -> None:
         """Raise unless there is something to copy."""
 
+    @property
+    @abstractmethod
+    def network_to_copy(self) -> Network | None:
+        """Not the checkpoint's own, since a sandbox's rules can be tightened while it is paused."""
+
     @abstractmethod
     async def checkpoint_to_copy(self, asked_at: float) -> CheckpointRef:
         """A checkpoint of the resident as it was at `asked_at` or later."""
@@ -137,9 +146,9 @@ class Resident(ABC, Generic[D, R]):
 
     async def verify_if_due(self) -> None:
         """For a resident at rest, so that damage shows before the day that the checkpoint is needed."""
-        if self._recheck_due and self.checkpoint:
+        if self._recheck_due and (ref := self.checkpoint):
             try:
-                await asyncio.to_thread(self.services.verified, self.checkpoint)
+                await asyncio.to_thread(lambda: self.services.verify(self.services.checkpoints.open(ref)))
             except CorruptError as error:
                 raise CorruptError(f"{error}. Put the file back as it was, and this clears.") from error
         self._recheck_due = False
@@ -149,6 +158,8 @@ class Resident(ABC, Generic[D, R]):
 
     async def run(self) -> None:
         """Return when the resident has been deleted and nothing of it is left."""
+        kind = Kind.SANDBOX if isinstance(self.desired, DesiredSandbox) else Kind.CHECKPOINT
+        telemetry.speak_of(kind, self.namespace, self.desired.name)
         timeouts = self.services.settings.timeouts
         delay = 0.0
         while True:
@@ -179,7 +190,8 @@ class Resident(ABC, Generic[D, R]):
         if record.checkpoint:
             self.held_checkpoints.add(record.checkpoint.id)
         try:
-            await asyncio.to_thread(records.save, record, path)
+            with metrics.stage("record"):
+                await asyncio.to_thread(records.save, record, path)
         except OSError:
             # If only the last flush failed, a later agent may well read the new record. So it stands.
             if await asyncio.to_thread(records.load, type(record), path) == record:
@@ -210,7 +222,7 @@ class Resident(ABC, Generic[D, R]):
         await asyncio.to_thread(durable.remove, remains)
         self._wake_those_waiting()
 
-    def copying_source(self) -> AbstractAsyncContextManager[CheckpointRef]:
+    def copying_source(self) -> AbstractAsyncContextManager[tuple[CheckpointRef, Network | None]]:
         """If our record does not name the checkpoint when the block ends, `tidy` lets it go again."""
         if not (source := self.source):
             raise AgentError(Reason.SOURCE_NOT_FOUND, "The source is not on this node.")
@@ -225,7 +237,9 @@ class Resident(ABC, Generic[D, R]):
         return await _unless(self._wake, work)
 
     @asynccontextmanager
-    async def _lend_to(self, copier: "Resident[Any, Any]") -> AsyncIterator[CheckpointRef]:
+    async def _lend_to(
+        self, copier: "Resident[Any, Any]"
+    ) -> AsyncIterator[tuple[CheckpointRef, Network | None]]:
         asked_at = asyncio.get_running_loop().time()
         try:
             # Asked before the lock, which a source without content may hold for a whole pull.
@@ -238,12 +252,13 @@ class Resident(ABC, Generic[D, R]):
                 raise AgentError(Reason.SOURCE_NOT_FOUND, f"The source {self.desired.name} is being deleted.")
             try:
                 async with self._tidied():
-                    checkpoint = await self.checkpoint_to_copy(asked_at)
+                    with metrics.operation("capture"):
+                        checkpoint = await self.checkpoint_to_copy(asked_at)
                     # Our VM may have ended meanwhile, and then tidying would release it.
                     copier.held_checkpoints.add(checkpoint.id)
             finally:
                 self._wake.set()
-            yield checkpoint
+            yield checkpoint, self.network_to_copy
 
     @asynccontextmanager
     async def _tidied(self) -> AsyncIterator[None]:
@@ -278,4 +293,8 @@ class Resident(ABC, Generic[D, R]):
             log.warning("%s: %s", self, error, exc_info=None if expected else error)
         if not isinstance(error, AgentError):
             error = AgentError(Reason.NODE_ERROR, f"On the node: {str(error) or repr(error)}")
+        if error.reason is not Reason.PROBE_PENDING:
+            metrics.FAILURES.labels(error.reason).inc()
+        if error.reason is Reason.QUOTA_EXCEEDED:
+            metrics.QUOTA_REFUSALS.inc()
         return error.as_problem()

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError, UnusableCheckpointError
 from emberbox_agent.guest.channel import SilenceError
 from emberbox_agent.guest.protocol import Op
 from emberbox_agent.lifecycle import plan, starting, workload
 from emberbox_agent.lifecycle.activity import Activity
-from emberbox_agent.lifecycle.capture import capture
+from emberbox_agent.lifecycle.capture import capture, keep_warm
 from emberbox_agent.lifecycle.duties import Duties
 from emberbox_agent.lifecycle.plan import Life, SandboxRecord, Start, Step
 from emberbox_agent.lifecycle.resident import Neighbours, Resident
@@ -20,6 +22,7 @@ from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.manifest import CheckpointRef, Machine, Workload
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Vm
+from emberbox_api.network import Network
 from emberbox_api.sandbox import OnMemoryLoss, State
 from emberbox_api.status import Reason
 from emberbox_node.wire import DesiredSandbox, Need, ObservedSandbox, Problem, Size, sandbox_id
@@ -96,13 +99,14 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         if self.node.suspended and not problem and has_further_to_go:
             problem = _SUSPENDED
         has_memory = life in (Life.RUNNING, Life.PAUSED)
+        is_governed = not self.vm or self.vm.obeys(*self.duties.rules)
         paused_in = self.record.checkpoint if life is Life.PAUSED else None
         return ObservedSandbox(
             **self.observed_fields(),
             has_content=life is not Life.NEW,
             problem=problem,
             phase=plan.phase(life, self.desired.state, None if problem else step, self.record.due),
-            settled=not step and not problem,
+            settled=not step and not problem and is_governed,
             image_digest=machine.image.digest if machine else None,
             size=machine.size if machine else None,
             restarts=self.record.restarts,
@@ -117,6 +121,8 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             held_back=has_further_to_go and not step,
             idle=self.activity.is_idle,
             load=self._load(step),
+            network=self.duties.network if machine and is_governed else None,
+            networked=self.desired.networked,
         )
 
     def _load(self, step: Step | None) -> Size:
@@ -150,12 +156,18 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
     async def step(self) -> bool:
         if self.record.pause_when_ready and self.desired.state is State.RUNNING:
             await self.save(pause_when_ready=False)
-        if not (step := self._next_step(self.record.life)):
+        step = self._next_step(self.record.life)
+        if self.vm:
+            # Rules that cannot be set must not keep a VM from ending.
+            with suppress(AgentError, VmmError) if step in (Step.PAUSE, Step.STOP) else nullcontext():
+                await self.vm.govern(*self.duties.rules)
+        if not step:
+            self.duties.require_clear_rules()
             await (self._knock_if_suspected(self.vm) if self.vm else self.verify_if_due())
             return False
         self._under_way = step
         try:
-            await {
+            take = {
                 Step.FETCH: self._pull if self.desired.source.image else self._copy,
                 Step.BOOT: self._boot,
                 Step.RESTORE: self._restore,
@@ -164,8 +176,11 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
                 Step.PAUSE: self._pause,
                 Step.STOP: self._stop,
                 Step.RECOVER: self._recover,
-            }[step]()
-            await self.tidy()
+            }[step]
+            with metrics.operation(step.name.lower()):
+                await take()
+                with metrics.stage("tidy"):
+                    await self.tidy()
             self._restart_idle_clock()
         finally:
             self._under_way = None
@@ -219,10 +234,11 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         # Asked first too, so that a copy that cannot fit does not freeze its source at every retry.
         if isinstance(source := self.source, Sandbox) and source.record.machine:
             self.node.quotas.claim_disk(self, source.machine.size.disk_mib)
-        async with self.copying_source() as ref:
+        async with self.copying_source() as (ref, network):
             machine = (await asyncio.to_thread(self.services.checkpoints.open, ref)).manifest.machine
             self.node.quotas.claim_disk(self, machine.size.disk_mib)
-            await self.save(life=Life.COPIED, machine=machine, inherited=machine.workload, checkpoint=ref)
+            inherited = machine.workload.model_copy(update={"network": network})
+            await self.save(life=Life.COPIED, machine=machine, inherited=inherited, checkpoint=ref)
 
     async def _boot(self) -> None:
         is_first = self.record.life is Life.PREPARED
@@ -239,7 +255,8 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         disk_mib = await asyncio.to_thread(disks.grow, self._disk, size.disk_mib)
         size = size.model_copy(update={"disk_mib": disk_mib})
         machine = changes["machine"] = changes["machine"].model_copy(update={"size": size})
-        await self._run(await starting.boot(self.services, self.desired, machine, self._disk), **changes)
+        vm = await starting.boot(self.services, self.desired, machine, self._disk, self.duties.rules)
+        await self._run(vm, **changes)
 
     async def _restore(self) -> None:
         changes = await self.duties.plan_start(
@@ -261,7 +278,9 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
     async def _restored_vm(self) -> Vm:
         assert self.record.checkpoint
         try:
-            vm = await starting.restore(self.services, self.desired, self.record.checkpoint, self._disk)
+            vm = await starting.restore(
+                self.services, self.desired, self.record.checkpoint, self._disk, self.duties.rules
+            )
         except AgentError as error:
             # A guest that had hung when it was captured restores perfectly, and never answers.
             self._silent_restores += error.reason is Reason.GUEST_UNRESPONSIVE
@@ -318,7 +337,10 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         )
         id = f"{sandbox_id(self.desired.uid)}-{self.record.captures}"
         self.held_checkpoints.add(id)
-        return await capture(self.services, self.desired, before, self.vm, self._disk, id, keep_running)
+        captured = await capture(self.services, self.desired, before, self.vm, self._disk, id, keep_running)
+        if not self.node.suspended:
+            await keep_warm(self.services, self.vm, captured)
+        return captured
 
     async def _stop(self) -> None:
         await self.save(life=Life.STOPPING)
@@ -338,6 +360,10 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         if self.record.life not in (Life.RUNNING, Life.PAUSED) or self.record.due not in (None, Start.RESUME):
             message = f"Sandbox {self.desired.name} has no memory to copy until it is Running or Paused."
             raise AgentError(Reason.SOURCE_NOT_READY, message)
+
+    @property
+    def network_to_copy(self) -> Network | None:
+        return self.duties.workload.network
 
     async def checkpoint_to_copy(self, asked_at: float) -> CheckpointRef:
         self.require_content()

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Self
 
 from emberbox_agent.images.library import Library
+from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import extents, volume
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.checkpoints import Checkpoint, Checkpoints
 from emberbox_agent.store.layout import Layout
-from emberbox_agent.store.manifest import CheckpointRef, Runtime
+from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.trust import Trust
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
@@ -32,6 +33,7 @@ class Services:
     blobs: Blobs
     checkpoints: Checkpoints
     images: Library
+    network: Network
     launcher: Launcher
     runtime: Runtime
     initramfs: Path
@@ -49,6 +51,8 @@ class Services:
         runtime.write_initramfs(settings, initramfs)
         if not (exact_holes := extents.has_exact_holes(layout.scratch)):
             log.warning("%s does not keep holes by page: every capture writes all memory", layout.root)
+        network = Network(settings)
+        network.install()
         return cls(
             settings=settings,
             host=Host.read(settings.machine_id),
@@ -58,17 +62,16 @@ class Services:
             blobs=blobs,
             checkpoints=Checkpoints(layout, trust),
             images=Library(settings, layout, blobs, writers),
-            launcher=Launcher(settings, layout, blobs, trust),
+            network=network,
+            launcher=Launcher(settings, layout, blobs, trust, network),
             runtime=await runtime.install(settings, blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,
         )
 
-    def verified(self, ref: CheckpointRef) -> Checkpoint:
+    def verify(self, checkpoint: Checkpoint) -> None:
         """With all its files, and all that it holds in the store."""
-        checkpoint = self.checkpoints.open(ref)
         for name in (*checkpoint.whole_files, *checkpoint.chunked_files):
             checkpoint.verified(name)
         for blob in checkpoint.manifest.blobs:
             self.blobs.verified_path(blob)
-        return checkpoint

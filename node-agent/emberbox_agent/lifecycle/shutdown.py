@@ -29,6 +29,8 @@ async def terminate(node: Node) -> NoReturn:
         log.info("the node is shutting down: pausing its sandboxes")
         for failure in await node.suspend():
             log.error("not paused: %s", failure)
+    # There may be no next agent to clear them away.
+    await node.services.launcher.spares.close()
     exit_now()
 
 

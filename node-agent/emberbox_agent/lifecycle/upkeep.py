@@ -1,4 +1,4 @@
-"""Looking after the store as a whole: collecting, scrubbing, and saying what depends on this host."""
+"""Looking after the node as a whole: its store, its firewall, and what depends on this host."""
 
 import asyncio
 import logging
@@ -6,9 +6,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.sandbox import Sandbox
+from emberbox_agent.programs import ProgramError
 from emberbox_agent.store import usage
 from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.collection import ClockError, Needs, Survey
@@ -25,7 +27,21 @@ async def run_for_ever(node: Node) -> None:
     await asyncio.gather(
         _every(node, schedule.collect_every, "collected", lambda: collect(node, GcRequest())),
         _every(node, schedule.scrub_every, "scrubbed", lambda: scrub(node)),
+        _keep_network(node),
     )
+
+
+async def _keep_network(node: Node) -> None:
+    network = node.services.network
+    while True:
+        await asyncio.sleep(node.services.settings.network.repair_every)
+        before = network.forbidden
+        try:
+            await asyncio.to_thread(network.install)
+        except (OSError, ProgramError) as error:
+            log.error("cannot renew the node's network rules: %s", error)
+        for sandbox in node.sandboxes if network.forbidden != before else ():
+            sandbox.wake()
 
 
 async def collect(node: Node, request: GcRequest) -> GcReport:
@@ -49,9 +65,11 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
             survey = await asyncio.to_thread(Survey, services.layout, services.checkpoints, needs, grace)
         except (AgentError, ClockError, OSError) as error:
             log.warning("collected nothing: %s", error)
+            metrics.COLLECTIONS.labels("refused").inc()
             return GcReport(kept=kept, refusal=str(error))
         if not request.dry_run:
             await asyncio.to_thread(survey.collect)
+            metrics.COLLECTIONS.labels("done").inc()
 
     for what in () if request.dry_run else kept:
         log.warning("kept %s", what)
@@ -65,6 +83,7 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
             removed.append(Garbage(kind="orphan", name=str(orphan), bytes=size))
     if removed and not request.dry_run:
         log.info("collected %s", ", ".join(f"{each.kind} {each.name}" for each in removed))
+        metrics.COLLECTED.inc(sum(each.bytes for each in removed))
         node.room_changed()
     return GcReport(removed=removed, kept=kept)
 

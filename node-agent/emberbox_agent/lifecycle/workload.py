@@ -1,12 +1,15 @@
 """Pure functions from an image, a source and a spec to what goes on in the guest."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from emberbox_agent.errors import StalledError
+from emberbox_agent.network.policy import CLOSED
 from emberbox_agent.store.manifest import Image, Launch, Workload
+from emberbox_api.network import Egress, Network, RateLimits
 from emberbox_api.status import Reason
 from emberbox_api.workload import GuestSpec
-from emberbox_node.wire import Need
+from emberbox_node.wire import DesiredSandbox, Need
 
 COMMAND_LIMIT = 64
 """Of a sandbox and its ancestors together."""
@@ -14,6 +17,13 @@ COMMAND_LIMIT = 64
 # The kernel takes no longer one, and every command would fail.
 _VARIABLE_LIMIT = (128 << 10) - 1
 _FIXED_AT_START = ("command", "run_entrypoint", "env", "user", "working_dir")
+
+
+class Rules(NamedTuple):
+    """What a VM is held to."""
+
+    egress: Egress
+    rate_limits: RateLimits
 
 
 def of_image(image: Image) -> Workload:
@@ -47,13 +57,28 @@ def at_start(inherited: Workload, spec: GuestSpec, image: Image, values: Mapping
 
 
 def at_present(started: Workload, inherited: Workload, spec: GuestSpec) -> Workload:
-    """Hooks and the probe follow the spec at once."""
+    """These follow the spec at once."""
     return started.model_copy(
         update={
             "hooks": spec.hooks or inherited.hooks,
             "readiness_probe": spec.readiness_probe or inherited.readiness_probe,
+            "network": (spec.network or Network()).over(inherited.network),
+            "rate_limits": spec.rate_limits or inherited.rate_limits,
         }
     )
+
+
+def rules(present: Workload, desired: DesiredSandbox, setup_done: int) -> Rules:
+    is_in_setup = setup_done < len(desired.setup or ())
+    egress = (desired.setup_egress if is_in_setup else None) or (present.network and present.network.egress)
+    if not egress or not desired.networked or unknown_network_fields(present, desired):
+        egress = CLOSED
+    return Rules(egress, present.rate_limits or RateLimits())
+
+
+def unknown_network_fields(present: Workload, desired: DesiredSandbox) -> list[str]:
+    sections = {"network": present.network, "setupEgress": desired.setup_egress}
+    return [f"{name}.{each}" for name, part in sections.items() if part for each in part.unknown_fields()]
 
 
 def fixed_part(spec: GuestSpec) -> GuestSpec:

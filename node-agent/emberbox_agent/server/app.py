@@ -13,10 +13,11 @@ from emberbox_agent.lifecycle.node import Node, OutdatedError
 from emberbox_agent.lifecycle.sandbox import Sandbox
 from emberbox_agent.server import streams
 from emberbox_api.maintenance import GcRequest
+from emberbox_api.names import GATEWAY, OPERATOR
 from emberbox_api.schema import describe
 from emberbox_api.streams import Subresource
 from emberbox_node import tls
-from emberbox_node.wire import SECRETS_LIMIT, UID_PATTERN, Desired, DesiredSandbox, Secrets
+from emberbox_node.wire import NODE_HEADER, SECRETS_LIMIT, UID_PATTERN, Desired, DesiredSandbox, Secrets
 
 _NODE = web.AppKey("node", Node)
 _HEARTBEAT_SECONDS = 300
@@ -27,17 +28,18 @@ def create(node: Node) -> web.Application:
     app[_NODE] = node
     uid = "{uid:" + UID_PATTERN + "}"
     for caller, method, path, handler in (
-        (tls.OPERATOR, "GET", "/v1/watch", _watch),
-        (tls.OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
-        (tls.OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _give),
-        (tls.OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
-        (tls.OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
-        (tls.OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
-        (tls.OPERATOR, "POST", "/v1/suspend", _suspend),
-        (tls.OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
-        (tls.GATEWAY, "POST", "/v1/gc", _collect),
-        (tls.GATEWAY, "GET", "/v1/preflight", _preflight),
-        *((tls.GATEWAY, "GET", f"/v1/sandboxes/{uid}/{each}", _stream(each)) for each in Subresource),
+        (OPERATOR, "GET", "/v1/watch", _watch),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _give),
+        (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
+        (OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
+        (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
+        (OPERATOR, "POST", "/v1/suspend", _suspend),
+        (OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
+        (GATEWAY, "GET", "/v1/ping", _ping),
+        (GATEWAY, "POST", "/v1/gc", _collect),
+        (GATEWAY, "GET", "/v1/preflight", _preflight),
+        *((GATEWAY, "GET", f"/v1/sandboxes/{uid}/{each}", _stream(each)) for each in Subresource),
     ):
         app.router.add_route(method, path, _only_for(caller, handler))
     return app
@@ -47,6 +49,11 @@ def _only_for(caller: str, handler: Handler) -> Handler:
     async def guarded(request: web.Request) -> web.StreamResponse:
         if tls.common_name(request.get_extra_info("peercert")) != caller:
             raise web.HTTPForbidden(text=f"only {caller} may call this")
+        # A certificate that all agents share does not show that an address has passed to another node.
+        if (own := request.app[_NODE].services.settings.node_name) and request.headers.get(
+            NODE_HEADER
+        ) != own:
+            raise web.HTTPMisdirectedRequest(text=f"this is the agent of {own}")
         return await handler(request)
 
     return guarded
@@ -97,6 +104,10 @@ async def _suspend(request: web.Request) -> web.StreamResponse:
 
 async def _unsuspend(request: web.Request) -> web.StreamResponse:
     request.app[_NODE].set_suspended(False)
+    return web.json_response({})
+
+
+async def _ping(_: web.Request) -> web.StreamResponse:
     return web.json_response({})
 
 

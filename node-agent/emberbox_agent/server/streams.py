@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import WSMsgType, web
 from pydantic import ValidationError
 
-from emberbox_agent.guest import accounts, process, tools
+from emberbox_agent.guest import accounts, files, process, tools
 from emberbox_agent.guest.channel import GuestError, RefusedError, SilenceError
 from emberbox_agent.guest.process import Process, Program, Purpose
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
@@ -18,14 +18,17 @@ from emberbox_agent.lifecycle.plan import Life
 from emberbox_agent.lifecycle.resident import Resident
 from emberbox_agent.lifecycle.sandbox import Sandbox
 from emberbox_agent.network.namespace import GUEST_ADDRESS
+from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
 from emberbox_api.schema import describe
 from emberbox_api.streams import (
     FRAME,
     MESSAGE_LIMIT,
     Ended,
+    Errand,
     Log,
     Notice,
+    Nudge,
     Opened,
     Opening,
     ProcessInfo,
@@ -37,8 +40,8 @@ from emberbox_api.streams import (
 
 _OPENING_SECONDS = 60
 _REQUESTS = {
-    Subresource.EXEC: {"run", "signal", "processes"},
-    Subresource.FILES: {"upload", "download"},
+    Subresource.EXEC: {"run", "signal", "processes", "nudge"},
+    Subresource.FILES: {"upload", "download", "errand"},
     Subresource.PORT_FORWARD: {"port"},
     Subresource.LOG: {"log"},
 }
@@ -94,6 +97,11 @@ async def _opening(socket: web.WebSocketResponse, subresource: Subresource) -> O
     return opening
 
 
+def _expanded(path: str, account: accounts.Account, expand_home: bool) -> str:
+    first, _, rest = path.partition("/")
+    return posixpath.join(account.home, rest.lstrip("/")) if expand_home and first == "~" else path
+
+
 class _Request:
     def __init__(self, socket: web.WebSocketResponse, sandbox: Sandbox, opening: Opening) -> None:
         if (
@@ -119,6 +127,8 @@ class _Request:
         id = _PURPOSES[subresource].id(int(opening.id, 16))
         if opening.processes:
             await notify(self._socket, Notice(processes=await self._processes(), ended=Ended()))
+        elif opening.nudge:
+            await notify(self._socket, Notice(processes=await self._nudge(opening.nudge), ended=Ended()))
         elif opening.signal:
             await Process(self._vm.channel, id).signal(opening.signal)
             await notify(self._socket, Notice(ended=Ended()))
@@ -131,14 +141,34 @@ class _Request:
             if program:
                 await joined.start(program, SpawnFlag.HELD)
                 about: dict[str, Any] = {"terminal": bool(program.terminal)}
+                if self._opening.run and self._opening.run.tell_pid:
+                    about["pid"] = (await self._listed(id)).pid
             else:
                 await joined.hold(True)
-                listed = [each for each in await process.list_all(self._vm.channel) if each.id == id]
-                if not listed:
-                    raise GuestError(_REFUSALS[errno.ESRCH])
-                about = {"terminal": listed[0].terminal, "input_offset": listed[0].input_offset}
+                listed = await self._listed(id)
+                about = {"terminal": listed.terminal, "input_offset": listed.input_offset}
             session = Session(self._socket, joined, self._opening.offsets, reader)
             await session.run(self._opened.model_copy(update=about))
+
+    async def _listed(self, id: int) -> process.Listed:
+        for each in await process.list_all(self._vm.channel):
+            if each.id == id:
+                return each
+        raise GuestError(_REFUSALS[errno.ESRCH])
+
+    async def _nudge(self, nudge: Nudge) -> list[ProcessInfo]:
+        found = [each for each in await self._processes() if each.pid == nudge.pid and each.exit_code is None]
+        for each in found:
+            nudged = Process(self._vm.channel, Purpose.EXEC.id(int(each.id, 16)))
+            if nudge.input or nudge.close_stdin:
+                async with self._vm.readers.turn_to_write(nudged.id):
+                    offset = (await self._listed(nudged.id)).input_offset
+                    await nudged.write(offset, nudge.input, nudge.close_stdin)
+            if nudge.resize:
+                await nudged.resize(nudge.resize)
+            if nudge.signal:
+                await nudged.signal(nudge.signal)
+        return found
 
     async def _program(self) -> Program | None:
         """None if the client only attaches."""
@@ -150,15 +180,20 @@ class _Request:
             return await tools.program(channel, "unpack", path, owner.uid, owner.gid)
         if opening.download:
             return await tools.program(channel, "pack", (await self._locate(opening.download))[0])
+        if opening.errand:
+            return await self._errand(opening.errand)
         if opening.port:
             return await tools.program(channel, "connect", opening.port, GUEST_ADDRESS)
         return None
 
     async def _command(self, run: Run) -> Program:
         usual = await self._chores.program(run.command, run.user)
+        is_missing = run.fallback and not await files.exists(self._vm.channel, run.command[0])
+        directory = _expanded(run.working_dir or "", usual.account, run.expand_home)
         return replace(
             usual,
-            directory=posixpath.join(usual.directory, run.working_dir or ""),
+            argv=[run.fallback, *run.command[1:]] if run.fallback and is_missing else usual.argv,
+            directory=posixpath.join(usual.directory, directory),
             make_directory=not run.working_dir,
             env={**usual.env, **run.env},
             stdin=run.stdin,
@@ -166,10 +201,22 @@ class _Request:
             timeout_seconds=run.timeout_seconds,
         )
 
+    async def _errand(self, errand: Errand) -> Program:
+        other = errand.watcher or ""
+        if errand.destination:
+            other = (await self._locate(errand.model_copy(update={"path": errand.destination})))[0]
+        path, owner = await self._locate(errand)
+        path, other = (each.rstrip("/") or each for each in (path, other))
+        return await tools.program(
+            self._vm.channel, errand.verb, path, other, errand.depth, owner.uid, owner.gid
+        )
+
     async def _locate(self, transfer: Transfer) -> tuple[str, accounts.Account]:
         account = await accounts.look_up(self._vm.channel, transfer.user or self._workload.user)
         start = account.home if transfer.user else self._workload.working_dir
-        return posixpath.join("/", start, transfer.path), account
+        path = posixpath.join("/", start, _expanded(transfer.path, account, transfer.expand_home))
+        self._opened = self._opened.model_copy(update={"path": path})
+        return path, account
 
     async def _processes(self) -> list[ProcessInfo]:
         return [
@@ -185,20 +232,28 @@ class _Request:
         ]
 
     async def _show_log(self, log: Log) -> None:
-        if log.console:
-            await self._show_console(log)
+        if log.console or log.network:
+            await self._show_record(log)
         elif command := self._chores.last_command:
             await Session(self._socket, command, self._opening.offsets, None).run(self._opened, log.follow)
         else:
             raise BadRequestError("the sandbox has no command: give it spec.command or spec.runEntrypoint")
 
-    async def _show_console(self, log: Log) -> None:
+    async def _show_record(self, log: Log) -> None:
+        """One that the node keeps."""
+        what = "the console" if log.console else "the list of refusals"
+        if log.console and log.network:
+            raise BadRequestError("ask for the console or for the network's refusals, and not both")
         if log.follow:
-            raise BadRequestError("the console cannot be followed")
+            raise BadRequestError(f"{what} cannot be followed")
         try:
-            output = self._vm.console()
-        except OSError as error:
-            raise GuestError(f"the console cannot be read: {error.strerror}") from error
+            if log.console:
+                output = self._vm.console()
+            else:
+                refusals = await self._vm.uplink.refusals() if self._vm.uplink else []
+                output = "".join(f"{each}\n" for each in refusals).encode()
+        except (OSError, ProgramError) as error:
+            raise GuestError(f"{what} cannot be read: {error}") from error
         await notify(self._socket, Notice(opened=self._opened))
         if rest := output[(offset := self._opening.offsets[0]) :]:
             await self._socket.send_bytes(FRAME.pack(Stream.STDOUT, offset) + rest)

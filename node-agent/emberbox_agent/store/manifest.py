@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from emberbox_agent.store.blobs import Artifact, Blob
+from emberbox_api.network import Network, RateLimits
 from emberbox_api.schema import Model
 from emberbox_api.stored import Compatibility, StoredCheckpoint
 from emberbox_api.workload import Hooks, Probe
@@ -40,6 +41,8 @@ class Workload(Model):
     commands: list[Launch] = Field(default_factory=list)
     hooks: Hooks | None = None
     readiness_probe: Probe | None = None
+    network: Network | None = None
+    rate_limits: RateLimits | None = None
 
 
 class Machine(Model):
@@ -79,6 +82,10 @@ class Provenance(Model):
     machine: Machine
     runtime: Runtime
     compatibility: Compatibility
+    index: int | None = None
+    """The one in the guest's identity file, if that is known."""
+    throttled: bool = False
+    """Whether the VM's state may have rate limiters in it."""
 
 
 class Manifest(Provenance):

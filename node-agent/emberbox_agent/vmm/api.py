@@ -1,15 +1,21 @@
 """Firecracker's HTTP API, in the shapes that each supported version accepts."""
 
+import asyncio
+import json
+import re
+import socket
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
-import aiohttp
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
 from emberbox_agent.network import namespace
 from emberbox_agent.settings import Timeouts
 from emberbox_agent.vmm import jail
 from emberbox_agent.vmm.jail import Jail
+from emberbox_api.network import RateLimits
+from emberbox_api.sizes import to_bytes
 from emberbox_node.wire import Size
 
 KERNEL = "vmlinux"
@@ -19,7 +25,9 @@ MEMORY = "memory"
 
 _GUEST_CID = 3
 _ANSWER_LIMIT = 64 << 10
-_BOOT_ARGUMENTS = (
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
+_LENGTH = re.compile(rb"\ncontent-length: *(\d{1,9})", re.IGNORECASE)
+BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off clocksource=kvm-clock cryptomgr.notests"
     " i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
     f" -- {namespace.GUEST_ADDRESS} {namespace.TAP_ADDRESS}"
@@ -36,6 +44,11 @@ class RejectedError(VmmError):
 
 def parse_version(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split("."))
+
+
+def _bucket(per_second: int | None) -> dict[str, int]:
+    """An empty one lifts the limit."""
+    return {"size": per_second or 0, "refill_time": 1000 if per_second else 0}
 
 
 class Firecracker:
@@ -58,7 +71,7 @@ class Firecracker:
 
     async def boot(self, size: Size) -> None:
         machine = {"vcpu_count": size.cpu, "mem_size_mib": size.memory_mib, "track_dirty_pages": True}
-        source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": _BOOT_ARGUMENTS}
+        source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGUMENTS}
         await self._request("PUT", "/machine-config", machine)
         await self._request("PUT", "/boot-source", source)
         for id, path, options in (
@@ -80,6 +93,18 @@ class Firecracker:
         memory = {"backend_type": "File", "backend_path": MEMORY}
         body = {"snapshot_path": STATE, "mem_backend": memory, tracking: True, "resume_vm": True}
         await self._request("PUT", "/snapshot/load", body, self._timeouts.boot)
+
+    async def throttle(self, limits: RateLimits) -> None:
+        """A snapshot keeps these."""
+        network, disk = (
+            _bucket(to_bytes(rate) if rate else None)
+            for rate in (limits.network_bytes_per_second, limits.disk_bytes_per_second)
+        )
+        interface = {f"{way}_rate_limiter": {"bandwidth": network} for way in ("rx", "tx")}
+        await self._request("PATCH", "/network-interfaces/eth0", {"iface_id": "eth0", **interface})
+        limiter = {"bandwidth": disk, "ops": _bucket(limits.disk_operations_per_second)}
+        for id in ("image", "disk"):
+            await self._request("PATCH", f"/drives/{id}", {"drive_id": id, "rate_limiter": limiter})
 
     async def freeze(self) -> None:
         await self._request("PATCH", "/vm", {"state": "Paused"})
@@ -103,22 +128,29 @@ class Firecracker:
         await self.thaw_after_snapshot()
 
     async def _request(self, method: str, path: str, body: Any = None, timeout: float = 0) -> bytes:
-        limit = aiohttp.ClientTimeout(total=timeout or self._timeouts.vmm)
+        """By hand, since an HTTP client takes longer to set up than Firecracker does to answer."""
+        content = b"" if body is None else json.dumps(body).encode()
+        request = f"{method} {path} HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n".encode() + content
         try:
-            with self._jail.socket_path(jail.API) as socket:
-                async with (
-                    aiohttp.ClientSession(
-                        connector=aiohttp.UnixConnector(socket), auto_decompress=False
-                    ) as session,
-                    session.request(
-                        method, f"http://localhost{path}", json=body, timeout=limit, allow_redirects=False
-                    ) as response,
-                ):
-                    answer = await response.content.read(_ANSWER_LIMIT)
-        except (aiohttp.ClientError, OSError) as error:
+            with self._jail.dial(jail.API) as connection:
+                async with asyncio.timeout(timeout or self._timeouts.vmm):
+                    status, answer = await _exchange(connection, request)
+        except OSError as error:
             raise VmmError(
                 f"Firecracker did not answer {method} {path}: {str(error) or 'timed out'}"
             ) from error
-        if not response.ok:
+        if status not in (HTTPStatus.OK, HTTPStatus.NO_CONTENT):
             raise RejectedError(f"Firecracker refused {method} {path}: {answer.decode(errors='replace')}")
         return answer
+
+
+async def _exchange(connection: socket.socket, request: bytes) -> tuple[int, bytes]:
+    loop, received = asyncio.get_running_loop(), b""
+    await loop.sock_sendall(connection, request)
+    while len(received) < _ANSWER_LIMIT and (piece := await loop.sock_recv(connection, _ANSWER_LIMIT)):
+        received += piece
+        head, blank_line, answer = received.partition(b"\r\n\r\n")
+        status, length = _STATUS.match(head), _LENGTH.search(head)
+        if blank_line and status and len(answer) >= (int(length[1]) if length else 0):
+            return int(status[1]), answer
+    raise ConnectionError("it sent no whole answer")

@@ -11,27 +11,18 @@ from typing import Self
 from emberbox_agent.errors import SetupError, UnusableCheckpointError
 from emberbox_agent.guest import protocol
 from emberbox_agent.store.manifest import Runtime
-from emberbox_agent.vmm.jail import CGROUPS
 from emberbox_api.status import Reason
 from emberbox_api.stored import Compatibility
+from emberbox_node import requirements
 
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "microcode", "flags")
-_CONTROLLERS = {"cpu", "memory", "pids"}
 
 
 def require_virtualisation() -> None:
-    if platform.machine() != "x86_64":
-        raise SetupError(f"nodes must be x86_64, and this one is {platform.machine()}")
     if os.geteuid() != 0:
         raise SetupError("the agent must run as root, to jail VMs")
-    if not {"vmx", "svm"} & set(_cpu()["flags"].split()):
-        raise SetupError("this CPU shows neither vmx nor svm: enable hardware virtualisation")
-    for device, module in (("/dev/kvm", "kvm_intel or kvm_amd"), ("/dev/net/tun", "tun")):
-        if not Path(device).exists():
-            raise SetupError(f"{device} is missing: load the kernel module {module}")
-    controllers = CGROUPS / "cgroup.controllers"
-    if not controllers.exists() or _CONTROLLERS - set(controllers.read_text().split()):
-        raise SetupError(f"{CGROUPS} must be cgroup v2, with the controllers cpu, memory and pids")
+    if fault := next((fault for _, fault in requirements.check() if fault), None):
+        raise SetupError(fault)
 
 
 def _cpu() -> dict[str, str]:

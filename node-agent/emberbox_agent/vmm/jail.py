@@ -4,59 +4,62 @@ The VMM owns the directory, so nothing in it is trusted: no path there is follow
 write are made by the agent and read back through the agent's own descriptors.
 """
 
-import asyncio
 import errno
 import os
 import socket
 import stat
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_fixed
 
 from emberbox_agent.store import durable
 from emberbox_agent.store.trust import Trust
-
-CGROUPS = Path("/sys/fs/cgroup")
+from emberbox_node.requirements import CGROUPS
 
 # Checkpoints have the first three names frozen into them.
 IMAGE = "image.erofs"
 DISK = "disk.ext4"
 VSOCK = "vsock.sock"
 API = "api.sock"
+SPARE = "spare-"
+"""Begins the name of a jail that no sandbox has yet. Its owner's id is then put before that."""
+
+_WEIGHT_OF_A_CPU, _USUAL_WEIGHT, _MOST_WEIGHT = 39, 100, 10_000
 
 
 class Jail:
     def __init__(self, jails: Path, cgroup_parent: str, id: str) -> None:
-        self.id = id
-        self.directory = jails / "firecracker" / id
-        self.root = self.directory / "root"
-        self._cgroup = CGROUPS / cgroup_parent / id
+        self._place(jails / "firecracker" / id)
+        self.vmm_id = id[max(id.find(SPARE), 0) :]
+        """What the jailer was told, which names the process and the cgroup for good."""
+        self._cgroup = CGROUPS / cgroup_parent / self.vmm_id
 
-    def create(self, disk: Path, uid: int) -> None:
+    def create(self) -> None:
         self.root.mkdir(mode=0o700, parents=True)
+
+    def claim(self, owner: str, limits: Mapping[str, str]) -> None:
+        """For a spare."""
+        self._place(self.directory.rename(self.directory.with_name(f"{owner}-{self.id}")))
+        self._limit(limits)
+
+    def weigh_all(self, cpus: int) -> None:
+        """Have all VMs together compete for CPU as a pod does that requests that many."""
+        with durable.opened(self._cgroup.parent / "cpu.weight", os.O_WRONLY) as fd:
+            os.write(fd, b"%d" % min(max(cpus * _WEIGHT_OF_A_CPU, _USUAL_WEIGHT), _MOST_WEIGHT))
+
+    def lend(self, disk: Path, uid: int, files: Mapping[str, Path], trust: Trust) -> None:
+        """`files` are read-only, and there until `take_back`. Links share a page cache; copies would not."""
         with durable.opened(disk) as fd:
             os.fchown(fd, uid, uid)
         os.link(disk, self.root / DISK)
+        for name, path in files.items():
+            trust.link(path, self.root / name)
 
-    @asynccontextmanager
-    async def borrowing(self, files: Mapping[str, Path], trust: Trust) -> AsyncIterator[None]:
-        """Show read-only files to the VMM while it opens them. Links share a page cache; copies would not."""
-
-        def link() -> None:
-            for name, path in files.items():
-                trust.link(path, self.root / name)
-
-        def unlink() -> None:
-            for name, path in files.items():
-                trust.unlink(path, self.root / name)
-
-        try:
-            await asyncio.to_thread(link)
-            yield
-        finally:
-            await asyncio.to_thread(unlink)
+    def take_back(self, files: Mapping[str, Path], trust: Trust) -> None:
+        for name, path in files.items():
+            trust.unlink(path, self.root / name)
 
     @contextmanager
     def empty_file(self, name: str, uid: int) -> Iterator[int]:
@@ -70,28 +73,36 @@ class Jail:
                 with suppress(OSError):
                     path.unlink()
 
-    @contextmanager
-    def socket_path(self, name: str) -> Iterator[str]:
-        """A path that is short enough for `connect`, and that the VMM cannot point elsewhere."""
-        with durable.opened(self.root / name, os.O_PATH) as fd:
-            if not stat.S_ISSOCK(os.fstat(fd).st_mode):
-                raise ConnectionRefusedError(f"{name} is not a socket")
-            yield f"/proc/self/fd/{fd}"
-
     def dial(self, name: str) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            with self.socket_path(name) as path:
-                connection.connect(path)
+            with durable.opened(self.root / name, os.O_PATH) as fd:
+                if not stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    raise ConnectionRefusedError(f"{name} is not a socket")
+                # This path is short enough, and the VMM cannot point it elsewhere.
+                connection.connect(f"/proc/self/fd/{fd}")
         except OSError:
             connection.close()
             raise
         return connection
 
+    def usage(self) -> tuple[float, int]:
+        """Seconds of CPU so far, and bytes of memory now."""
+        times = dict(line.split() for line in (self._cgroup / "cpu.stat").read_text().splitlines())
+        return int(times["usage_usec"]) / 1e6, int((self._cgroup / "memory.current").read_text())
+
     def remove(self) -> None:
         """The directory goes last, since it is how a later agent would learn of the cgroup."""
         self._remove_cgroup()
         durable.remove(self.directory)
+
+    def _place(self, directory: Path) -> None:
+        self.id, self.directory, self.root = directory.name, directory, directory / "root"
+
+    def _limit(self, limits: Mapping[str, str]) -> None:
+        for name, value in limits.items():
+            with durable.opened(self._cgroup / name, os.O_WRONLY) as fd:
+                os.write(fd, value.encode())
 
     # A cgroup stays busy for a moment after its last process has exited.
     @retry(

@@ -8,11 +8,12 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
+from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest.channel import GuestError
 from emberbox_agent.network import namespace
+from emberbox_agent.network.uplink import Network, Uplink
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
 from emberbox_agent.store.blobs import Blobs
@@ -22,7 +23,9 @@ from emberbox_agent.store.trust import Trust
 from emberbox_agent.vmm import console, jail, process
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.jail import Jail
+from emberbox_agent.vmm.spares import Berth, Spares
 from emberbox_agent.vmm.vm import Vm, VmRecord
+from emberbox_api.network import Egress
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
 from emberbox_node.wire import Size
@@ -35,48 +38,57 @@ _EXTRA_CPU = 0.5
 _EXTRA_MEMORY_MIB = 128
 _EXTRA_MEMORY_SHARE = 64
 _EXTRA_THREADS = 32
+_NO_GUEST = Size(cpu=1, memory_mib=0, disk_mib=0)
 
 
 class Launcher:
-    def __init__(self, settings: Settings, layout: Layout, blobs: Blobs, trust: Trust) -> None:
+    def __init__(
+        self, settings: Settings, layout: Layout, blobs: Blobs, trust: Trust, network: Network
+    ) -> None:
+        self._network = network
         self._settings = settings
         self._jails = layout.jails
         self._blobs = blobs
         self._trust = trust
         self._uids: set[int] = set()
+        self.spares = Spares(settings, self._prepare_spare, self._give_up)
 
     @asynccontextmanager
     async def starting(
-        self, owner: str, runtime: Runtime, size: Size, disk: Path, read_only: Mapping[str, Path]
+        self,
+        owner: str,
+        runtime: Runtime,
+        size: Size,
+        disk: Path,
+        read_only: Mapping[str, Path],
+        egress: Egress,
     ) -> AsyncIterator[Vm]:
         """Yield a VMM with no guest yet, which can open the `read_only` files. It ends on a failure."""
-        uid = next(uid for uid in itertools.count(self._settings.first_uid) if uid not in self._uids)
-        self._uids.add(uid)
-        new_jail = self._jail(f"{owner}-{secrets.token_hex(8)}")
-        with console.create() as output:
+        spare = self.spares.take(runtime, egress)
+        berth = spare or self._new_berth(f"{owner}-")
+
+        def fit_out() -> None:
+            if spare:
+                berth.jail.claim(owner, _limits(size))
+            berth.jail.lend(disk, berth.uid, read_only, self._trust)
+
+        async with self._given_up_on_failure(berth):
+            vm = berth.vm or await self._launch(berth, runtime, size, egress)
+            assert vm.uplink
+            await vm.uplink.enforce(egress)
             try:
-                await asyncio.to_thread(new_jail.create, disk, uid)
-                async with new_jail.borrowing(read_only, self._trust):
-                    vmm = await self._run_jailer(new_jail, uid, runtime, size, output)
-                    record = VmRecord(jail=new_jail.id, uid=uid, process=vmm, runtime=runtime)
-                    vm = Vm(record, new_jail, self._settings.timeouts)
-                    await vm.api.wait_until_listening()
-                    yield vm
-            except Exception as error:
-                await self.clear_away(new_jail.id)
-                self._uids.discard(uid)
-                if isinstance(error, VmmError | GuestError | OSError):
-                    reason = error.reason if isinstance(error, GuestError) else Reason.START_FAILED
-                    last_words = console.tail(output) or "nothing"
-                    raise AgentError(
-                        reason, f"The VM did not start: {error}. It printed: {last_words}"
-                    ) from error
-                raise
+                with metrics.stage("fit"):
+                    await asyncio.to_thread(fit_out)
+                vm.record = vm.record.model_copy(update={"jail": berth.jail.id})
+                yield vm
+            finally:
+                await asyncio.to_thread(berth.jail.take_back, read_only, self._trust)
+        berth.output.close()
 
     def adopt(self, record: VmRecord) -> Vm:
         """The VM may have ended since, or have been left in the middle of a capture."""
         self._uids.add(record.uid)
-        vm = Vm(record, self._jail(record.jail), self._settings.timeouts)
+        vm = Vm(record, self._jail(record.jail), self._uplink_of(record.process), self._settings.timeouts)
         vm.maybe_frozen = True
         return vm
 
@@ -93,41 +105,105 @@ class Launcher:
 
     async def clear_away(self, jail_id: str) -> None:
         """For a jail that no record names, whose PID we therefore do not know."""
+        found_jail = self._jail(jail_id)
         # Look again after each round: the jailer may have forked just before it was killed.
-        while found := await asyncio.to_thread(list, process.started_with("--id", jail_id)):
+        while found := await asyncio.to_thread(list, process.started_with("--id", found_jail.vmm_id)):
             for id in found:
                 await process.Process(id).kill(self._settings.timeouts.vmm)
-        await asyncio.to_thread(self._jail(jail_id).remove)
+        await asyncio.to_thread(found_jail.remove)
+
+    def _uplink_of(self, vmm: process.ProcessId) -> Uplink | None:
+        try:
+            inside = namespace.of(vmm.pid)
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        # Asked afterwards: if the PID has passed to a stranger, that is the stranger's namespace.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if process.ProcessId.of(vmm.pid) == vmm:
+                return self._network.adopt(inside)
+        os.close(inside)
+        return None
 
     def _jail(self, id: str) -> Jail:
         return Jail(self._jails, self._settings.cgroup_parent, id)
 
-    async def _run_jailer(
-        self, new_jail: Jail, uid: int, runtime: Runtime, size: Size, output: BinaryIO
-    ) -> process.ProcessId:
-        memory_mib = size.memory_mib + size.memory_mib // _EXTRA_MEMORY_SHARE + _EXTRA_MEMORY_MIB
-        network = await asyncio.to_thread(namespace.create, uid)
+    def _new_berth(self, prefix: str) -> Berth:
+        uid = next(uid for uid in itertools.count(self._settings.first_uid) if uid not in self._uids)
+        berth = Berth(self._jail(prefix + secrets.token_hex(8)), uid)
+        self._uids.add(uid)
+        return berth
+
+    async def _prepare_spare(self, runtime: Runtime, egress: Egress) -> Berth:
+        async with self._given_up_on_failure(berth := self._new_berth(jail.SPARE)):
+            for program in (runtime.firecracker, runtime.jailer):
+                await asyncio.to_thread(self._blobs.verified_path, program)
+            await self._launch(berth, runtime, _NO_GUEST, egress)
+        return berth
+
+    async def _launch(self, berth: Berth, runtime: Runtime, size: Size, egress: Egress) -> Vm:
+        with metrics.stage("network"):
+            berth.uplink = await self._network.create(berth.uid)
+            await berth.uplink.enforce(egress)
+        with metrics.stage("jail"):
+            await asyncio.to_thread(berth.jail.create)
+            vmm = await self._run_jailer(berth, berth.uplink, runtime, size)
+            process.expose_to_oom_killer(vmm.pid)
+            if cpus := self._settings.capacity.cpu:
+                berth.jail.weigh_all(cpus)
+            record = VmRecord(jail=berth.jail.id, uid=berth.uid, process=vmm, runtime=runtime)
+            berth.vm = Vm(record, berth.jail, berth.uplink, self._settings.timeouts)
+            await berth.vm.api.wait_until_listening()
+        return berth.vm
+
+    @asynccontextmanager
+    async def _given_up_on_failure(self, berth: Berth) -> AsyncIterator[None]:
         try:
-            jailer = await asyncio.create_subprocess_exec(
-                self._blobs.path(runtime.jailer),
-                *("--id", new_jail.id, "--exec-file", self._blobs.path(runtime.firecracker)),
-                *("--uid", str(uid), "--gid", str(uid), "--chroot-base-dir", self._jails),
-                *("--netns", f"/proc/{os.getpid()}/fd/{network}", "--new-pid-ns"),
-                *("--cgroup-version", "2", "--parent-cgroup", self._settings.cgroup_parent),
-                *("--cgroup", f"cpu.max={int((size.cpu + _EXTRA_CPU) * _CPU_PERIOD)} {_CPU_PERIOD}"),
-                *("--cgroup", f"memory.max={memory_mib * MIB}"),
-                *("--cgroup", f"pids.max={size.cpu + _EXTRA_THREADS}"),
-                *("--", "--api-sock", jail.API, "--level", "Warning"),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={},
-                start_new_session=True,
-            )
-            async with asyncio.timeout(self._settings.timeouts.vmm):
-                if status := await jailer.wait():
-                    raise VmmError(f"the jailer exited with status {status}")
-        finally:
-            os.close(network)
+            yield
+        except Exception as error:
+            last_words = console.tail(berth.output) or "nothing"
+            await self._give_up(berth)
+            if isinstance(error, VmmError | GuestError | OSError):
+                reason = error.reason if isinstance(error, GuestError) else Reason.START_FAILED
+                raise AgentError(
+                    reason, f"The VM did not start: {error}. It printed: {last_words}"
+                ) from error
+            raise
+
+    async def _give_up(self, berth: Berth) -> None:
+        berth.output.close()
+        if berth.uplink:
+            await berth.uplink.close()
+        await self.clear_away(berth.jail.id)
+        self._uids.discard(berth.uid)
+
+    async def _run_jailer(
+        self, berth: Berth, uplink: Uplink, runtime: Runtime, size: Size
+    ) -> process.ProcessId:
+        jailer = await asyncio.create_subprocess_exec(
+            self._blobs.path(runtime.jailer),
+            *("--id", berth.jail.vmm_id, "--exec-file", self._blobs.path(runtime.firecracker)),
+            *("--uid", str(berth.uid), "--gid", str(berth.uid), "--chroot-base-dir", self._jails),
+            *("--netns", f"/proc/{os.getpid()}/fd/{uplink.inside}", "--new-pid-ns"),
+            *("--cgroup-version", "2", "--parent-cgroup", self._settings.cgroup_parent),
+            *(word for name, value in _limits(size).items() for word in ("--cgroup", f"{name}={value}")),
+            *("--", "--api-sock", jail.API, "--level", "Warning"),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=berth.output,
+            stderr=berth.output,
+            env={},
+            start_new_session=True,
+        )
+        async with asyncio.timeout(self._settings.timeouts.vmm):
+            if status := await jailer.wait():
+                raise VmmError(f"the jailer exited with status {status}")
         # No guest has run yet, so this file can still be believed.
-        return process.ProcessId.of(int(durable.read(new_jail.root / "firecracker.pid")))
+        return process.ProcessId.of(int(durable.read(berth.jail.root / "firecracker.pid")))
+
+
+def _limits(size: Size) -> dict[str, str]:
+    memory_mib = size.memory_mib + size.memory_mib // _EXTRA_MEMORY_SHARE + _EXTRA_MEMORY_MIB
+    return {
+        "cpu.max": f"{int((size.cpu + _EXTRA_CPU) * _CPU_PERIOD)} {_CPU_PERIOD}",
+        "memory.max": str(memory_mib * MIB),
+        "pids.max": str(size.cpu + _EXTRA_THREADS),
+    }

@@ -79,3 +79,9 @@ def started_with(*arguments: str) -> Iterator[ProcessId]:
             id = ProcessId.of(int(directory.name))
             if wanted in (directory / "cmdline").read_bytes():
                 yield id
+
+
+def expose_to_oom_killer(pid: int) -> None:
+    """A kubelet shields the agent, and a VMM would inherit that."""
+    if int(Path("/proc/self/oom_score_adj").read_text()) < 0:
+        Path(f"/proc/{pid}/oom_score_adj").write_text("0")

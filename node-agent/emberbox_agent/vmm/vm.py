@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from emberbox_agent import metrics
 from emberbox_agent.guest import machine
 from emberbox_agent.guest.channel import Channel, GuestError
 from emberbox_agent.guest.readers import Readers
+from emberbox_agent.network.uplink import Uplink
 from emberbox_agent.settings import Timeouts
 from emberbox_agent.store.assembly import Snapshot
 from emberbox_agent.store.manifest import Runtime
@@ -15,6 +18,7 @@ from emberbox_agent.vmm import api, console, jail
 from emberbox_agent.vmm.api import Firecracker
 from emberbox_agent.vmm.jail import Jail
 from emberbox_agent.vmm.process import Process, ProcessId
+from emberbox_api.network import Egress, RateLimits
 from emberbox_api.schema import Model
 
 log = logging.getLogger(__name__)
@@ -30,8 +34,14 @@ class VmRecord(Model):
 
 
 class Vm:
-    def __init__(self, record: VmRecord, its_jail: Jail, timeouts: Timeouts) -> None:
+    def __init__(self, record: VmRecord, its_jail: Jail, uplink: Uplink | None, timeouts: Timeouts) -> None:
+        """Only one that had ended before it was adopted has no `uplink`."""
         self.record = record
+        self.uplink = uplink
+        self.rate_limits: RateLimits | None = None
+        """None while they are not known."""
+        self.index: int | None = None
+        """As the guest has been told."""
         self.jail = its_jail
         self.process = Process(record.process)
         self.api = Firecracker(its_jail, record.runtime.firecracker_version, timeouts)
@@ -39,12 +49,24 @@ class Vm:
         self.readers = Readers(self.channel, timeouts.reattach)
         self.maybe_frozen = False
         self._just_snapshotted = False
+        self._frozen_at: float | None = None
         self._timeouts = timeouts
         self.process.exited.add_done_callback(lambda _: self.channel.close("the VM has ended"))
 
     @property
     def alive(self) -> bool:
         return not self.process.exited.done()
+
+    def obeys(self, egress: Egress, limits: RateLimits) -> bool:
+        return self.rate_limits == limits and bool(self.uplink and self.uplink.enforces(egress))
+
+    async def govern(self, egress: Egress, limits: RateLimits) -> None:
+        if self.uplink:
+            await self.uplink.enforce(egress)
+        if limits != self.rate_limits:
+            self.rate_limits = None
+            await self.api.throttle(limits)
+            self.rate_limits = limits
 
     @asynccontextmanager
     async def frozen_snapshot(self, diff: bool) -> AsyncIterator[Snapshot]:
@@ -54,12 +76,14 @@ class Vm:
             self.jail.empty_file(api.MEMORY, self.record.uid) as memory,
         ):
             await self.freeze()
-            await self.api.snapshot(diff)
+            with metrics.stage("snapshot"):
+                await self.api.snapshot(diff)
             self._just_snapshotted = True
             yield Snapshot(state, memory, diff)
 
     async def freeze(self) -> None:
         self.maybe_frozen, self._just_snapshotted = True, False
+        self._frozen_at = self._frozen_at or time.monotonic()
         self.channel.hold()
         await self.api.freeze()
 
@@ -70,7 +94,9 @@ class Vm:
         certain, self._just_snapshotted = self._just_snapshotted, False
         try:
             await (self.api.thaw_after_snapshot() if certain else self.api.thaw_from_unknown_state())
-            self.maybe_frozen = False
+            if self._frozen_at:
+                metrics.note("frozen", time.monotonic() - self._frozen_at)
+            self.maybe_frozen, self._frozen_at = False, None
         finally:
             # After a failure too: commands should then time out, and not wait for ever.
             self.channel.release()
@@ -100,4 +126,6 @@ class Vm:
 
     async def destroy(self) -> None:
         await self.process.kill(self._timeouts.vmm)
+        if self.uplink:
+            await self.uplink.close()
         await asyncio.to_thread(self.jail.remove)

@@ -38,17 +38,6 @@ int dial(int port, const char *own_address)
     return fd;
 }
 
-static bool copy(int source, int target)
-{
-    static char buffer[PIECE_LIMIT];
-    ssize_t length;
-    while ((length = read(source, buffer, sizeof buffer)) > 0)
-        for (ssize_t done = 0, written; done < length; done += written)
-            if ((written = write(target, buffer + done, length - done)) < 0)
-                return false;
-    return length == 0;
-}
-
 /* Returns when the server has finished. The end of stdin only closes our half. */
 void relay(int connection)
 {

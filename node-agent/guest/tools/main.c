@@ -6,22 +6,55 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "tools.h"
 
+/* The verbs of `Errand` in emberbox_api/streams.py. Each gets all the arguments, and takes what it needs. */
+static bool run_errand(const char *verb, char *path, char *other, int depth, uid_t uid, gid_t gid)
+{
+    if (!strcmp(verb, "describe"))
+        describe_path(path, depth);
+    else if (!strcmp(verb, "make-directory"))
+        make_directory(path, uid, gid);
+    else if (!strcmp(verb, "move"))
+        move_path(path, other, uid, gid);
+    else if (!strcmp(verb, "remove"))
+        remove_path(path);
+    else if (!strcmp(verb, "usage"))
+        put_usage();
+    else if (!strcmp(verb, "watch"))
+        watch(path, depth);
+    else if (!strcmp(verb, "start-watcher"))
+        start_watcher(path, depth, other);
+    else if (!strcmp(verb, "drain-watcher") || !strcmp(verb, "end-watcher"))
+        ask_watcher(other, *verb == 'e');
+    else
+        return false;
+    return true;
+}
+
+static unsigned number(const char *text)
+{
+    return strtoul(text, NULL, 10);
+}
+
 int main(int count, char **arguments)
 {
+    umask(022);
     const char *verb = count > 1 ? arguments[1] : "";
     if (count == 3 && !strcmp(verb, "pack"))
         pack(arguments[2]);
     else if (count == 5 && !strcmp(verb, "unpack"))
-        unpack(arguments[2], strtoul(arguments[3], NULL, 10), strtoul(arguments[4], NULL, 10));
+        unpack(arguments[2], number(arguments[3]), number(arguments[4]));
     else if (count == 4 && !strcmp(verb, "knock"))
         dial(atoi(arguments[2]), arguments[3]);
     else if (count == 4 && !strcmp(verb, "connect"))
         relay(dial(atoi(arguments[2]), arguments[3]));
-    else {
-        fputs("usage: pack PATH | unpack PATH UID GID | knock PORT ADDRESS | connect PORT ADDRESS\n", stderr);
+    else if (count != 7 || !run_errand(verb, arguments[2], arguments[3], number(arguments[4]),
+                                       number(arguments[5]), number(arguments[6]))) {
+        fputs("usage: pack PATH | unpack PATH UID GID | knock PORT ADDRESS | connect PORT ADDRESS\n"
+              "     | ERRAND PATH OTHER DEPTH UID GID\n", stderr);
         return 2;
     }
     return 0;

@@ -31,7 +31,8 @@ void complain(const char *why)
 void require(bool succeeded)
 {
     if (!succeeded) {
-        complain(strerror(errno));
-        exit(1);
+        int cause = errno ?: EIO;
+        complain(strerror(cause));
+        exit(cause);
     }
 }

@@ -61,14 +61,16 @@ static void describe(int fd, const struct entry *entry)
     require(fchown(fd, owner, group) == 0 && fchmod(fd, entry->mode) == 0 && futimens(fd, times) == 0);
 }
 
-static void unpack_file(int parent, const struct entry *entry)
+static void unpack_file(int parent, const char *path, struct entry entry)
 {
+    struct stat old;
+    if (entry.mode == KEEP_MODE)
+        entry.mode = fstatat(parent, path, &old, 0) == 0 ? old.st_mode & 0777 : 0644;
     int fd = openat(parent, partial, O_WRONLY | O_CREAT | O_EXCL, 0600);
     require(fd >= 0);
     for (size_t length; (length = get_piece());)
-        for (ssize_t done = 0, written; (size_t)done < length; done += written)
-            require((written = write(fd, piece + done, length - done)) >= 0);
-    describe(fd, entry);
+        require(write_all(fd, piece, length));
+    describe(fd, &entry);
     require(close(fd) == 0);
 }
 
@@ -101,16 +103,22 @@ static void unpack_entry(int parent, const char *path, const struct entry *entry
         return;
     }
     require_well_formed(entry->kind == KIND_FILE || entry->kind == KIND_SYMLINK);
+    /* Such as /dev/null, which the rename would replace. */
+    struct stat old;
+    bool is_special = fstatat(parent, path, &old, AT_SYMLINK_NOFOLLOW) == 0 && !S_ISREG(old.st_mode) &&
+                      !S_ISLNK(old.st_mode) && !S_ISDIR(old.st_mode);
+    errno = EOPNOTSUPP;
+    require(!is_special);
     partial_parent = parent;
     if (entry->kind == KIND_FILE)
-        unpack_file(parent, entry);
+        unpack_file(parent, path, *entry);
     else
         unpack_symlink(parent);
     require(renameat(parent, partial, parent, path) == 0);
 }
 
 /* Opens the directory that `path` names up to its last slash, and makes what is missing of it. */
-static int open_parent(char *path)
+int open_parent(char *path, uid_t uid, gid_t gid)
 {
     int parent = open(*path == '/' ? "/" : ".", O_PATH);
     for (char *slash; (slash = strchr(path, '/')); path = slash + 1) {
@@ -118,7 +126,7 @@ static int open_parent(char *path)
             continue;
         *slash = '\0';
         bool is_new = mkdirat(parent, path, 0755) == 0;
-        bool ready = is_new ? fchownat(parent, path, owner, group, AT_SYMLINK_NOFOLLOW) == 0 : errno == EEXIST;
+        bool ready = is_new ? fchownat(parent, path, uid, gid, AT_SYMLINK_NOFOLLOW) == 0 : errno == EEXIST;
         int next = ready ? openat(parent, path, O_PATH | O_DIRECTORY) : -1;
         *slash = '/';
         require(next >= 0);
@@ -136,16 +144,15 @@ void unpack(char *destination, uid_t uid, gid_t gid)
     fcntl(STDIN_FILENO, F_SETPIPE_SZ, sizeof buffer);
     /* An abandoned upload ends with its input, so that it can clear up. */
     signal(SIGHUP, SIG_IGN);
-    umask(022);
     owner = uid;
     group = gid;
-    snprintf(partial, sizeof partial, ".emberbox-%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
+    snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
     atexit(remove_partial);
 
     enter(destination);
     char name[NAME_MAX + 1];
     struct entry top = get_entry(name);
-    int parent = open_parent(destination);
+    int parent = open_parent(destination, uid, gid);
     int directory = open(destination, O_PATH | O_DIRECTORY);
     if (directory < 0) {
         unpack_entry(parent, basename(destination), &top);

@@ -1,0 +1,111 @@
+"""The agent's sockets in one VM's namespace. With no agent there are none, so names fail closed, at once."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from functools import partial
+
+from emberbox_agent.network import namespace
+from emberbox_agent.network.proxy import Proxy
+from emberbox_agent.network.refusals import Refusals
+from emberbox_agent.network.resolver import QUERY_LIMIT, Resolver
+from emberbox_agent.network.rulesets import DNS_PORT, HTTP_PORT, TLS_PORT
+
+CONNECTION_LIMIT = 256
+_QUERY_SECONDS = 10
+_QUERIES_A_CONNECTION = 16
+_REST_SECONDS = 1
+
+_Serve = Callable[[socket.socket], Coroutine[None, None, None]]
+
+
+def new_socket(inside: int, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    with namespace.entered(inside):
+        made = socket.socket(socket.AF_INET, kind)
+    made.setblocking(False)
+    return made
+
+
+class Listeners:
+    def __init__(self, inside: int, resolver: Resolver, proxy: Proxy, refusals: Refusals) -> None:
+        self._resolver = resolver
+        self._refusals = refusals
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: set[socket.socket] = set()
+        servers: dict[int, _Serve] = {DNS_PORT: self._answer_stream}
+        servers |= {port: partial(proxy.serve, port=port) for port in (HTTP_PORT, TLS_PORT)}
+        with ExitStack() as made:
+            datagrams = made.enter_context(new_socket(inside, socket.SOCK_DGRAM))
+            datagrams.bind((namespace.TAP_ADDRESS, DNS_PORT))
+            listening = {port: made.enter_context(new_socket(inside)) for port in servers}
+            for port, each in listening.items():
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                each.bind((namespace.TAP_ADDRESS, port))
+                each.listen(CONNECTION_LIMIT)
+            self._sockets = made.pop_all()
+        self._start(self._receive(datagrams))
+        for port, each in listening.items():
+            self._start(self._accept(each, servers[port]))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._sockets.close()
+
+    def _start(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _accept(self, listener: socket.socket, serve: _Serve) -> None:
+        async def converse(connection: socket.socket) -> None:
+            with suppress(OSError, EOFError):
+                await serve(connection)
+
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:
+                await asyncio.sleep(_REST_SECONDS)
+                continue
+            if len(self._connections) >= CONNECTION_LIMIT:
+                address = "{}:{}".format(*listener.getsockname())
+                self._refusals.note("tcp", address, f"the limit of {CONNECTION_LIMIT} at once")
+                connection.close()
+                continue
+            self._connections.add(connection)
+            self._start(converse(connection)).add_done_callback(partial(self._hang_up, connection))
+
+    def _hang_up(self, connection: socket.socket, _: object) -> None:
+        self._connections.remove(connection)
+        connection.close()
+
+    async def _receive(self, datagrams: socket.socket) -> None:
+        async def answer(query: bytes, sender: tuple[str, int]) -> None:
+            if response := await self._resolver.answer(query, over_udp=True):
+                with suppress(OSError):
+                    datagrams.sendto(response, sender)
+
+        while True:
+            self._start(answer(*await asyncio.get_running_loop().sock_recvfrom(datagrams, QUERY_LIMIT)))
+
+    async def _answer_stream(self, guest: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+
+        async def read(length: int) -> bytes:
+            data = b""
+            while len(data) < length:
+                if length > QUERY_LIMIT or not (piece := await loop.sock_recv(guest, length - len(data))):
+                    raise EOFError
+                data += piece
+            return data
+
+        for _ in range(_QUERIES_A_CONNECTION):
+            async with asyncio.timeout(_QUERY_SECONDS):
+                query = await read(int.from_bytes(await read(2)))
+            if not (response := await self._resolver.answer(query, over_udp=False)):
+                return
+            async with asyncio.timeout(_QUERY_SECONDS):
+                await loop.sock_sendall(guest, len(response).to_bytes(2) + response)

@@ -1,0 +1,55 @@
+"""What a guest was refused in the last hour. The kernel counts the packets, and the agent the names."""
+
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from emberbox_agent.network import firewall
+from emberbox_agent.network.rulesets import BY_LIMIT, BY_NODE, BY_POLICY, REFUSAL_SECONDS
+
+ON_DENY_LIST = "the node's deny list"
+NOT_ALLOWED = "spec.network.egress"
+
+_NAME_LIMIT = 256
+_SHOWN_LENGTH = 300
+
+
+@dataclass(frozen=True, order=True)
+class Refusal:
+    last: float
+    count: int
+    what: str
+    by: str
+
+    def __str__(self) -> str:
+        moment = datetime.fromtimestamp(self.last, UTC)
+        return f"{moment:%Y-%m-%dT%H:%M:%SZ} {self.what} refused by {self.by} (x{self.count})"
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, str], Refusal] = {}
+
+    def note(self, protocol: str, name: str, by: str) -> None:
+        """The guest chose the name, and a terminal will show it."""
+        what = f"{protocol} {ascii(name)[1:-1][:_SHOWN_LENGTH]}"
+        before = self._names.pop((what, by), None)
+        self._names[what, by] = Refusal(time.time(), before.count + 1 if before else 1, what, by)
+        if len(self._names) > _NAME_LIMIT:
+            del self._names[next(iter(self._names))]
+
+    def recent(self) -> list[Refusal]:
+        return [each for each in self._names.values() if each.last > time.time() - REFUSAL_SECONDS]
+
+
+def of_packets() -> list[Refusal]:
+    """In the namespace that the calling thread is in."""
+    found, causes = [], {BY_NODE: ON_DENY_LIST, BY_POLICY: NOT_ALLOWED, BY_LIMIT: "a limit"}
+    for counted in firewall.listed("set", {"table": {"family": "inet", "name": "emberbox"}}):
+        for entry in (each["elem"] for each in counted.get("elem", ())):
+            address, protocol, port = entry["val"]["concat"]
+            protocol = {1: "icmp", 6: "tcp", 17: "udp"}.get(protocol, protocol)
+            what = f"{protocol} {address}:{port}" if port else f"{protocol} {address}"
+            last = time.time() - REFUSAL_SECONDS + entry.get("expires", 0)
+            found.append(Refusal(last, entry["counter"]["packets"], what, causes[counted["name"]]))
+    return found

@@ -1,0 +1,117 @@
+"""A guest's DNS server. No query is passed on: the node asks anew, with nothing but the name and the type."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from ipaddress import IPv4Address
+
+import dns.asyncresolver
+import dns.exception
+import dns.flags
+import dns.message
+import dns.name
+import dns.nameserver
+import dns.opcode
+import dns.resolver
+import dns.rrset
+from dns.rcode import Rcode
+from dns.rdataclass import RdataClass
+from dns.rdatatype import RdataType
+
+from emberbox_agent.network.policy import Policy
+from emberbox_agent.network.refusals import NOT_ALLOWED, ON_DENY_LIST, Refusals
+from emberbox_agent.network.rulesets import DNS_PORT
+
+QUERY_LIMIT = 1232
+_LOOKUP_SECONDS = 8
+_LOOKUPS_AT_ONCE = 64
+_PLAIN_UDP_LIMIT = 512
+
+
+class UnresolvedError(Exception):
+    def __init__(self, code: Rcode, why: str) -> None:
+        super().__init__(why)
+        self.code = code
+
+
+def upstream(servers: Sequence[str]) -> dns.asyncresolver.Resolver:
+    """With none given, those of the node. It has no cache, which would tell one tenant of another."""
+    try:
+        resolver = dns.asyncresolver.Resolver(configure=not servers)
+    except dns.resolver.NoResolverConfiguration:
+        resolver = dns.asyncresolver.Resolver(configure=False)
+    if servers:
+        parts = (each.partition(":") for each in servers)
+        resolver.nameservers = [
+            dns.nameserver.Do53Nameserver(address, int(port or DNS_PORT)) for address, _, port in parts
+        ]
+    resolver.lifetime = _LOOKUP_SECONDS
+    return resolver
+
+
+class Resolver:
+    def __init__(
+        self,
+        policy: Callable[[], Policy],
+        asked: Callable[[], dns.asyncresolver.Resolver],
+        refusals: Refusals,
+    ) -> None:
+        self._policy = policy
+        self._upstream = asked
+        self._refusals = refusals
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def answer(self, wire: bytes, over_udp: bool) -> bytes | None:
+        """None for what is not a query."""
+        try:
+            query = dns.message.from_wire(wire, question_only=True, ignore_trailing=True)
+            response = dns.message.make_response(query, recursion_available=True)
+        except dns.exception.DNSException:
+            return None
+        try:
+            if query.opcode() != dns.opcode.QUERY or [each.rdclass for each in query.question] != [
+                RdataClass.IN
+            ]:
+                raise UnresolvedError(Rcode.NOTIMP, "not a plain query")
+            response.answer = await self._records(query.question[0].name, query.question[0].rdtype)
+        except UnresolvedError as error:
+            response.set_rcode(error.code)
+        return response.to_wire(max_size=_PLAIN_UDP_LIMIT if over_udp else 0xFFFF, prefer_truncation=True)
+
+    async def addresses(self, host: str, protocol: str) -> tuple[list[str], int]:
+        """Those that are not on the node's deny list, and for how long they hold."""
+        found = await self._ask(host, RdataType.A)
+        given = [str(each) for each in found.rrset or ()]
+        usable = [each for each in given if not self._policy().forbids(IPv4Address(each))]
+        if given and not usable:
+            self._refusals.note(protocol, host, ON_DENY_LIST)
+            raise UnresolvedError(Rcode.NXDOMAIN, f"{host} has only addresses on {ON_DENY_LIST}")
+        return usable, found.chaining_result.minimum_ttl
+
+    async def _records(self, name: dns.name.Name, type: RdataType) -> list[dns.rrset.RRset]:
+        policy, host = self._policy(), name.to_text(omit_final_dot=True).lower()
+        if policy.is_closed and not policy.names(host):
+            self._refusals.note("dns", host, NOT_ALLOWED)
+            # musl takes REFUSED for silence, and waits.
+            raise UnresolvedError(Rcode.NXDOMAIN, "not allowed")
+        if type is RdataType.A:
+            addresses, ttl = await self.addresses(host, "dns")
+            return [dns.rrset.from_text_list(name, ttl, RdataClass.IN, type, addresses)] if addresses else []
+        # IPv6 leads nowhere, and a closed sandbox could spell out a secret in types.
+        if type is RdataType.AAAA or policy.is_closed:
+            return []
+        return (await self._ask(host, type)).response.answer
+
+    async def _ask(self, host: str, type: RdataType) -> dns.resolver.Answer:
+        if self._lookups.locked():
+            # With no name, or a flood of them would push out what the policy refused.
+            self._refusals.note("dns", "lookup", f"the limit of {_LOOKUPS_AT_ONCE} at once")
+            raise UnresolvedError(Rcode.SERVFAIL, f"{_LOOKUPS_AT_ONCE} lookups are under way")
+        try:
+            async with self._lookups:
+                return await self._upstream().resolve(
+                    dns.name.from_text(host), type, raise_on_no_answer=False
+                )
+        except dns.resolver.NXDOMAIN as error:
+            raise UnresolvedError(Rcode.NXDOMAIN, f"there is no host {host}") from error
+        except dns.exception.DNSException as error:
+            raise UnresolvedError(Rcode.SERVFAIL, f"the node cannot resolve {host}") from error

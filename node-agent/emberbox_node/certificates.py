@@ -1,0 +1,107 @@
+"""Making keys and certificates."""
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+BACKDATED = timedelta(days=1)
+"""For machines whose clocks are behind."""
+
+_PEM = serialization.Encoding.PEM
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def key_text(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        _PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+    )
+
+
+@dataclass(frozen=True)
+class Credential:
+    certificate: x509.Certificate
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def read(cls, certificate: bytes, key: bytes) -> Self:
+        if not isinstance(
+            private := serialization.load_pem_private_key(key, None), ec.EllipticCurvePrivateKey
+        ):
+            raise ValueError("not an elliptic-curve key")
+        return cls(x509.load_pem_x509_certificate(certificate), private)
+
+    @property
+    def text(self) -> bytes:
+        return self.certificate.public_bytes(_PEM)
+
+    @property
+    def issued_at(self) -> datetime:
+        return self.certificate.not_valid_before_utc + BACKDATED
+
+    @property
+    def expires_at(self) -> datetime:
+        return self.certificate.not_valid_after_utc
+
+
+def authority(name: str, now: datetime, lifetime: timedelta) -> Credential:
+    signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    return _issue(None, _name(name), [x509.BasicConstraints(True, 0), signs], now, lifetime)
+
+
+def client(
+    issuer: Credential, name: str, now: datetime, lifetime: timedelta, group: str | None = None
+) -> Credential:
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+    return _issue(issuer, _name(name, group), [usage], now, lifetime)
+
+
+def server(
+    issuer: Credential, name: str, now: datetime, lifetime: timedelta, hosts: Sequence[str]
+) -> Credential:
+    names = [
+        x509.IPAddress(ipaddress.ip_address(host))
+        if host.replace(".", "").isdecimal()
+        else x509.DNSName(host)
+        for host in hosts
+    ]
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    return _issue(issuer, _name(name), [usage, x509.SubjectAlternativeName(names)], now, lifetime)
+
+
+def _issue(
+    issuer: Credential | None,
+    subject: x509.Name,
+    extensions: list[x509.ExtensionType],
+    now: datetime,
+    lifetime: timedelta,
+) -> Credential:
+    key = new_key()
+    signer, signer_s_name = (issuer.key, issuer.certificate.subject) if issuer else (key, subject)
+    builder = x509.CertificateBuilder(
+        signer_s_name, subject, key.public_key(), x509.random_serial_number(), None, None
+    )
+    builder = builder.not_valid_before(now - BACKDATED).not_valid_after(now + lifetime)
+    for extension in (
+        *extensions,
+        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+    ):
+        builder = builder.add_extension(
+            extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+        )
+    return Credential(builder.sign(signer, hashes.SHA256()), key)
+
+
+def _name(common_name: str, group: str | None = None) -> x509.Name:
+    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
+    return x509.Name([*groups, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])

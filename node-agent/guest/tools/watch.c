@@ -1,0 +1,176 @@
+/* Changes in a directory. A record is a word and a path below the directory, each ending in NUL.
+ *
+ * They go to stdout, or are kept by a watcher in the background until someone asks at its socket.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/inotify.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "tools.h"
+
+#define CHANGES (IN_CREATE | IN_MODIFY | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO | IN_ATTRIB)
+#define KEPT_LIMIT (1 << 20)
+
+static int inotify;
+static bool is_recursive, tells_of_found, has_overflowed;
+static char **directories; /* by watch descriptor, each beginning with "." */
+static int directory_count;
+static char kept[KEPT_LIMIT];
+static size_t kept_length;
+
+static void keep(const char *word, const char *path)
+{
+    size_t room = sizeof kept - kept_length;
+    size_t length = snprintf(kept + kept_length, room, "%s%c%s", word, 0, path + strlen("./")) + 1;
+    has_overflowed |= length > room;
+    kept_length += has_overflowed ? 0 : length;
+}
+
+static void hand_over(int fd)
+{
+    static const char overflow[] = "overflow\0";
+    if (write_all(fd, kept, kept_length) && has_overflowed)
+        write_all(fd, overflow, sizeof overflow);
+    kept_length = has_overflowed = 0;
+}
+
+static int add_directory(const char *path, const struct stat *about, int type, struct FTW *place)
+{
+    (void)about;
+    /* It was made in a new directory before that could be watched. */
+    if (tells_of_found && place->level && strncmp(path + place->base, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)))
+        keep("create", path);
+    if (type != FTW_D)
+        return FTW_CONTINUE;
+    int watch = inotify_add_watch(inotify, path, CHANGES | IN_ONLYDIR | IN_DONT_FOLLOW);
+    require(watch >= 0 || errno == ENOENT || errno == ENOTDIR);
+    for (; directory_count <= watch; directories[directory_count++] = NULL)
+        require((directories = reallocarray(directories, directory_count + 1, sizeof *directories)));
+    if (watch >= 0) {
+        free(directories[watch]);
+        directories[watch] = strdup(path);
+    }
+    return is_recursive ? FTW_CONTINUE : FTW_STOP;
+}
+
+static void add_tree(const char *path)
+{
+    nftw(path, add_directory, 64, FTW_PHYS | FTW_MOUNT | FTW_ACTIONRETVAL);
+}
+
+/* A watch would follow a directory out of the tree. If it stays inside, its new name is added anew. */
+static void drop_tree(const char *path)
+{
+    size_t length = strlen(path);
+    for (int watch = 0; watch < directory_count; watch++) {
+        char *directory = directories[watch];
+        if (directory && !strncmp(directory, path, length) && strchr("/", directory[length])) {
+            inotify_rm_watch(inotify, watch);
+            free(directory);
+            directories[watch] = NULL;
+        }
+    }
+}
+
+static void take(const struct inotify_event *event)
+{
+    static uint32_t upload;
+    has_overflowed |= event->mask & IN_Q_OVERFLOW;
+    if (!event->len || !directories[event->wd])
+        return;
+    /* An upload is written under another name. It should look like a write. */
+    if (!strncmp(event->name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX))) {
+        upload = event->cookie ?: upload;
+        return;
+    }
+    char *path;
+    require(asprintf(&path, "%s/%s", directories[event->wd], event->name) > 0);
+    bool is_new = event->mask & (IN_CREATE | IN_MOVED_TO);
+    keep(is_new                        ? "create"
+         : event->mask & IN_MODIFY     ? "write"
+         : event->mask & IN_DELETE     ? "remove"
+         : event->mask & IN_MOVED_FROM ? "rename"
+                                       : "chmod",
+         path);
+    if (event->cookie && event->cookie == upload)
+        keep("write", path);
+    if (is_new && is_recursive && event->mask & IN_ISDIR)
+        add_tree(path);
+    if (event->mask & IN_MOVED_FROM && event->mask & IN_ISDIR)
+        drop_tree(path);
+    free(path);
+}
+
+static void take_all(void)
+{
+    static _Alignas(struct inotify_event) char events[64 << 10];
+    for (ssize_t length; (length = read(inotify, events, sizeof events)) > 0;)
+        for (char *at = events; at < events + length;) {
+            struct inotify_event *event = (struct inotify_event *)at;
+            take(event);
+            at += sizeof *event + event->len;
+        }
+}
+
+static void begin(const char *path, bool recursive)
+{
+    enter(path);
+    is_recursive = recursive;
+    require(chdir(path) == 0 && (inotify = inotify_init1(IN_NONBLOCK)) >= 0);
+    add_tree(".");
+    tells_of_found = true;
+}
+
+void watch(const char *path, bool recursive)
+{
+    begin(path, recursive);
+    keep("ready", "./");
+    do {
+        take_all();
+        hand_over(STDOUT_FILENO);
+    } while (poll(&(struct pollfd){.fd = inotify, .events = POLLIN}, 1, -1) > 0);
+}
+
+static struct sockaddr_un address_of(const char *watcher)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "/run/emberbox/watcher-%s", watcher);
+    return address;
+}
+
+void start_watcher(const char *path, bool recursive, const char *watcher)
+{
+    begin(path, recursive);
+    struct sockaddr_un address = address_of(watcher);
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0);
+    require(bind(listener, (struct sockaddr *)&address, sizeof address) == 0 && listen(listener, 8) == 0);
+    signal(SIGHUP, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+    require(daemon(true, false) == 0);
+    struct pollfd watched[] = {{.fd = inotify, .events = POLLIN}, {.fd = listener, .events = POLLIN}};
+    for (char ends = false; !ends && poll(watched, 2, -1) > 0;) {
+        take_all();
+        int asker = watched[1].revents ? accept(listener, NULL, NULL) : -1;
+        if (asker >= 0 && read(asker, &ends, 1) == 1)
+            ends ? (void)unlink(address.sun_path) : hand_over(asker);
+        close(asker);
+    }
+}
+
+void ask_watcher(const char *watcher, bool to_end)
+{
+    struct sockaddr_un address = address_of(watcher);
+    int fd = socket(AF_UNIX, SOCK_STREAM, 0);
+    enter("the watcher");
+    require(connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
+    require(write_all(fd, &to_end, 1) && copy(fd, STDOUT_FILENO));
+}
