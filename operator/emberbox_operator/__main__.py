@@ -2,28 +2,40 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
+import signal
 import sys
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 
+from emberbox_api import telemetry
+from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Kube, KubeError
 from emberbox_node import tls
 from emberbox_node.client import agent_session
-from emberbox_operator import watches
+from emberbox_operator import metrics, watches
+from emberbox_operator.issuer import Issuer
 from emberbox_operator.lease import Lease
 from emberbox_operator.limits import SETTINGS, Limits
 
 
 async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
-    to_agents = tls.client_context(arguments.identity)
-    async with (
-        Kube.connect() as kube,
-        agent_session(to_agents, arguments.agent_timeout) as agents,
-        Lease(kube, arguments.lease_namespace or kube.namespace, arguments.lease_seconds).held() as keeping,
-    ):
+    await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
+    async with Kube.connect() as kube, AsyncExitStack() as held:
+        namespace = arguments.lease_namespace or kube.namespace
+        keeping = await held.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
         keeping.add_done_callback(_exit_if_lost)
-        await watches.run(kube, agents, limits)
+        metrics.LEADER.set(1)
+        if lifetime := arguments.issue_certificates:
+            issuer = Issuer(kube, namespace, arguments.identity, lifetime)
+            await issuer.renew(datetime.now(UTC))
+            held.callback(asyncio.create_task(issuer.run()).cancel)
+        to_agents = tls.renewing_client_context(arguments.identity, agents_share_certificate=bool(lifetime))
+        async with agent_session(to_agents, arguments.agent_timeout) as agents:
+            await watches.run(kube, agents, limits)
 
 
 def _exit_if_lost(keeping: "asyncio.Task[None]") -> None:
@@ -51,6 +63,13 @@ def main() -> None:
     parser.add_argument("--max-ttl", help="how far ahead any deadline may be")
     parser.add_argument("--max-cpu", help="the CPUs that each namespace may run")
     parser.add_argument("--max-memory", help="the memory that each namespace may run, such as 64Gi")
+    parser.add_argument(
+        "--issue-certificates",
+        type=to_timedelta,
+        metavar="LIFETIME",
+        help="keep everyone's certificates in Secrets, and its own in --identity",
+    )
+    telemetry.add_flags(parser)
     arguments = parser.parse_args()
     try:
         given = {name: text for name in SETTINGS if (text := getattr(arguments, name)) is not None}
@@ -59,7 +78,11 @@ def main() -> None:
         parser.error(str(error))
     if min(arguments.lease_seconds, arguments.agent_timeout) <= 0:
         parser.error("--lease-seconds and --agent-timeout must be above 0")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    telemetry.start_logging(arguments.log_format)
+    # As a pod's first process it would otherwise ignore this while it stands by. kopf handles it later on.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # Nearly all that it allocates is JSON, which has no cycles for the collector to find.
+    gc.set_threshold(20_000, 20, 100)
     # kopf would log a line for each event that it hands over.
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     try:

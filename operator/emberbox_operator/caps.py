@@ -12,9 +12,10 @@ from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import from_mib
 from emberbox_node.wire import Size
+from emberbox_operator.index import Key
 from emberbox_operator.limits import Limits
 from emberbox_operator.objects import key_of, largest_size
-from emberbox_operator.view import Key, View
+from emberbox_operator.view import View
 
 _BUSY = (Phase.CREATING, Phase.RUNNING, Phase.PAUSING, Phase.RESUMING, Phase.STOPPING)
 
@@ -62,7 +63,7 @@ class Caps:
     def _charges_in(self, namespace: str) -> dict[str, Size]:
         if namespace not in self._charges:
             charges = self._charges[namespace] = {}
-            for key in list(self._view.index):
+            for key in self._view.index.names():
                 if key[:2] == (Kind.SANDBOX, namespace) and (body := self._view.get(key)):
                     with suppress(ValidationError):
                         if _was_charged(sandbox := Sandbox.model_validate(body)):

@@ -3,23 +3,26 @@
 import asyncio
 
 import aiohttp
+from prometheus_client import REGISTRY
 from pydantic import ValidationError
 
+from emberbox_api import telemetry
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
-from emberbox_operator import marks, objects, orphans
+from emberbox_operator import marks, metrics, objects, orphans
 from emberbox_operator.errors import SupersededError
 from emberbox_operator.events import Recorder
 from emberbox_operator.fleet import Fleet
+from emberbox_operator.index import Key
 from emberbox_operator.limits import Limits
 from emberbox_operator.queue import RetryError, WorkQueue
 from emberbox_operator.reconcile import Reconciler
 from emberbox_operator.secrets import UnresolvedError
 from emberbox_operator.sets import Sets
 from emberbox_operator.terms import Warden
-from emberbox_operator.view import HELD, Key, View, node_key
+from emberbox_operator.view import HELD, View, node_key
 from emberbox_operator.writer import Writer
 
 _WORKERS = 32
@@ -29,7 +32,7 @@ class Controller:
     def __init__(self, kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None:
         self._kube = kube
         self._queue: WorkQueue[Key] = WorkQueue()
-        self._events = Recorder(kube)
+        self._events = Recorder(kube, is_busy=lambda: self._queue.depth() > 0)
         self.view = View(self._queue.add)
         self.fleet = Fleet(kube, self.view, agents, self._queue.add)
         writer = Writer(kube, self.view, self._events)
@@ -38,10 +41,17 @@ class Controller:
         self._sets = Sets(self.view, writer)
 
     async def run(self) -> None:
-        await asyncio.gather(self._queue.run(self._work_on, _WORKERS), self._events.run())
+        metrics.QUEUE_DEPTH.set_function(self._queue.depth)
+        REGISTRY.register(metrics.Census(lambda: self.view.all_of(Kind.SANDBOX), self.fleet.reachability))
+        await asyncio.gather(self._queue.run(self._measured, _WORKERS), self._events.run())
 
     def forget(self, deleted: Json) -> None:
         self._warden.caps.release(deleted["metadata"]["namespace"], deleted["metadata"]["uid"])
+
+    async def _measured(self, key: Key) -> None:
+        telemetry.speak_of(*(node_key(key.namespace) if key.kind == HELD else key))
+        with metrics.RECONCILES.time(), metrics.RECONCILE_ERRORS.count_exceptions():
+            await self._work_on(key)
 
     async def _work_on(self, key: Key) -> None:
         self.view.forget_dependencies(key)

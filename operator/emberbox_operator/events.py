@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 from emberbox_api.kube import Json, Kube, KubeError
@@ -20,6 +19,8 @@ log = logging.getLogger(__name__)
 
 _BACKLOG_LIMIT = 10_000
 _MESSAGE_LIMIT = 1024
+_GIVE_WAY_SECONDS = 30
+_LOOK_SECONDS = 0.2
 
 
 def _news_of_sandbox(before: Sandbox, after: Sandbox) -> Iterator[tuple[str, str, str]]:
@@ -48,9 +49,10 @@ def news(before: Object | SandboxSet, after: Object | SandboxSet) -> Iterator[tu
 
 
 class Recorder:
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: Kube, is_busy: Callable[[], bool]) -> None:
         self._kube = kube
-        self._backlog: asyncio.Queue[Json] = asyncio.Queue(_BACKLOG_LIMIT)
+        self._is_busy = is_busy
+        self._backlog: asyncio.Queue[tuple[float, Json]] = asyncio.Queue(_BACKLOG_LIMIT)
 
     def record(self, before: Object | SandboxSet, after: Object | SandboxSet) -> None:
         about = after.metadata
@@ -76,12 +78,17 @@ class Recorder:
             "lastTimestamp": now,
             "count": 1,
         }
-        with suppress(asyncio.QueueFull):
-            self._backlog.put_nowait(event)
+        try:
+            self._backlog.put_nowait((time.monotonic() + _GIVE_WAY_SECONDS, event))
+        except asyncio.QueueFull:
+            log.warning("dropped the event %s, since %d are waiting", reason, _BACKLOG_LIMIT)
 
     async def run(self) -> None:
         while True:
-            event = await self._backlog.get()
+            due, event = await self._backlog.get()
+            # The API server's time goes first to those who wait for a sandbox.
+            while self._is_busy() and time.monotonic() < due:
+                await asyncio.sleep(_LOOK_SECONDS)
             try:
                 await self._kube.request(
                     "POST", f"/api/v1/namespaces/{event['metadata']['namespace']}/events", event

@@ -12,10 +12,11 @@ from emberbox_node.client import AgentClient
 from emberbox_node.wire import Size
 from emberbox_operator import placement
 from emberbox_operator.errors import BlockedError
+from emberbox_operator.index import Key
 from emberbox_operator.link import Link
 from emberbox_operator.objects import key_of, largest_size
 from emberbox_operator.placement import NodeFacts
-from emberbox_operator.view import ANY_NODE, HELD, Key, View, node_key
+from emberbox_operator.view import ANY_NODE, HELD, View, node_key
 
 
 class Fleet:
@@ -59,6 +60,9 @@ class Fleet:
 
     def existing_link(self, name: str) -> Link | None:
         return self._links.get(name)
+
+    def reachability(self) -> dict[str, bool]:
+        return {name: link.up for name, link in self._links.items()}
 
     def maintenance(self, name: str) -> Maintenance | None:
         return facts.maintenance if (facts := self._facts(name)) else None

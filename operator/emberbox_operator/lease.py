@@ -15,10 +15,9 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from emberbox_api.kube import Json, Kube, KubeError
+from emberbox_api.names import OPERATOR
 
 log = logging.getLogger(__name__)
-
-NAME = "emberbox-operator"
 
 
 class LeaseLostError(Exception):
@@ -86,12 +85,12 @@ class Lease:
                     await self._write(lease, "")
 
     async def _read(self) -> Json:
-        return await self._kube.find(f"{self._collection}/{NAME}") or {"metadata": {"name": NAME}}
+        return await self._kube.find(f"{self._collection}/{OPERATOR}") or {"metadata": {"name": OPERATOR}}
 
     async def _write(self, lease: Json, holder: str) -> None:
         """It carries the version that was read, so of two who try at once only one succeeds."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": now}
         exists = "resourceVersion" in lease["metadata"]
-        method, path = ("PUT", f"{self._collection}/{NAME}") if exists else ("POST", self._collection)
+        method, path = ("PUT", f"{self._collection}/{OPERATOR}") if exists else ("POST", self._collection)
         await self._kube.request(method, path, lease | {"spec": spec})

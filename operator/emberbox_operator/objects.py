@@ -3,7 +3,7 @@
 import uuid
 from typing import TypeGuard
 
-from emberbox_api.checkpoint import Checkpoint, CheckpointPhase
+from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, Template
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Json
 from emberbox_api.machine import EffectiveResources, Resources
@@ -13,8 +13,8 @@ from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
-from emberbox_node.wire import Desired, DesiredSandbox, Observed, RequestedSize, Size, Source
-from emberbox_operator.view import Key
+from emberbox_node.wire import Desired, DesiredSandbox, Observed, ObservedSandbox, RequestedSize, Size, Source
+from emberbox_operator.index import Key
 
 Object = Sandbox | Checkpoint
 
@@ -69,6 +69,13 @@ def can_be_copied(obj: Object) -> bool:
     return obj.status.phase in (Phase.RUNNING, Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
 
 
+def has_network_pending(obj: Object) -> bool:
+    """Whether its node has yet to take up a change, which a copy must inherit."""
+    if not isinstance(obj, Sandbox) or not obj.spec.network or not obj.status.network:
+        return False
+    return obj.spec.network.over(obj.status.network) != obj.status.network
+
+
 def has_had_content(obj: Object) -> bool:
     return bool(obj.status.image_digest if isinstance(obj, Sandbox) else obj.status.digests)
 
@@ -94,7 +101,7 @@ def _requested_size(sandbox: Sandbox) -> RequestedSize:
     )
 
 
-def desired_state(obj: Object, parent: Object | None, setup: list[str] | None = None) -> Desired:
+def desired_state(obj: Object, parent: Object | None, builds: Template | None = None) -> Desired:
     """`parent` is the source, for as long as the node still needs it."""
     desired = Desired(
         uid=resident_id(obj),
@@ -120,10 +127,14 @@ def desired_state(obj: Object, parent: Object | None, setup: list[str] | None = 
         hold=hold,
         idle_seconds=to_timedelta(ttl.idle).total_seconds() if ttl and ttl.idle else None,
         index=int(index) if index.isdecimal() else 0,
-        setup=setup,
+        setup=(builds.setup or []) if builds else None,
+        setup_egress=builds.setup_egress if builds else None,
+        networked=True,
     )
 
 
 def has_reached_node(desired: Desired, observed: Observed) -> bool:
     same_source = observed.has_content or observed.source == desired.source
-    return observed.revision == desired.revision and same_source and not observed.orphaned
+    # An agent that has been upgraded still holds what it made of the request before.
+    is_whole = not isinstance(observed, ObservedSandbox) or observed.networked is not False
+    return observed.revision == desired.revision and same_source and is_whole and not observed.orphaned

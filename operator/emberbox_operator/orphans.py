@@ -5,15 +5,23 @@ It may be days of work, so it is paused and reported, and never deleted from her
 
 import logging
 
-from emberbox_api.kube import Kube, resource_path
+from emberbox_api.kube import Json, Kube, resource_path
 from emberbox_api.names import Kind
 from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.events import Recorder
+from emberbox_operator.index import Key
 from emberbox_operator.link import Link
 from emberbox_operator.objects import parse, resident_id
-from emberbox_operator.view import Key, View
+from emberbox_operator.view import View
 
 log = logging.getLogger(__name__)
+
+
+def _is_for(body: Json, uid: str) -> bool:
+    """Each sandbox comes here when an operator starts, so those are not parsed."""
+    return bool(
+        uid == (body["metadata"]["uid"] if body["kind"] == Kind.SANDBOX else resident_id(parse(body)))
+    )
 
 
 async def check(kube: Kube, view: View, events: Recorder, link: Link | None, uid: str) -> None:
@@ -21,11 +29,11 @@ async def check(kube: Kube, view: View, events: Recorder, link: Link | None, uid
         return
     kind = Kind.SANDBOX if isinstance(held, ObservedSandbox) else Kind.CHECKPOINT
     key = Key(kind, held.namespace, held.name)
-    if (known := view.get(key)) and resident_id(parse(known)) == uid:
+    if (known := view.get(key)) and _is_for(known, uid):
         return
     # The view can lag, so the API server has the last word.
     live = await kube.find(resource_path(kind, held.namespace, held.name))
-    if (live and resident_id(parse(live)) == uid) or not await link.agent.orphan(uid):
+    if (live and _is_for(live, uid)) or not await link.agent.orphan(uid):
         return
     message = f"{key} has no object any more. It is kept, at rest, until `kubectl sandbox gc --orphans`."
     log.warning("on %s: %s", link.agent.node, message)

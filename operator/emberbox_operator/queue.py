@@ -32,6 +32,9 @@ class WorkQueue(Generic[K]):
         self._retries: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._reminders: dict[K, asyncio.TimerHandle] = {}
 
+    def depth(self) -> int:
+        return self._ready.qsize()
+
     def add(self, key: K) -> None:
         if key not in self._wanted:
             self._wanted.add(key)

@@ -15,12 +15,13 @@ from emberbox_node.wire import Desired, ObservedCheckpoint, ObservedSandbox, Pro
 from emberbox_operator import objects, secrets
 from emberbox_operator.errors import BlockedError, BuildFailedError, SupersededError
 from emberbox_operator.fleet import Fleet
+from emberbox_operator.index import Key
 from emberbox_operator.link import Link
 from emberbox_operator.objects import Object, is_template, key_of, node_of, resident_id
 from emberbox_operator.status import Findings, next_status
 from emberbox_operator.templates import Templates
 from emberbox_operator.terms import Terms, Warden
-from emberbox_operator.view import Key, View, node_key
+from emberbox_operator.view import View, node_key
 from emberbox_operator.writer import Writer
 
 
@@ -137,6 +138,8 @@ class Reconciler:
                 f"{key.kind} {key.name} is {parent.status.phase or 'new'}. This goes on once it is {needed}."
             )
             raise BlockedError(Reason.SOURCE_NOT_READY, message, parent.status.holds(ConditionType.STALLED))
+        if objects.has_network_pending(parent):
+            raise BlockedError(Reason.SOURCE_NOT_READY, f"Sandbox {key.name} is changing its network rules.")
         if is_template(parent) and self._no_longer_fits(parent):
             raise BlockedError(Reason.SOURCE_NOT_READY, f"Checkpoint {key.name} is about to be built again.")
         if node_of(obj) not in (None, node_of(parent)):
@@ -166,8 +169,8 @@ class Reconciler:
         return link
 
     def _desired(self, obj: Object, found: Findings) -> Desired:
-        setup = self._templates.setup_of(obj) if isinstance(obj, Sandbox) else None
-        return objects.desired_state(obj, found.parent, setup)
+        template = self._templates.built_by(obj) if isinstance(obj, Sandbox) else None
+        return objects.desired_state(obj, found.parent, template)
 
     def _has_terms_to_commit(self, sandbox: Sandbox, found: Findings) -> bool:
         """A hold is part of the revision, and a charge must outlast this operator."""

@@ -14,9 +14,10 @@ from emberbox_node.wire import Problem
 from emberbox_operator import children, conditions
 from emberbox_operator.children import Mould
 from emberbox_operator.errors import SupersededError
+from emberbox_operator.index import Key, owner_of
 from emberbox_operator.objects import key_of
 from emberbox_operator.queue import RetryError
-from emberbox_operator.view import Key, View, owner_of
+from emberbox_operator.view import View
 from emberbox_operator.writer import Writer
 
 _WRITES_AT_ONCE = 16

@@ -68,6 +68,7 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
             "restarts": observed.restarts,
             "checkpoint": observed.checkpoint,
             "exit_code": observed.exit_code,
+            "network": observed.network or sandbox.status.network,
         }
     if terms := found.terms:
         changes |= {
@@ -165,6 +166,7 @@ def _of_checkpoint(checkpoint: Checkpoint, found: Findings, now: datetime) -> Ch
         changes |= {"bytes": stored.bytes, "digests": stored.digests, "compatibility": stored.compatibility}
         changes |= {
             "resources": found.resources(checkpoint),
+            "network": observed.network,
             "captured_at": before.captured_at or now.replace(microsecond=0),
         }
     reason = Phase.TERMINATING if checkpoint.metadata.deletion_timestamp else phase

@@ -7,7 +7,7 @@ for its probe and pauses. The Checkpoint then takes that capture as it would any
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from emberbox_api.checkpoint import Checkpoint, CheckpointStatus
+from emberbox_api.checkpoint import Checkpoint, CheckpointStatus, Template
 from emberbox_api.kube import KubeError
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox, State
@@ -16,9 +16,10 @@ from emberbox_node.wire import ObservedCheckpoint
 from emberbox_operator.conditions import OBSTACLES
 from emberbox_operator.errors import BlockedError, BuildFailedError, SupersededError
 from emberbox_operator.fleet import Fleet
+from emberbox_operator.index import Key, owner_of
 from emberbox_operator.objects import builder_key, key_of, node_of, resident_id
 from emberbox_operator.status import Findings, next_status
-from emberbox_operator.view import Key, View, owner_of
+from emberbox_operator.view import View
 from emberbox_operator.writer import Writer
 
 _LOST_VM_LIMIT = 3
@@ -54,7 +55,7 @@ class Templates:
         if builder := self._builder(checkpoint):
             await self._writer.delete(key_of(builder), uid=builder.metadata.uid)
 
-    def setup_of(self, sandbox: Sandbox) -> list[str] | None:
+    def built_by(self, sandbox: Sandbox) -> Template | None:
         """None unless the sandbox is a builder."""
         owner = sandbox.metadata.controller
         if not owner or owner.kind != Kind.CHECKPOINT:
@@ -62,8 +63,7 @@ class Templates:
         body = self._view.get(Key(owner.kind, sandbox.metadata.namespace, owner.name))
         if not body or body["metadata"]["uid"] != owner.uid:
             raise BlockedError(Reason.SOURCE_NOT_FOUND, f"Checkpoint {owner.name}, which owns it, is gone.")
-        template = Checkpoint.model_validate(body).spec.source.template
-        return (template.setup or []) if template else None
+        return Checkpoint.model_validate(body).spec.source.template
 
     def _builder(self, checkpoint: Checkpoint) -> Sandbox | None:
         body = self._view.get(builder_key(checkpoint))
@@ -78,8 +78,7 @@ class Templates:
         if (taken := self._view.get(key)) and "deletionTimestamp" not in taken["metadata"]:
             message = f"Sandbox {key.name} has its builder's name, and is not its own. Delete that."
             raise BlockedError(Reason.NAME_TAKEN, message, stalled=True)
-        spec = template.to_json()
-        spec.pop("setup", None)
+        spec = template.model_copy(update={"setup": None, "setup_egress": None}).to_json()
         spec |= {"source": {"image": spec.pop("image")}, "ttl": {"duration": spec.pop("timeout")}}
         try:
             await self._writer.create(key, checkpoint, spec | {"state": State.PAUSED})

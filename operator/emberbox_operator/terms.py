@@ -14,9 +14,10 @@ from emberbox_operator import deadlines
 from emberbox_operator.caps import Caps
 from emberbox_operator.deadlines import Clock
 from emberbox_operator.fleet import Fleet
+from emberbox_operator.index import Key
 from emberbox_operator.limits import Limits
 from emberbox_operator.objects import key_of, largest_size, revision_of
-from emberbox_operator.view import Key, View, namespace_key, node_key
+from emberbox_operator.view import View, namespace_key, node_key
 
 
 @dataclass(frozen=True)

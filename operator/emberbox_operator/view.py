@@ -1,20 +1,11 @@
 """The operator's picture of the API server, and of who must look again when a part of it changes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 from emberbox_api.kube import Json
 from emberbox_api.names import Kind
-
-
-class Key(NamedTuple):
-    kind: str
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return "/".join(part for part in self if part)
+from emberbox_operator.index import Index, Key, controller_of, key_of_body, owner_of
 
 
 def node_key(name: str) -> Key:
@@ -25,27 +16,9 @@ def namespace_key(name: str) -> Key:
     return Key("Namespace", "", name)
 
 
-def owner_of(body: Json) -> str | None:
-    """The UID of its controller."""
-    return controller["uid"] if (controller := controller_of(body)) else None
-
-
-def controller_of(body: Json) -> Json | None:
-    return next(
-        (each for each in body["metadata"].get("ownerReferences", ()) if each.get("controller")), None
-    )
-
-
-def index_keys(body: Json) -> list[Key]:
-    """Its own, and one that it shares with all that its controller owns."""
-    key = Key(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
-    return [key, Key(_OWNED, key.kind, owner)] if (owner := owner_of(body)) else [key]
-
-
 ANY_NODE = node_key("*")
 HELD = "Held"
 """The kind of a key that names a node and a UID on it, for which there may be no object."""
-_OWNED = "Owned"
 
 
 def _version(body: Json) -> int:
@@ -53,10 +26,10 @@ def _version(body: Json) -> int:
 
 
 class View:
-    """kopf's index, corrected: it can lag our own writes, and keep what was deleted between watches."""
+    """The index, corrected: it can lag our own writes, and keep what was deleted between watches."""
 
     def __init__(self, enqueue: Callable[[Key], None]) -> None:
-        self.index: Mapping[Key, Collection[Json]] = {}
+        self.index = Index()
         self._enqueue = enqueue
         self._written: dict[Key, Json] = {}
         self._gone: dict[Key, int] = {}
@@ -64,7 +37,7 @@ class View:
         self._reads: defaultdict[Key, set[Key]] = defaultdict(set)
 
     def get(self, key: Key) -> Json | None:
-        indexed = max(self.index.get(key, ()), key=_version, default=None)
+        indexed = max(self.index.named(key), key=_version, default=None)
         if indexed and _version(indexed) <= self._gone.get(key, -1):
             return None
         self._gone.pop(key, None)
@@ -74,9 +47,12 @@ class View:
         self._written.pop(key, None)
         return indexed
 
+    def all_of(self, kind: Kind) -> list[Json]:
+        return [body for key in self.index.names() if key.kind == kind and (body := self.get(key))]
+
     def owned_by(self, uid: str, kind: str) -> dict[str, Json]:
         """By name."""
-        keys = {index_keys(body)[0] for body in self.index.get(Key(_OWNED, kind, uid), ())}
+        keys = (key for key in self.index.owned_by(uid) if key.kind == kind)
         return {key.name: body for key in keys if (body := self.get(key)) and owner_of(body) == uid}
 
     def wrote(self, key: Key, body: Json) -> None:
@@ -90,7 +66,7 @@ class View:
 
     def touched(self, body: Json) -> None:
         """Have the object reconciled, and its controller, and all that depend on it."""
-        key = index_keys(body)[0]
+        key = key_of_body(body)
         self._enqueue(key)
         self.changed(key)
         if (controller := controller_of(body)) and controller["kind"] in list(Kind):

@@ -11,8 +11,9 @@ from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.status import Status
 from emberbox_operator.errors import SupersededError
 from emberbox_operator.events import Recorder
+from emberbox_operator.index import Key
 from emberbox_operator.objects import key_of
-from emberbox_operator.view import Key, View
+from emberbox_operator.view import View
 
 AS_OPERATOR = "?fieldManager=emberbox-operator"
 

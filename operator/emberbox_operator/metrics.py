@@ -1,0 +1,46 @@
+"""The operator's metrics. `docs/operations.md` explains them."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from emberbox_api.kube import Json
+from emberbox_api.sandbox import Phase
+from emberbox_api.status import ConditionType
+from emberbox_api.telemetry import SECONDS
+
+LEADER = Gauge("emberbox_operator_leader", "1 in the operator that holds the Lease")
+QUEUE_DEPTH = Gauge("emberbox_queue_depth", "Objects that wait to be reconciled")
+RECONCILES = Histogram("emberbox_reconcile_seconds", "The length of one reconcile", buckets=SECONDS)
+RECONCILE_ERRORS = Counter("emberbox_reconcile_errors", "Reconciles that failed, and will be tried again")
+CERTIFICATE_EXPIRY = Gauge(
+    "emberbox_certificate_expiry_timestamp_seconds", "When an issued certificate ends", ["secret"]
+)
+
+
+class Census(Collector):
+    def __init__(
+        self, sandboxes: Callable[[], Iterable[Json]], nodes: Callable[[], Mapping[str, bool]]
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._nodes = nodes
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        statuses = [each["status"] for each in self._sandboxes()]
+        phases = Tally(each.get("phase", Phase.PENDING) for each in statuses)
+        by_phase = GaugeMetricFamily("emberbox_sandboxes", "Sandboxes", labels=["phase"])
+        for phase in Phase:
+            by_phase.add_metric([phase], phases[phase])
+        yield by_phase
+        types = (each["type"] for status in statuses for each in status.get("conditions", ()))
+        stalled = sum(each == ConditionType.STALLED for each in types)
+        yield GaugeMetricFamily("emberbox_sandboxes_stalled", "Sandboxes that need a person", stalled)
+        agents = GaugeMetricFamily(
+            "emberbox_agent_up", "1 if the operator reaches the agent", labels=["node"]
+        )
+        for node, is_up in self._nodes().items():
+            agents.add_metric([node], is_up)
+        yield agents
