@@ -2,16 +2,30 @@
 
 import argparse
 import asyncio
-import logging
 import signal
+import ssl
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
+from yarl import URL
 
+from emberbox_api import telemetry
 from emberbox_api.kube import Kube, KubeError
+from emberbox_gateway import public
 from emberbox_gateway.access import FrontProxy
+from emberbox_gateway.agents import Agents
+from emberbox_gateway.directory import Directory
+from emberbox_gateway.e2b.api import Api
+from emberbox_gateway.e2b.tenancy import Keys
+from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.ingress import tunnels
+from emberbox_gateway.ingress.proxy import Proxy
 from emberbox_gateway.server import Gateway
+from emberbox_gateway.tokens import Tokens
+from emberbox_gateway.waking import Waking
 from emberbox_node import tls
 from emberbox_node.client import agent_session
 
@@ -20,35 +34,82 @@ async def serve(arguments: argparse.Namespace) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    to_agents = tls.client_context(arguments.identity)
-    async with Kube.connect() as kube, agent_session(to_agents, arguments.agent_timeout) as agents:
-        front_proxy = await FrontProxy.discover(kube)
-        runner = web.AppRunner(
-            Gateway(kube, front_proxy, agents).application(), access_log=None, shutdown_timeout=1
-        )
+
+    async def listen(app: web.Application, port: int, context: ssl.SSLContext | None, **options: Any) -> None:
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, **options)
         await runner.setup()
-        context = front_proxy.server_context(arguments.serving)
-        await web.TCPSite(runner, arguments.address, arguments.port, ssl_context=context).start()
+        held.push_async_callback(runner.cleanup)
+        await web.TCPSite(runner, arguments.address, port, ssl_context=context).start()
+
+    async with AsyncExitStack() as held:
+        kube = await held.enter_async_context(Kube.connect())
+        identity = tls.renewing_client_context(arguments.identity, arguments.shared_agent_certificate)
+        to_agents = agent_session(identity, arguments.agent_timeout)
+        agents = Agents(kube, await held.enter_async_context(to_agents))
+        front_proxy, waking = await FrontProxy.discover(kube), Waking(kube, arguments.wake_timeout)
+        entrance = None
+        if arguments.public_url:
+            directory = Directory(kube)
+            entrance = Entrance(
+                arguments.public_url, kube, directory, Tokens(arguments.token_key), agents, waking
+            )
+            keys = Keys(kube, arguments.key_namespace or kube.namespace, arguments.wake_timeout)
+            for mirror in (directory, keys):
+                held.callback(asyncio.create_task(mirror.run()).cancel)
+                await mirror.is_filled.wait()
+            proxy = Proxy(
+                entrance, await held.enter_async_context(tunnels.session()), arguments.answer_timeout
+            )
+            app = public.application(entrance, proxy, Api(entrance, keys, arguments.base_image))
+            await listen(
+                app,
+                arguments.public_port,
+                None,
+                handler_cancellation=True,
+                auto_decompress=False,
+                max_line_size=tunnels.LINE_LIMIT,
+                max_field_size=tunnels.LINE_LIMIT,
+            )
+        app = Gateway(kube, front_proxy, agents, waking, entrance).application()
+        await listen(
+            app,
+            arguments.port,
+            tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving)),
+        )
+        await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
         await stopping.wait()
-        await runner.cleanup()
+
+
+def _origin(text: str) -> URL:
+    url = URL(text)
+    if url.scheme not in ("http", "https") or not url.host or url.path_qs != "/":
+        raise argparse.ArgumentTypeError("give a URL with no path, such as https://sandboxes.example.com")
+    return url.origin()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="emberbox-gateway", description="Serves connect.emberbox.dev.")
-    parser.add_argument(
-        "--identity", type=Path, required=True, help="directory of tls.crt, tls.key and ca.crt"
-    )
-    parser.add_argument(
-        "--serving", type=Path, required=True, help="directory of the tls.crt and tls.key to serve"
-    )
-    parser.add_argument("--address", default="127.0.0.1", help="address to listen on")
-    parser.add_argument("--port", type=int, default=8443, help="port to listen on")
-    parser.add_argument(
-        "--agent-timeout", type=float, default=15, help="seconds to wait for an agent's answer"
-    )
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    add = parser.add_argument
+    add("--identity", type=Path, required=True, help="directory of tls.crt, tls.key and ca.crt")
+    add("--serving", type=Path, required=True, help="directory of the tls.crt and tls.key to serve")
+    add("--address", default="127.0.0.1", help="address to listen on")
+    add("--port", type=int, default=8443, help="port to listen on")
+    add("--agent-timeout", type=float, default=15, help="seconds to wait for an agent's answer")
+    add("--public-url", type=_origin, help="where users reach the public port; with none, it is not opened")
+    add("--public-port", type=int, default=8080, help="port for guests and the E2B API, in plain HTTP")
+    add("--token-key", type=Path, help="file with the secret that sandboxes' tokens are derived from")
+    add("--key-namespace", help="where the E2B API's keys are, if not in the gateway's own namespace")
+    add("--base-image", help="what the E2B template `base` boots, where no Checkpoint has that name")
+    add("--wake-timeout", type=float, default=120, help="seconds to hold a request while a sandbox starts")
+    add("--answer-timeout", type=float, default=300, help="seconds for a guest to begin an HTTP answer")
+    add("--shared-agent-certificate", action="store_true", help="all agents have one, which names no node")
+    telemetry.add_flags(parser)
+    arguments = parser.parse_args()
+    if arguments.public_url and not arguments.token_key:
+        parser.error("--public-url needs --token-key")
+    telemetry.start_logging(arguments.log_format)
     try:
-        asyncio.run(serve(parser.parse_args()))
+        asyncio.run(serve(arguments))
     except (KubeError, OSError) as error:
         sys.exit(f"emberbox-gateway cannot start: {error}")
 

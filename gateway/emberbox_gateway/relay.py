@@ -3,27 +3,30 @@
 import asyncio
 from contextlib import suppress
 
-from aiohttp import ClientWebSocketResponse, WSMsgType, web
+from aiohttp import ClientWebSocketResponse, WSCloseCode, WSMsgType, web
 
 _Socket = web.WebSocketResponse | ClientWebSocketResponse
 
 
-async def join(one: _Socket, other: _Socket) -> None:
-    """Return when either side closes."""
+async def join(one: _Socket, other: _Socket) -> tuple[int, bytes]:
+    """Return when either side closes, with the code and the reason that it gave."""
     directions = [asyncio.create_task(_carry(one, other)), asyncio.create_task(_carry(other, one))]
     try:
-        await next(asyncio.as_completed(directions))
+        return await next(asyncio.as_completed(directions))
     finally:
         for direction in directions:
             direction.cancel()
         await asyncio.gather(*directions, return_exceptions=True)
 
 
-async def _carry(source: _Socket, target: _Socket) -> None:
-    async for message in source:
+async def _carry(source: _Socket, target: _Socket) -> tuple[int, bytes]:
+    while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
         # The target may have closed with its last words still unread, so its own reader ends the relay.
         with suppress(ConnectionError):
             if message.type is WSMsgType.TEXT:
                 await target.send_str(message.data)
-            elif message.type is WSMsgType.BINARY:
+            else:
                 await target.send_bytes(message.data)
+    if message.type is WSMsgType.CLOSE:
+        return message.data or WSCloseCode.OK, (message.extra or "").encode()
+    return WSCloseCode.GOING_AWAY, b""

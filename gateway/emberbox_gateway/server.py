@@ -1,26 +1,34 @@
 """The routes of `connect.emberbox.dev`."""
 
+import asyncio
 import logging
+from contextlib import nullcontext
 from http import HTTPStatus
 
-import aiohttp
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
+from emberbox_api import telemetry
 from emberbox_api.deadline import DeadlineRequest
-from emberbox_api.kube import Kube, resource_path, segment
+from emberbox_api.ingress import Admission
+from emberbox_api.kube import Kube, resource_path
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
-from emberbox_api.sandbox import Phase, Sandbox
-from emberbox_api.status import ConditionType, Reason
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.status import ConditionType
 from emberbox_api.streams import MESSAGE_LIMIT, Subresource
-from emberbox_gateway import access, deadline, refusals, relay
+from emberbox_gateway import access, deadline, metrics, refusals, relay
+from emberbox_gateway.agents import Agents
+from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.refusals import RefusalError
-from emberbox_node.client import STREAM_HEARTBEAT_SECONDS, AgentClient, agent_address
+from emberbox_gateway.tokens import Purpose
+from emberbox_gateway.waking import Waking, ingress_of
+from emberbox_node.client import STREAM_HEARTBEAT_SECONDS
+from emberbox_node.wire import sandbox_id
 
 log = logging.getLogger(__name__)
 
 _ROOT = f"/apis/{CONNECT_GROUP}/{VERSION}"
-_COMING_BACK = (Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
 _SUCCESS = {"kind": "Status", "apiVersion": "v1", "status": "Success"}
 _DISCOVERY = {
     "kind": "APIResourceList",
@@ -34,6 +42,7 @@ _DISCOVERY = {
             ("sandboxes/portforward", True, "PortForward", ["create", "get"]),
             ("sandboxes/log", True, "Log", ["get"]),
             ("sandboxes/deadline", True, "Deadline", ["create"]),
+            ("sandboxes/token", True, "Admission", ["create"]),
             ("nodes/gc", False, "GcReport", ["create"]),
             ("nodes/preflight", False, "PreflightReport", ["get"]),
         )
@@ -41,17 +50,34 @@ _DISCOVERY = {
 }
 
 
+@web.middleware
+async def _name_the_sandbox(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if namespace := request.match_info.get("namespace"):
+        telemetry.speak_of(Kind.SANDBOX, namespace, request.match_info["name"])
+    return await handler(request)
+
+
 class Gateway:
-    def __init__(self, kube: Kube, front_proxy: access.FrontProxy, agents: aiohttp.ClientSession) -> None:
+    def __init__(
+        self,
+        kube: Kube,
+        front_proxy: access.FrontProxy,
+        agents: Agents,
+        waking: Waking,
+        entrance: Entrance | None,
+    ) -> None:
+        self._waking = waking
+        self._entrance = entrance
         self._kube = kube
         self._front_proxy = front_proxy
         self._agents = agents
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[refusals.as_status])
+        app = web.Application(middlewares=[_name_the_sandbox, refusals.as_status])
         app.router.add_get(_ROOT, self._discover)
         app.router.add_get(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/{subresource}", self._stream)
         app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/deadline", self._move_deadline)
+        app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/token", self._admit)
         app.router.add_post(_ROOT + "/nodes/{name}/gc", self._collect)
         app.router.add_get(_ROOT + "/nodes/{name}/preflight", self._preflight)
         return app
@@ -64,11 +90,11 @@ class Gateway:
         user, name = self._front_proxy.user_of(request), request.match_info["name"]
         asked = GcRequest.model_validate_json(await request.read())
         log.info("%r collects on %s: %s", user["user"], name, asked)
-        return web.json_response((await (await self._agent_on(name)).collect(asked)).to_json())
+        return web.json_response((await (await self._agents.on(name)).collect(asked)).to_json())
 
     async def _preflight(self, request: web.Request) -> web.Response:
         self._front_proxy.user_of(request)
-        agent = await self._agent_on(request.match_info["name"])
+        agent = await self._agents.on(request.match_info["name"])
         return web.json_response((await agent.preflight()).to_json())
 
     async def _move_deadline(self, request: web.Request) -> web.Response:
@@ -79,17 +105,43 @@ class Gateway:
         await deadline.move(self._kube, namespace, name, asked)
         return web.json_response(_SUCCESS)
 
+    async def _admit(self, request: web.Request) -> web.Response:
+        user = self._front_proxy.user_of(request)
+        namespace, name = request.match_info["namespace"], request.match_info["name"]
+        if not self._entrance:
+            message = (
+                "This gateway takes no requests for guests: its administrator has given it no public URL."
+            )
+            raise RefusalError(HTTPStatus.NOT_IMPLEMENTED, message)
+        sandbox = await self._sandbox(namespace, name)
+        log.info("%r gets the token of %s/%s", user["user"], namespace, name)
+        admission = Admission(
+            id=sandbox_id(sandbox.metadata.uid),
+            token=self._entrance.tokens.of(sandbox, Purpose.TRAFFIC),
+            public=ingress_of(sandbox).allow_public_traffic,
+            gateway=str(self._entrance.url),
+        )
+        return web.json_response(admission.to_json())
+
+    async def _sandbox(self, namespace: str, name: str) -> Sandbox:
+        return Sandbox.model_validate(
+            await self._kube.request("GET", resource_path(Kind.SANDBOX, namespace, name))
+        )
+
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         namespace, name, asked = (request.match_info[part] for part in ("namespace", "name", "subresource"))
         user = self._front_proxy.user_of(request)
-        if asked != Subresource.LOG:
+        # Read meanwhile. What it finds, or fails to find, is told only to one who is let in.
+        reading, is_use = asyncio.create_task(self._sandbox(namespace, name)), asked != Subresource.LOG
+        reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
+        if is_use:
             await access.require_create(self._kube, user, namespace, name, asked)
         if asked not in list(Subresource):
             raise RefusalError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {asked}")
-        sandbox = Sandbox.model_validate(
-            await self._kube.request("GET", resource_path(Kind.SANDBOX, namespace, name))
-        )
-        async with await (await self._agent_of(sandbox)).stream(
+        sandbox = await reading
+        if is_use:
+            sandbox = await self._waking.awake(sandbox, ConditionType.RUNNING)
+        async with await (await self._agents.of(sandbox)).stream(
             sandbox.metadata.uid, Subresource(asked)
         ) as agent:
             client = web.WebSocketResponse(
@@ -100,26 +152,10 @@ class Gateway:
                 return web.json_response(_SUCCESS)
             await client.prepare(request)
             log.info("%r opens %s of %s/%s", user["user"], asked, namespace, name)
-            await relay.join(client, agent)
+            with (
+                metrics.STREAMS.track_inprogress(),
+                self._waking.kept_awake(sandbox) if is_use else nullcontext(),
+            ):
+                await relay.join(client, agent)
             await client.close()
             return client
-
-    async def _agent_of(self, sandbox: Sandbox) -> AgentClient:
-        status = sandbox.status
-        # A status that says Unknown is only the operator's view; the agent may answer us all the same.
-        if not status.node_name or status.phase not in (Phase.RUNNING, Phase.UNKNOWN):
-            ready = status.condition(ConditionType.READY)
-            tells_why = ready and (ready.status != "True" or ready.reason == Reason.EXPIRED)
-            why = ready.message if ready and tells_why else "Set its spec.state to Running first."
-            message = (
-                f"Sandbox {sandbox.metadata.name} is {status.phase or Phase.PENDING}, not Running. {why}"
-            )
-            # A client that was attached waits out the first, and gives up at the second.
-            code = HTTPStatus.LOCKED if status.phase in _COMING_BACK else HTTPStatus.CONFLICT
-            raise RefusalError(code, message.strip())
-        return await self._agent_on(status.node_name)
-
-    async def _agent_on(self, node: str) -> AgentClient:
-        if not (address := agent_address(await self._kube.request("GET", f"/api/v1/nodes/{segment(node)}"))):
-            raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, f"Node {node} has no address.")
-        return AgentClient(self._agents, node, address)

@@ -3,10 +3,11 @@
 import pytest
 
 from emberbox_local import system
-from emberbox_local.cluster import Cluster
 from emberbox_local.downloads import firecracker
-from tests.support.nodes import leftovers
+from tests.support.clusters import running_cluster
+from tests.support.nodes import leftovers, spares
 from tests.support.tenant import Tenant
+from tests.support.waiting import eventually
 
 PATIENCE = 300
 
@@ -23,9 +24,7 @@ def _refuse_emulation_if_asked(request):
 
 @pytest.fixture(scope="session")
 def cluster(workspace, request):
-    cluster = Cluster(workspace / "real")
-    try:
-        cluster.up(offline=True)
+    with running_cluster(workspace / "real") as cluster:
         version = cluster.nodes[0].run(f"{firecracker.find().directory}/firecracker --version").split()[1]
         cluster.description = (
             f"Firecracker {version}, on {'native' if cluster.shape.native else 'emulated'} KVM"
@@ -33,8 +32,6 @@ def cluster(workspace, request):
         if request.config.getoption("--require-kvm") and version != f"v{firecracker.PINNED}":
             pytest.exit(f"refusing Firecracker {version}: the pin is {firecracker.PINNED}", returncode=1)
         yield cluster
-    finally:
-        cluster.down(purge=True)
 
 
 @pytest.fixture
@@ -64,15 +61,20 @@ def source(home_tenant):
 
 
 @pytest.fixture
-def is_clean(node, home_tenant):
+def is_clean(cluster, node, home_tenant):
     def look():
-        return leftovers(node), node.run("ls /sys/class/net; cut -d' ' -f2 /proc/mounts")
+        names = node.run("ls /sys/class/net; cut -d' ' -f2 /proc/mounts").split()
+        uplinks = [name for name in names if name.startswith("ebx")]
+        # On a native node, other agents may have some.
+        assert len(uplinks) == len(spares(node)) or cluster.shape.native
+        return leftovers(node), [name for name in names if name not in uplinks]
 
-    before = look()
+    # A spare may be half made.
+    before = eventually(look)
     assert len(before[0]) == 2, "the template's pin and its checkpoint"
 
     def check():
-        assert look() == before
+        assert eventually(look) == before
 
     return check
 

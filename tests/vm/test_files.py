@@ -124,6 +124,7 @@ def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.long
 def test_a_large_transfer_takes_little_memory_anywhere(cluster, node, tenant, tmp_path, record_property):
     # An emulated node moves about 1 MiB a second. Twice the allowed rise still shows any hoarding.
     mib = int(os.environ.get("TRANSFER_MIB", 256 if cluster.shape.native else 64))

@@ -102,7 +102,9 @@ def test_down_pauses_and_leaves_nothing_and_up_resumes(home):
     assert (processes_of(home), surroundings(), (home / "cluster").exists()) == ([], before, False)
 
 
-@pytest.mark.parametrize("started", ["registry", "kube-apiserver", "kube-controller-manager"])
+@pytest.mark.parametrize(
+    "started", ["registry", "kube-apiserver", pytest.param("kube-controller-manager", marks=pytest.mark.long)]
+)
 def test_ctrl_c_halfway_leaves_nothing(home, started):
     before = surroundings()
     with subprocess.Popen(

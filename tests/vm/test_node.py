@@ -10,11 +10,17 @@ from emberbox_local.nodes.node import python_path
 from tests.support import nodes
 from tests.support.nodes import restart_agent
 from tests.support.tenant import manifest
+from tests.support.waiting import eventually
 
 
 def test_each_vmm_has_its_own_user_namespaces_and_limits(node, tenant, source):
+    spares = eventually(lambda: len(found := nodes.spares(node)) == 2 and found)
     for name in ("one", "two"):
         tenant.sandbox(name, source)
+    assert any(
+        name in node.run(f"ls {node.store}/jails/firecracker")
+        for name in set(spares) - set(nodes.spares(node))
+    )
     pids = node.vmm_pids()
     statuses = [
         dict(line.split(":\t", 1) for line in node.run(f"cat /proc/{pid}/status").splitlines())
@@ -39,7 +45,7 @@ def test_each_vmm_has_its_own_user_namespaces_and_limits(node, tenant, source):
         interfaces = [
             line.split(":")[0].strip() for line in node.run(f"cat /proc/{pid}/net/dev").splitlines()[2:]
         ]
-        assert sorted(interfaces) == ["lo", "tap0"]
+        assert sorted(interfaces) == ["eth0", "lo", "tap0"]
         limits = node.run(
             f"cd /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); cat cpu.max memory.max pids.max"
         )

@@ -1,0 +1,166 @@
+"""The bodies of the HTTP API's requests, and what they come to in a Sandbox's spec."""
+
+import json
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from emberbox.config import DEFAULT_TTL
+from emberbox_api.deadline import ExpiryAction
+from emberbox_api.durations import LONGEST
+from emberbox_api.kube import Json
+from emberbox_api.schema import Model, Text
+
+METADATA_LIMIT = 64 << 10
+
+_Seconds = Annotated[int, Field(ge=0, le=LONGEST.total_seconds(), strict=True)]
+_Timeout = Annotated[_Seconds, Field(ge=1)]
+_Count = Annotated[int, Field(ge=1, strict=True)]
+
+
+class Asked(Model):
+    """What it does not know is refused, never dropped."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    lacking: ClassVar[tuple[str, ...]] = ()
+    """E2B's fields for features that we lack. They may be there if they are empty."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _asks_for_nothing_lacking(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if asked := [name for name in cls.lacking if fields.get(name) not in (None, False, [], {})]:
+            raise ValueError(f"Emberbox does not support {', '.join(asked)}")
+        known = {field.alias for field in cls.model_fields.values()}
+        return {
+            name: value
+            for name, value in fields.items()
+            if name not in cls.lacking and (value is not None or name not in known)
+        }
+
+
+class _Lists(Asked):
+    # An empty list of dnsServers asks for something too, so that one is refused as unknown.
+    lacking: ClassVar[tuple[str, ...]] = ("egressProxy", "rules", "maskRequestHost", "httpsPorts")
+
+    allow_out: list[str] | None = None
+    deny_out: list[str] | None = None
+
+
+class NetworkUpdate(_Lists):
+    allow_internet_access: bool | None = None
+
+
+class _NewNetwork(_Lists):
+    allow_public_traffic: bool = False
+    expose_localhost_ports: bool = True
+
+    @field_validator("expose_localhost_ports")
+    @classmethod
+    def _is_on(cls, value: bool) -> bool:
+        if not value:
+            raise ValueError("Emberbox cannot hide the ports that listen on loopback")
+        return value
+
+
+class _AutoResume(Asked):
+    enabled: bool
+
+
+class _New(Asked):
+    lacking = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
+
+    timeout: _Timeout = DEFAULT_TTL
+    cpu_count: _Count | None = None
+    memory_mb: Annotated[_Count | None, Field(alias="memoryMB")] = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: _AutoResume | bool = False
+    allow_internet_access: bool | None = None
+    network: _NewNetwork = Field(default_factory=_NewNetwork)
+    metadata: dict[str, str] = Field(default_factory=dict)
+    env_vars: dict[Text, Text] = Field(default_factory=dict)
+    secure: bool = True
+    """Every sandbox is."""
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if len(json.dumps(self.metadata)) > METADATA_LIMIT:
+            raise ValueError(f"metadata has more than {METADATA_LIMIT} bytes as JSON")
+        if self._resumes and not self.auto_pause:
+            raise ValueError("autoResume needs autoPause")
+        return self
+
+    @property
+    def _resumes(self) -> bool:
+        return self.auto_resume if isinstance(self.auto_resume, bool) else self.auto_resume.enabled
+
+    def resources(self) -> Json:
+        return _given(cpu=self.cpu_count, memory=self.memory_mb and f"{self.memory_mb}Mi")
+
+    def spec(self, source: Json) -> Json:
+        action = ExpiryAction.PAUSE if self.auto_pause_memory else ExpiryAction.STOP
+        egress = _given(
+            allowInternetAccess=self.allow_internet_access,
+            allowOut=self.network.allow_out,
+            denyOut=self.network.deny_out,
+        )
+        ingress = {"allowPublicTraffic": self.network.allow_public_traffic, "autoResume": self._resumes}
+        return _given(
+            source=source,
+            resources=self.resources(),
+            env=[{"name": name, "value": value} for name, value in self.env_vars.items()],
+            ttl={
+                "duration": f"{self.timeout}s",
+                "action": action if self.auto_pause else ExpiryAction.DELETE,
+            },
+            network=_given(egress=egress, ingress=ingress),
+        )
+
+
+class FromTemplate(_New):
+    template_id: Annotated[Text, Field(alias="templateID", min_length=1, max_length=253)]
+
+
+class FromImage(_New):
+    image: str
+    disk_size_mb: Annotated[_Count | None, Field(alias="diskSizeMB")] = None
+
+    def resources(self) -> Json:
+        return super().resources() | _given(disk=self.disk_size_mb and f"{self.disk_size_mb}Mi")
+
+
+class Connect(Asked):
+    lacking = ("cpuCount", "memoryMB", "autoPause")
+
+    timeout: _Timeout = DEFAULT_TTL
+    memory: bool = True
+
+
+class Pause(Asked):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class SetTimeout(Asked):
+    timeout: _Seconds
+
+
+class Refresh(Asked):
+    duration: _Seconds = DEFAULT_TTL
+
+
+class Fork(Asked):
+    timeout: _Timeout = 15
+    count: Annotated[int, Field(ge=1, le=100)] = 1
+
+
+class Snapshot(Asked):
+    name: str | None = None
+    memory: bool = True
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value not in (None, {}, [])}

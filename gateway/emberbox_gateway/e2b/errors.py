@@ -1,0 +1,81 @@
+"""Any failure as an HTTP status, and as one of the Connect protocol's codes."""
+
+import errno
+import logging
+from http import HTTPStatus
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from emberbox.errors import ApiError, EmberboxError, NotReadyError, StreamError, TransferError
+from emberbox_api.kube import Json, KubeError
+from emberbox_api.schema import describe
+from emberbox_api.status import Reason
+from emberbox_gateway.refusals import RefusalError
+
+log = logging.getLogger(__name__)
+
+FAILURES = (RefusalError, EmberboxError, KubeError, ValidationError)
+
+_BY_ERRNO: dict[int | None, HTTPStatus] = {
+    errno.ENOENT: HTTPStatus.NOT_FOUND,
+    errno.EEXIST: HTTPStatus.CONFLICT,
+    errno.ENOSPC: HTTPStatus.INSUFFICIENT_STORAGE,
+}
+_BY_REASON: dict[str | None, HTTPStatus] = {
+    Reason.QUOTA_EXCEEDED: HTTPStatus.TOO_MANY_REQUESTS,
+    Reason.UNSCHEDULABLE: HTTPStatus.SERVICE_UNAVAILABLE,
+}
+_CODES = {
+    HTTPStatus.BAD_REQUEST: "invalid_argument",
+    HTTPStatus.UNAUTHORIZED: "unauthenticated",
+    HTTPStatus.NOT_FOUND: "not_found",
+    HTTPStatus.CONFLICT: "already_exists",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "invalid_argument",
+    HTTPStatus.NOT_IMPLEMENTED: "unimplemented",
+    HTTPStatus.BAD_GATEWAY: "unavailable",
+    HTTPStatus.SERVICE_UNAVAILABLE: "unavailable",
+    HTTPStatus.GATEWAY_TIMEOUT: "deadline_exceeded",
+}
+
+
+def refusal_of(error: Exception) -> RefusalError:
+    match error:
+        case RefusalError():
+            return error
+        case ValidationError():
+            return RefusalError(HTTPStatus.BAD_REQUEST, describe(error))
+        case TransferError():
+            status = _BY_ERRNO.get(error.errno, HTTPStatus.BAD_REQUEST)
+        case NotReadyError():
+            status = _BY_REASON.get(error.reason, HTTPStatus.INTERNAL_SERVER_ERROR)
+        case StreamError():
+            status = HTTPStatus.PRECONDITION_FAILED
+        case ApiError() | KubeError() if error.status in (403, 404, 409, 413, 429):
+            status = HTTPStatus(error.status)
+        case ApiError() | KubeError() if error.status not in (400, 422):
+            # The message has addresses inside the cluster.
+            log.warning("an E2B request: %s", error)
+            return RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "The cluster does not answer just now.")
+        case _:
+            status = HTTPStatus.BAD_REQUEST
+    return RefusalError(status, str(error))
+
+
+def unsupported(what: str) -> RefusalError:
+    return RefusalError(HTTPStatus.NOT_IMPLEMENTED, f"Emberbox does not support {what}.")
+
+
+def as_json(error: Exception) -> Json:
+    refusal = refusal_of(error)
+    return {"code": refusal.status.value, "message": str(refusal)}
+
+
+def as_connect_json(error: Exception) -> Json:
+    refusal = refusal_of(error)
+    return {"code": _CODES.get(refusal.status, "failed_precondition"), "message": str(refusal)}
+
+
+def response(error: Exception, is_connect: bool = False) -> web.Response:
+    refusal = refusal_of(error)
+    return web.json_response((as_connect_json if is_connect else as_json)(refusal), status=refusal.status)

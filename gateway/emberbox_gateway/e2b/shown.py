@@ -1,0 +1,95 @@
+"""A Sandbox as E2B's API shows one."""
+
+import json
+from contextlib import suppress
+
+from pydantic import TypeAdapter
+
+from emberbox_api.deadline import ExpiryAction
+from emberbox_api.kube import Json
+from emberbox_api.names import METADATA_ANNOTATION, TEMPLATE_ANNOTATION
+from emberbox_api.network import Egress
+from emberbox_api.sandbox import Phase, Sandbox, State
+from emberbox_api.sizes import to_mib
+from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.tokens import Purpose
+from emberbox_gateway.waking import ingress_of
+from emberbox_node.wire import sandbox_id
+
+ENVD_VERSION = "0.5.7"
+"""SDKs ask only for what this version had. Later ones added files' metadata, and entries in watch events."""
+RUNNING, PAUSED = "running", "paused"
+
+_AT_REST = (Phase.PAUSING, Phase.PAUSED, Phase.STOPPING, Phase.STOPPED, Phase.FAILED)
+_NEVER = "9999-01-01T00:00:00Z"
+_METADATA = TypeAdapter(dict[str, str])
+
+
+def state(sandbox: Sandbox) -> str:
+    is_at_rest = sandbox.spec.state is not State.RUNNING or sandbox.status.phase in _AT_REST
+    return PAUSED if is_at_rest or sandbox.status.hold else RUNNING
+
+
+def egress(sandbox: Sandbox) -> Egress:
+    sections = (each.egress for each in (sandbox.spec.network, sandbox.status.network) if each)
+    return next(filter(None, sections), Egress())
+
+
+def template(sandbox: Sandbox) -> str | None:
+    """A fork has its parent's."""
+    source, handed_down = sandbox.spec.source, sandbox.metadata.annotations.get(TEMPLATE_ANNOTATION)
+    return handed_down or source.checkpoint or source.image or source.sandbox
+
+
+def listed(body: Json) -> Json:
+    sandbox, started = Sandbox.model_validate(body), body["metadata"]["creationTimestamp"]
+    size = sandbox.status.resources
+    last_change = max(
+        (each["lastTransitionTime"] for each in body["status"].get("conditions", ())), default=started
+    )
+    return {
+        "sandboxID": sandbox_id(sandbox.metadata.uid),
+        "templateID": template(sandbox),
+        "alias": sandbox.metadata.name,
+        "clientID": "emberbox",
+        "envdVersion": ENVD_VERSION,
+        "state": state(sandbox),
+        "startedAt": started,
+        "endAt": body["status"].get("expiresAt", _NEVER if state(sandbox) == RUNNING else last_change),
+        "cpuCount": size.cpu if size else 0,
+        "memoryMB": to_mib(size.memory) if size else 0,
+        "diskSizeMB": to_mib(size.disk) if size else 0,
+        "metadata": _metadata(sandbox),
+        "pausedRetentionSeconds": None,
+        "expiresAt": None,
+    }
+
+
+def whole(body: Json, entrance: Entrance) -> Json:
+    sandbox = Sandbox.model_validate(body)
+    out, inward, ttl = egress(sandbox), ingress_of(sandbox), sandbox.spec.ttl
+    lists = {"allowOut": out.allow_out or [], "denyOut": out.deny_out or []}
+    return listed(body) | {
+        "domain": entrance.url.host_port_subcomponent,
+        "envdAccessToken": entrance.tokens.of(sandbox, Purpose.CONTROL),
+        "trafficAccessToken": entrance.tokens.of(sandbox, Purpose.TRAFFIC),
+        "allowInternetAccess": out.allow_internet_access,
+        "network": lists | {"allowPublicTraffic": inward.allow_public_traffic},
+        "lifecycle": {
+            "autoResume": inward.auto_resume,
+            "onTimeout": "kill" if ttl and ttl.action is ExpiryAction.DELETE else "pause",
+        },
+    }
+
+
+def snapshot(body: Json) -> Json:
+    return {"snapshotID": body["metadata"]["name"], "names": [body["metadata"]["name"]]}
+
+
+def _metadata(sandbox: Sandbox) -> dict[str, str]:
+    """Someone may have edited the annotation."""
+    with suppress(ValueError, RecursionError):
+        return _METADATA.validate_python(
+            json.loads(sandbox.metadata.annotations.get(METADATA_ANNOTATION, ""))
+        )
+    return {}

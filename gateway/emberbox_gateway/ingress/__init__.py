@@ -1,0 +1,1 @@
+"""HTTP from outside the cluster to a guest's port."""

@@ -1,0 +1,194 @@
+"""One request: whose it is, whether it may, waking the sandbox, and then the bytes both ways."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import hdrs, web
+from multidict import CIMultiDict
+from yarl import URL
+
+from emberbox._stream import Connection
+from emberbox.errors import EmberboxError
+from emberbox_api.ingress import TOKEN_HEADER, TOKEN_PARAMETER
+from emberbox_api.kube import KubeError
+from emberbox_api.sandbox import Phase, Sandbox
+from emberbox_api.status import ConditionType
+from emberbox_api.streams import Subresource
+from emberbox_gateway import relay
+from emberbox_gateway.agents import is_running
+from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.ingress import requests, tunnels
+from emberbox_gateway.ingress.errors import Cause, IngressError
+from emberbox_gateway.ingress.requests import Target
+from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.tokens import Purpose
+from emberbox_gateway.waking import ingress_of
+
+log = logging.getLogger(__name__)
+
+_MESSAGE_LIMIT = 16 << 20
+_HEARTBEAT_SECONDS = 60
+_CAUSES = {HTTPStatus.NOT_FOUND: Cause.UNKNOWN, HTTPStatus.GATEWAY_TIMEOUT: Cause.TIMED_OUT}
+_ADDED_BY_AIOHTTP = (hdrs.CONTENT_TYPE, hdrs.SERVER)
+_NOT_GIVEN = web.RequestKey("not given", list[str])
+_OF_A_REFUSAL = ("www-authenticate", "retry-after")
+
+
+async def drop_added_headers(request: web.Request, response: web.StreamResponse) -> None:
+    for name in request.get(_NOT_GIVEN, ()):
+        response.headers.popall(name, None)
+
+
+class Proxy:
+    def __init__(self, entrance: Entrance, guests: aiohttp.ClientSession, patience: float) -> None:
+        """`patience` is how long a guest may take to begin its answer."""
+        self._entrance = entrance
+        self._guests = guests
+        self._patience = patience
+
+    async def serve(self, request: web.Request, target: Target) -> web.StreamResponse:
+        try:
+            sandbox = await self._admitted(request, target)
+            if requests.is_opened_in_browser(request, target):
+                return self._move_token_to_cookie(request)
+            sandbox = await self._running(sandbox)
+            tunnels.dialling.set(lambda: self._dial(sandbox, target.port))
+            with self._entrance.waking.kept_awake(sandbox):
+                return await self._exchange(request, target)
+        except RefusalError as error:
+            raise IngressError(_CAUSES.get(error.status, Cause.UNAVAILABLE), str(error)) from error
+        except (KubeError, EmberboxError) as error:
+            # The message has addresses inside the cluster.
+            log.warning("a request for sandbox %s: %s", target.id, error)
+            raise IngressError(Cause.UNAVAILABLE, "The sandbox cannot be reached just now.") from error
+
+    async def _admitted(self, request: web.Request, target: Target) -> Sandbox:
+        token = requests.token_of(request, target)
+        if not (sandbox := await self._entrance.find(target.id, token, Purpose.TRAFFIC)):
+            raise IngressError(Cause.UNKNOWN, "There is no sandbox with this id.")
+        is_public = ingress_of(sandbox).allow_public_traffic
+        if not is_public and not self._entrance.tokens.opens(token, sandbox, Purpose.TRAFFIC):
+            message = f"This sandbox is private. Send the token from `kubectl sandbox url` in {TOKEN_HEADER}."
+            raise IngressError(Cause.FORBIDDEN, message)
+        return sandbox
+
+    def _move_token_to_cookie(self, request: web.Request) -> web.Response:
+        url = self._entrance.url
+        here = f"{url.scheme}://{request.host}{requests.path_for_guest(request)}"
+        response = web.Response(status=HTTPStatus.SEE_OTHER, headers={hdrs.LOCATION: here})
+        token, is_secure = request.query[TOKEN_PARAMETER], url.scheme == "https"
+        response.set_cookie(TOKEN_PARAMETER, token, httponly=True, secure=is_secure, samesite="Lax")
+        return response
+
+    async def _running(self, known: Sandbox, afresh: bool = False) -> Sandbox:
+        sandbox = await self._entrance.awake(known, ConditionType.READY, afresh)
+        if not is_running(sandbox):
+            phase = sandbox.status.phase or Phase.PENDING
+            raise IngressError(
+                Cause.PAUSED, f"The sandbox is {phase}. Only autoResume wakes one that has expired."
+            )
+        return sandbox
+
+    async def _dial(self, sandbox: Sandbox, port: int) -> Connection:
+        async def connect(to: Sandbox) -> Connection:
+            guest = await self._entrance.agents.guest(to)
+            return await guest._connect(Subresource.PORT_FORWARD, port=port, owned=True)
+
+        try:
+            return await connect(sandbox)
+        except EmberboxError:
+            # It may have expired in this very moment.
+            return await connect(await self._running(sandbox, afresh=True))
+
+    async def _exchange(self, request: web.Request, target: Target) -> web.StreamResponse:
+        # The host only keys the pool of connections. The guest sees the request's own.
+        url = URL.build(
+            scheme="http",
+            host=target.id,
+            port=target.port,
+            path=requests.path_for_guest(request),
+            encoded=True,
+        )
+        headers = requests.headers_for_guest(request, self._entrance.url.scheme)
+        try:
+            if web.WebSocketResponse().can_prepare(request):
+                return await self._join(request, url, headers)
+            return await self._pass_on(request, url, headers)
+        except TimeoutError as error:
+            message = f"Port {target.port} has not answered within {self._patience:g} s."
+            raise IngressError(Cause.TIMED_OUT, message) from error
+        except aiohttp.ClientError as error:
+            message = f"Nothing in the sandbox answers HTTP on port {target.port}."
+            raise IngressError(Cause.REFUSED, message) from error
+
+    async def _pass_on(self, request: web.Request, url: URL, headers: CIMultiDict[str]) -> web.StreamResponse:
+        async def body() -> AsyncIterator[bytes]:
+            async for piece in request.content.iter_any():
+                with suppress(RuntimeError):
+                    limit.reschedule(asyncio.get_running_loop().time() + self._patience)
+                yield piece
+
+        async with asyncio.timeout(self._patience) as limit:
+            answer = await self._guests.request(
+                request.method,
+                url,
+                headers=headers,
+                data=body() if request.body_exists else None,
+                allow_redirects=False,
+            )
+        tunnel = answer.connection and answer.connection.protocol
+        async with answer:
+            headers = requests.headers_for_client(answer.headers)
+            response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=headers)
+            request[_NOT_GIVEN] = [str(name) for name in _ADDED_BY_AIOHTTP if name not in headers]
+            try:
+                await response.prepare(request)
+                async for piece in answer.content.iter_any():
+                    await response.write(piece)
+                is_framed = hdrs.CONTENT_LENGTH in answer.headers or hdrs.TRANSFER_ENCODING in answer.headers
+                if not is_framed and tunnels.has_broken(tunnel):
+                    raise ConnectionResetError
+            except (aiohttp.ClientError, ConnectionError):
+                # So that half an answer does not pass for a whole one.
+                if request.transport:
+                    request.transport.abort()
+            return response
+
+    async def _join(self, request: web.Request, url: URL, headers: CIMultiDict[str]) -> web.StreamResponse:
+        offered = headers.popall(hdrs.SEC_WEBSOCKET_PROTOCOL, [])
+        for name in (hdrs.SEC_WEBSOCKET_KEY, hdrs.SEC_WEBSOCKET_VERSION, hdrs.SEC_WEBSOCKET_EXTENSIONS):
+            headers.popall(name, None)
+        protocols = [each.strip() for line in offered for each in line.split(",")]
+        try:
+            async with asyncio.timeout(self._patience):
+                guest = await self._guests.ws_connect(
+                    url, headers=headers, protocols=protocols, max_msg_size=_MESSAGE_LIMIT
+                )
+        except aiohttp.WSServerHandshakeError as refusal:
+            if refusal.status < HTTPStatus.BAD_REQUEST:
+                raise
+            return web.Response(
+                status=refusal.status,
+                headers={
+                    name: value
+                    for name, value in (refusal.headers or {}).items()
+                    if name.lower() in _OF_A_REFUSAL
+                },
+            )
+        async with guest:
+            client = web.WebSocketResponse(
+                protocols=[guest.protocol] if guest.protocol else (),
+                max_msg_size=_MESSAGE_LIMIT,
+                heartbeat=_HEARTBEAT_SECONDS,
+                compress=False,
+            )
+            await client.prepare(request)
+            code, reason = await relay.join(client, guest)
+            await asyncio.gather(
+                client.close(code=code, message=reason), guest.close(code=code, message=reason)
+            )
+            return client

@@ -1,0 +1,43 @@
+"""A sandbox's tokens. They are derived from its UID, so nothing is stored and no fork shares one."""
+
+import hmac
+from enum import StrEnum
+from pathlib import Path
+
+from emberbox_api.names import TOKEN_VERSION_ANNOTATION
+from emberbox_api.sandbox import Sandbox
+from emberbox_node.wire import sandbox_id
+
+_SHORTEST_KEY = 32
+
+
+class Purpose(StrEnum):
+    """Part of every token that has been handed out, so the words are fixed."""
+
+    TRAFFIC = "traffic"
+    CONTROL = "control"
+
+
+class Tokens:
+    def __init__(self, key_file: Path) -> None:
+        self._key = key_file.read_bytes().strip()
+        if len(self._key) < _SHORTEST_KEY:
+            raise OSError(f"{key_file} must hold at least {_SHORTEST_KEY} random bytes")
+
+    def of(self, sandbox: Sandbox, purpose: Purpose) -> str:
+        version = sandbox.metadata.annotations.get(TOKEN_VERSION_ANNOTATION, "")
+        return self._derive(sandbox_id(sandbox.metadata.uid), purpose, version)
+
+    def opens(self, given: str, sandbox: Sandbox, purpose: Purpose) -> bool:
+        return same(given, self.of(sandbox, purpose))
+
+    def was_issued(self, given: str, id: str, purpose: Purpose) -> bool:
+        """Whether it is the first token of a sandbox with this id, which need not be known."""
+        return same(given, self._derive(id, purpose, ""))
+
+    def _derive(self, id: str, purpose: Purpose, version: str) -> str:
+        return hmac.digest(self._key, f"v1 {purpose} {id} {version}".encode(), "sha256").hex()[:40]
+
+
+def same(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
