@@ -6,12 +6,10 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from pydantic import ValidationError
-
 from emberbox.config import Config
 from emberbox.errors import ApiError, EmberboxError
-from emberbox_api.kube import Kube, KubeError
-from emberbox_api.schema import describe
+from emberbox_api.kube import Json, Kube, KubeError, resource_path
+from emberbox_api.names import GROUP, VERSION, Kind
 
 
 @dataclass
@@ -50,11 +48,28 @@ async def connect(config: Config) -> tuple[Kube, str]:
     return pool.connections[where], config.namespace or pool.connections[where].namespace
 
 
+async def listed(kube: Kube, kind: Kind, namespace: str | None, selector: str | None) -> list[Json]:
+    with translated():
+        path = (
+            f"/apis/{GROUP}/{VERSION}/{kind.plural}" if namespace is None else resource_path(kind, namespace)
+        )
+        return [
+            item async for page in kube.pages(path, labelSelector=selector or "") for item in page["items"]
+        ]
+
+
 @contextmanager
 def translated() -> Iterator[None]:
     try:
         yield
     except KubeError as error:
         raise ApiError(error.status, str(error)) from None
-    except ValidationError as error:
+    except ValueError as error:
+        # Not before, since `kubectl sandbox list` would spend a quarter of its time importing these.
+        from pydantic import ValidationError
+
+        from emberbox_api.schema import describe
+
+        if not isinstance(error, ValidationError):
+            raise
         raise EmberboxError(describe(error)) from None

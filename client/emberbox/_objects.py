@@ -5,32 +5,33 @@ import math
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Self
-from urllib.parse import urlencode
 
 from emberbox import _api
 from emberbox.config import Config
 from emberbox.errors import NotReadyError
 from emberbox_api.deadline import Deadline
 from emberbox_api.kube import MERGE_PATCH, Json, Kube, resource_path
-from emberbox_api.names import CONNECT_GROUP, GROUP, VERSION, Kind
+from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.status import Condition, ConditionType, Reason, Status
 
 # Waiting would be right for a manifest. Someone who is waiting would rather be told.
-_NOT_WORTH_WAITING = {
+_NOT_WORTH_WAITING = (
     Reason.SOURCE_NOT_FOUND,
     Reason.SECRET_NOT_FOUND,
     Reason.CONFIG_MAP_NOT_FOUND,
     Reason.IMAGE_PULL_FAILED,
     Reason.CAPTURE_FAILED,
     Reason.HOOK_FAILED,
-}
+)
 _RETRY_SECONDS = 75
 """By then, whatever failed has been tried again."""
-_PAGE = 500
 
 
 class Objects:
     """Those of one namespace."""
+
+    field_manager = "kubectl-sandbox"
+    not_worth_waiting: tuple[Reason, ...] = _NOT_WORTH_WAITING
 
     def __init__(self, kube: Kube, namespace: str, config: Config) -> None:
         self.kube = kube
@@ -47,26 +48,18 @@ class Objects:
             return await self.kube.request("GET", self._path(kind, name))
 
     async def list(self, kind: Kind, selector: str | None = None, everywhere: bool = False) -> list[Json]:
-        items, more = [], ""
-        with _api.translated():
-            path = f"/apis/{GROUP}/{VERSION}/{kind.plural}" if everywhere else self._path(kind)
-            while True:
-                query = urlencode({"labelSelector": selector or "", "limit": _PAGE, "continue": more})
-                page = await self.kube.request("GET", f"{path}?{query}")
-                items += page["items"]
-                if not (more := page["metadata"].get("continue")):
-                    return items
+        return await _api.listed(self.kube, kind, None if everywhere else self.namespace, selector)
 
     async def create(self, manifest: Json, dry_run: bool = False) -> Json:
         with _api.translated():
             return await self.kube.request(
-                "POST", self._path(Kind(manifest["kind"])) + _as_us(dry_run), manifest
+                "POST", self._path(Kind(manifest["kind"])) + self._as_us(dry_run), manifest
             )
 
     async def patch(self, name: str, patch: Json, dry_run: bool = False) -> Json:
         with _api.translated():
             return await self.kube.request(
-                "PATCH", self._path(Kind.SANDBOX, name) + _as_us(dry_run), patch, MERGE_PATCH
+                "PATCH", self._path(Kind.SANDBOX, name) + self._as_us(dry_run), patch, MERGE_PATCH
             )
 
     async def move_deadline(self, name: str, **request: float) -> Json:
@@ -97,13 +90,16 @@ class Objects:
             status, ready = Status.model_validate(body["status"]), _current_readiness(body)
             if not ready or status.holds(condition):
                 return bool(ready)
-            if status.holds(ConditionType.STALLED) or ready.reason in (*_NOT_WORTH_WAITING, Reason.EXPIRED):
+            if status.holds(ConditionType.STALLED) or ready.reason in (
+                *self.not_worth_waiting,
+                Reason.EXPIRED,
+            ):
                 raise NotReadyError(ready.reason, f"{kind} {ours['name']}: {ready.reason}: {ready.message}")
             return False
 
         if not self.waits:
             return written
-        if (old := _current_readiness(written)) and old.reason in _NOT_WORTH_WAITING:
+        if (old := _current_readiness(written)) and old.reason in self.not_worth_waiting:
             # We changed nothing, so this failure is from before. Its cause may have been mended since.
             await self._follow(
                 kind, ours["name"], lambda body: not body or _current_readiness(body) != old, _RETRY_SECONDS
@@ -140,9 +136,8 @@ class Objects:
     def _path(self, kind: Kind, name: str | None = None) -> str:
         return resource_path(kind, self.namespace, name)
 
-
-def _as_us(dry_run: bool) -> str:
-    return "?fieldManager=kubectl-sandbox&fieldValidation=Strict" + ("&dryRun=All" if dry_run else "")
+    def _as_us(self, dry_run: bool) -> str:
+        return f"?fieldManager={self.field_manager}&fieldValidation=Strict" + "&dryRun=All" * dry_run
 
 
 def _current_readiness(body: Json) -> Condition | None:

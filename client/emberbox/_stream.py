@@ -64,6 +64,7 @@ class Connection:
         """What has not been acknowledged. It begins at `_input_offset`."""
         self._input_offset = 0
         self._writing = asyncio.Lock()
+        self._has_written = False
         self._stdin_closed = self._leaving = self._read_to_end = self.is_connected = False
         self._size: TerminalSize | None = None
         self._task = asyncio.create_task(self._keep_connected())
@@ -98,6 +99,7 @@ class Connection:
                 if self.ended:
                     return
                 self._input += data[start : start + DATA_LIMIT]
+                self._has_written = True
                 self._changed()
 
     async def close_stdin(self) -> None:
@@ -218,7 +220,7 @@ class Connection:
         if notice.error and not self.ended:
             raise _BrokenError(notice.error) if notice.temporary else StreamError(notice.error)
         if notice.opened:
-            if not self.opened:
+            if not self._has_written:
                 self._input_offset = notice.opened.input_offset
             self._drop_input_before(notice.opened.input_offset)
             self.opened = notice.opened

@@ -31,9 +31,13 @@ async def upload(connect: Connect, local: str, count: Count, warn: Warn) -> None
         await _send(connect, parts, warn)
 
 
-async def write(connect: Connect, content: bytes, mode: int, warn: Warn) -> None:
+async def write(connect: Connect, content: bytes, mode: int | None, warn: Warn) -> None:
+    """With no mode, it gets that of the file that it replaces."""
+
     def parts() -> Iterator[bytes]:
-        yield Entry(Kind.FILE, b"", stat.S_IMODE(mode), int(time.time())).pack()
+        yield Entry(
+            Kind.FILE, b"", _tree.KEEP_MODE if mode is None else stat.S_IMODE(mode), int(time.time())
+        ).pack()
         starts = range(0, len(content), _tree.PIECE_LIMIT)
         yield from _tree.pack_pieces((content[at : at + _tree.PIECE_LIMIT] for at in starts), lambda _: None)
 
@@ -42,7 +46,7 @@ async def write(connect: Connect, content: bytes, mode: int, warn: Warn) -> None
 
 async def read(connect: Connect, remote: str, limit: int, warn: Warn) -> bytes:
     async with await connect() as connection:
-        answer, content = _Answer(connection), bytearray()
+        answer, content = Answer(connection), bytearray()
         unpacker = Unpacker(answer.read, lambda _: None)
         if (await unpacker.top()).kind != Kind.FILE:
             raise TransferError(f"{remote} is a directory")
@@ -64,7 +68,7 @@ async def download(connect: Connect, remote: str, local: str, force: bool, count
         parent = os.open(staged.parent, os.O_RDONLY | os.O_DIRECTORY)
         try:
             async with await connect() as connection:
-                answer = _Answer(connection)
+                answer = Answer(connection)
                 unpacker = Unpacker(answer.read, count)
                 await unpacker.unpack(await unpacker.top(), parent, os.fsencode(staged.name))
                 await answer.finish(warn)
@@ -84,10 +88,10 @@ async def _send(connect: Connect, parts: Iterator[bytes], warn: Warn) -> None:
             if connection.ended:
                 break
         await connection.close_stdin()
-        await _Answer(connection).finish(warn)
+        await Answer(connection).finish(warn)
 
 
-class _Answer:
+class Answer:
     """What the guest's half prints: the tree on stdout, and complaints on stderr."""
 
     def __init__(self, connection: Connection) -> None:
@@ -102,6 +106,14 @@ class _Answer:
         data = bytes(self._buffer[:length])
         del self._buffer[:length]
         return data
+
+    async def field(self, limit: int) -> bytes | None:
+        """Up to the next NUL. None if the guest has finished, and well."""
+        while (end := self._buffer.find(0)) < 0:
+            if len(self._buffer) > limit or not await self._fill():
+                await self.finish(lambda _: None)
+                return None
+        return (await self.read(end + 1))[:-1]
 
     async def finish(self, warn: Warn) -> None:
         while not self._buffer and await self._fill():
@@ -122,7 +134,8 @@ class _Answer:
 
     def _failure(self) -> TransferError:
         lines = self._complaint.decode(errors="replace").splitlines()
-        return TransferError(f"in the sandbox, {printable(lines[-1]) if lines else 'the transfer broke off'}")
+        cause, ended = printable(lines[-1]) if lines else "the transfer broke off", self._connection.ended
+        return TransferError(f"in the sandbox, {cause}", ended.exit_code if ended else None)
 
 
 def _target_of(remote: str, local: str) -> tuple[Path, bool]:

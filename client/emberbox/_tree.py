@@ -20,6 +20,8 @@ from emberbox.errors import TransferError
 
 PIECE_LIMIT = 128 << 10
 DEPTH_LIMIT = 128
+KEEP_MODE = 0xFFFF
+"""In an upload: that of the file that is replaced, or 0644."""
 _NAME_LIMIT = 255
 _TARGET_LIMIT = 4095
 _HEADER = Struct("<BHHq")
@@ -49,11 +51,15 @@ class Entry(NamedTuple):
         return _HEADER.pack(self.kind, self.mode, len(self.name), self.modified) + self.name
 
 
+def pack_piece(piece: bytes) -> bytes:
+    return _LENGTH.pack(len(piece)) + piece
+
+
 def pack_pieces(pieces: Iterable[bytes], count: Count) -> Iterator[bytes]:
     for piece in pieces:
-        yield _LENGTH.pack(len(piece)) + piece
+        yield pack_piece(piece)
         count(len(piece))
-    yield _LENGTH.pack(0)
+    yield pack_piece(b"")
 
 
 def pack(

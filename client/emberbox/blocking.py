@@ -171,6 +171,7 @@ class Sandbox:
     download = _blocking(AsyncSandbox.download)
     write_file = _blocking(AsyncSandbox.write_file)
     read_file = _blocking(AsyncSandbox.read_file)
+    admission = _blocking(AsyncSandbox.admission)
     forward = _blocking_as(Forwarding, AsyncSandbox.forward)
 
     def __enter__(self) -> Self:

@@ -31,7 +31,11 @@ class StreamError(EmberboxError):
 
 
 class TransferError(EmberboxError):
-    """A file could not be read or written, on either side."""
+    """A file could not be read or written, on either side. `errno` is the guest's cause, if it gave one."""
+
+    def __init__(self, message: str, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = errno
 
 
 class CommandError(EmberboxError):

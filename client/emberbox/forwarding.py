@@ -21,7 +21,7 @@ class AsyncForwarding:
     def __init__(self, connect: Connect, warn: Callable[[str], None]) -> None:
         self._connect = connect
         self._warn = warn
-        self._connections: set[asyncio.Task[None]] = set()
+        self._connections: set[asyncio.Task[bool]] = set()
 
     async def _listen(self, address: str, port: int) -> Self:
         try:
@@ -46,35 +46,48 @@ class AsyncForwarding:
         await self.close()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._connections.add(connection := asyncio.create_task(self._carry(reader, writer)))
+        connection = asyncio.create_task(carry(self._connect, reader, writer, self._warn))
+        self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
 
-    async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            with closing(writer), suppress(OSError):
-                async with await self._connect() as connection:
-                    sending = asyncio.create_task(_send(reader, connection))
-                    try:
-                        await self._receive(connection, writer)
-                    finally:
-                        sending.cancel()
-        except EmberboxError as error:
-            if not reader.exception():
-                self._warn(str(error))
 
-    async def _receive(self, connection: Connection, writer: asyncio.StreamWriter) -> None:
-        while output := await connection.read():
-            if output[0] is Stream.STDERR:
-                self._warn(printable(output[1][:500].decode(errors="replace").strip()))
-            else:
-                writer.write(output[1])
-                await writer.drain()
-
-
-async def _send(reader: asyncio.StreamReader, connection: Connection) -> None:
+async def carry(
+    connect: Connect,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+    warn: Callable[[str], None],
+    half_close: bool = True,
+) -> bool:
+    """Say whether the stream held. With `half_close`, the server may answer when the client has said all."""
     try:
+        with closing(writer), suppress(OSError):
+            async with await connect() as connection:
+                sending = asyncio.create_task(_send(reader, connection, half_close))
+                try:
+                    await _receive(connection, writer, warn)
+                finally:
+                    sending.cancel()
+    except EmberboxError as error:
+        if not reader.exception():
+            warn(str(error))
+        return False
+    return True
+
+
+async def _receive(connection: Connection, writer: asyncio.StreamWriter, warn: Callable[[str], None]) -> None:
+    while output := await connection.read():
+        if output[0] is Stream.STDERR:
+            warn(printable(output[1][:500].decode(errors="replace").strip()))
+        else:
+            writer.write(output[1])
+            await writer.drain()
+
+
+async def _send(reader: asyncio.StreamReader, connection: Connection, half_close: bool) -> None:
+    with suppress(OSError, EmberboxError):
         while data := await reader.read(DATA_LIMIT):
             await connection.write(data)
-        await connection.close_stdin()
-    except (OSError, EmberboxError):
-        await connection.close()
+        if half_close:
+            await connection.close_stdin()
+            return
+    await connection.close()

@@ -24,6 +24,7 @@ from emberbox.config import DEFAULT_TTL, Config
 from emberbox.errors import ApiError, CommandError, CopiedCredentialsWarning, EmberboxError
 from emberbox.forwarding import AsyncForwarding
 from emberbox.process import OUTPUT_LIMIT, AsyncProcess, Result, RunOptions, printable
+from emberbox_api.ingress import Admission
 from emberbox_api.kube import Json, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.sandbox import COPIED_CREDENTIALS, SandboxStatus, State
@@ -191,9 +192,12 @@ class AsyncSandbox:
         async with await self._connect(Subresource.EXEC, processes=True) as connection:
             return connection.processes
 
-    async def logs(self, *, follow: bool = False, console: bool = False) -> AsyncProcess:
-        """The output of the spec's command, or of the serial console. It can only be read."""
-        connect = partial(self._connect, Subresource.LOG, log={"follow": follow, "console": console})
+    async def logs(
+        self, *, follow: bool = False, console: bool = False, network: bool = False
+    ) -> AsyncProcess:
+        """The output of the spec's command or the serial console, or what the network has refused."""
+        wanted = {"follow": follow, "console": console, "network": network}
+        connect = partial(self._connect, Subresource.LOG, log=wanted)
         connection = await connect()
         return AsyncProcess(connection.id, connect, connection)
 
@@ -235,6 +239,14 @@ class AsyncSandbox:
         connect = partial(self._connect, Subresource.PORT_FORWARD, port=port, owned=True)
         return await AsyncForwarding(connect, self._warn)._listen(address, local_port)
 
+    async def admission(self) -> Admission:
+        """What an HTTP client needs to reach its ports through the gateway: `url(port)` and `token`."""
+        await self._read(objects := await self._objects())
+        with _api.translated():
+            return Admission.model_validate(
+                await objects.kube.request("POST", self._path(objects, "token"), {})
+            )
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -272,7 +284,7 @@ class AsyncSandbox:
             self._connect, Subresource.FILES, owned=True, **{direction: {"path": path, "user": user}}
         )
 
-    def _path(self, objects: Objects, subresource: Subresource) -> str:
+    def _path(self, objects: Objects, subresource: str) -> str:
         return f"{resource_path(Kind.SANDBOX, objects.namespace, self.name, CONNECT_GROUP)}/{subresource}"
 
     async def _dial(self, subresource: Subresource) -> ClientWebSocketResponse:

@@ -1,5 +1,6 @@
 """The `emberbox` command."""
 
+import asyncio
 import shlex
 import signal
 import sys
@@ -8,10 +9,15 @@ from typing import Annotated
 
 import typer
 
+from emberbox import Config
+from emberbox_api.kube import Kube, KubeError
+from emberbox_api.names import SYSTEM_NAMESPACE
 from emberbox_local.cluster import Cluster
 from emberbox_local.demo import Demo
+from emberbox_local.doctor import Finding, examine
 from emberbox_local.home import home, locked
 from emberbox_local.shell import LocalError, say
+from emberbox_node import requirements
 
 app = typer.Typer(
     help="Run an Emberbox cluster on this machine. It lives in $EMBERBOX_HOME, or ~/.emberbox.",
@@ -72,12 +78,27 @@ def down(
 
 @app.command()
 def env() -> None:
-    """Print the variables that point kubectl at the cluster: eval "$(emberbox env)"."""
-    premises = _cluster().premises
+    """Print the variables that point kubectl and E2B's SDKs at the cluster: eval "$(emberbox env)"."""
+    premises, plane = _cluster().premises, _cluster().control_plane
     if not premises.kubeconfig.exists():
         raise LocalError(f"there is no cluster in {home()}: run `emberbox up`")
     print(f"export KUBECONFIG={shlex.quote(str(premises.kubeconfig))}")
     print(f'export PATH={shlex.quote(str(premises.bin))}:"$PATH"')
+    if plane.api_key_file.exists():
+        print(f"export E2B_API_URL={plane.public_url} E2B_SANDBOX_URL={plane.public_url}")
+        print(f"export E2B_API_KEY={plane.api_key_file.read_text()}")
+
+
+@app.command()
+def mcp(
+    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="If not the context's.")] = None,
+    context: Annotated[str | None, typer.Option(help="The kubeconfig context.")] = None,
+    kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig file.")] = None,
+) -> None:
+    """Serve one namespace of your kubeconfig's cluster to an MCP client, on stdin and stdout."""
+    from emberbox.mcp_server import server
+
+    server(Config(namespace=namespace, context=context, kubeconfig=kubeconfig)).run()
 
 
 @app.command()
@@ -89,10 +110,29 @@ def load(
     print(_cluster().registry.load(archive, name))
 
 
+@app.command()
+def doctor(
+    node: Annotated[bool, typer.Option("--node", help="Check whether this machine can be a node.")] = False,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Emberbox's own.")] = SYSTEM_NAMESPACE,
+    kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig file.")] = None,
+    context: Annotated[str | None, typer.Option(help="The kubeconfig context.")] = None,
+) -> None:
+    """Check the cluster of your kubeconfig, or this machine, and say what to mend."""
+
+    async def of_cluster() -> list[Finding]:
+        async with Kube.connect(kubeconfig, context) as kube:
+            return [finding async for finding in examine(kube, namespace)]
+
+    findings = list(requirements.check()) if node else asyncio.run(of_cluster())
+    for what, fault in findings:
+        print(f"MEND {what}: {fault}" if fault else f"ok   {what}")
+    raise typer.Exit(any(fault for _, fault in findings))
+
+
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
         app()
-    except (LocalError, OSError) as error:
+    except (LocalError, KubeError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -107,6 +107,7 @@ class Cluster:
             for node in nodes:
                 node.start(pair.directory, files)
             self.control_plane.start(programs)
+            self.control_plane.make_api_key()
             for name, layout in layouts.items():
                 self.registry.push(name, layout)
         with step(f"Starting {', '.join(node.name for node in nodes)} and the operator"):

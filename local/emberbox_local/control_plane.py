@@ -1,22 +1,23 @@
 """etcd, Kubernetes, the operator and the gateway, all on loopback."""
 
 import json
+import secrets
 import shlex
 import signal
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from emberbox_api import access, crd
+from emberbox_api import access, api_keys, crd
 from emberbox_api.kube import Json
-from emberbox_api.names import CONNECT_GROUP, VERSION
+from emberbox_api.names import CONNECT_GROUP, GATEWAY, OPERATOR, VERSION
 from emberbox_local import manifests, pki
 from emberbox_local.daemons import Daemon
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.ports import is_listening
 from emberbox_local.premises import Premises
 from emberbox_local.shell import LocalError, run
-from emberbox_node import tls
+from emberbox_node import certificates
 
 _START_SECONDS = 120
 _AGENT_TIMEOUT = "--agent-timeout=120"
@@ -36,22 +37,47 @@ class ControlPlane:
 
     def start(self, programs: Path) -> None:
         """All but the operator, which is best started once the nodes answer."""
-        self._link_commands(programs)
-        self._start_etcd(programs)
-        self._start_api_server(programs)
+        self.start_kubernetes(programs)
         self.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-        self._start_gateway()
-        kubeconfig = f"--kubeconfig={self._premises.kubeconfig}"
-        options = ("--secure-port=0", "--leader-elect=false", f"--controllers={_CONTROLLERS}")
-        self._controllers.start(programs / "kube-controller-manager", kubeconfig, *options)
+        self.start_gateway()
+        self.start_controllers(programs, f"--controllers={_CONTROLLERS}")
+
+    def start_kubernetes(self, programs: Path, options: Mapping[str, object] | None = None) -> None:
+        """`options` are the API server's, and take the place of the usual ones."""
+        self.link_commands(programs)
+        self._start_etcd(programs)
+        self._start_api_server(programs, options or {})
+
+    def start_controllers(self, programs: Path, *options: str) -> None:
+        usual = (f"--kubeconfig={self._premises.kubeconfig}", "--secure-port=0", "--leader-elect=false")
+        self._controllers.start(programs / "kube-controller-manager", *usual, *options)
 
     def start_operator(self, *options: str, daemon: Daemon | None = None) -> None:
         """Another `daemon` makes a standby."""
-        identity = self._premises.agents_authority.client(tls.OPERATOR)
+        identity = self._premises.agents_authority.client(OPERATOR)
         flags = _flags({"identity": identity, "lease-namespace": manifests.NAMESPACE})
         command = (sys.executable, "-m", "emberbox_operator", *flags, _AGENT_TIMEOUT, *options)
-        (daemon or self.operator).start(*command, env={"KUBECONFIG": str(self.kubeconfig_for(tls.OPERATOR))})
+        (daemon or self.operator).start(*command, env={"KUBECONFIG": str(self.kubeconfig_for(OPERATOR))})
+
+    @property
+    def public_url(self) -> str:
+        """curl and browsers take any name under localhost for loopback."""
+        return f"http://localhost:{self._premises.ports['public']}"
+
+    @property
+    def api_key_file(self) -> Path:
+        return self._premises.directory / "pki/api.key"
+
+    def make_api_key(self) -> None:
+        """For the namespace `default`. Only once, so that it can be revoked."""
+        if not self.api_key_file.exists():
+            namespace = json.loads(self.kubectl("get", "namespace", "default", "-o=json"))
+            record = api_keys.record(
+                key := api_keys.new_key(), namespace, manifests.NAMESPACE, "emberbox env"
+            )
+            self.apply([record, api_keys.opt_in("default", manifests.subjects(GATEWAY))])
+            pki.write_secret(self.api_key_file, key.encode())
 
     def stop(self) -> None:
         for daemon in reversed(self.daemons):
@@ -94,7 +120,7 @@ class ControlPlane:
         path.write_text(json.dumps(config, indent=2))
         return path
 
-    def _link_commands(self, programs: Path) -> None:
+    def link_commands(self, programs: Path) -> None:
         kubectl = self._premises.bin / "kubectl"
         kubectl.unlink(missing_ok=True)
         kubectl.symlink_to(programs / "kubectl")
@@ -125,13 +151,13 @@ class ControlPlane:
         self._etcd.start(programs / "etcd", *_flags(options))
         self._etcd.wait_until_ready(lambda: is_listening(port), _START_SECONDS)
 
-    def _start_api_server(self, programs: Path) -> None:
+    def _start_api_server(self, programs: Path, given: Mapping[str, object]) -> None:
         premises = self._premises
         serving = premises.authority("kubernetes").server("kube-apiserver", [LOOPBACK, "localhost"])
         to_etcd = premises.authority("etcd").client("kube-apiserver")
         proxy = premises.authority(_FRONT_PROXY).client(_FRONT_PROXY)
         if not (token_key := premises.directory / "pki/service-accounts.key").exists():
-            pki.new_key(token_key)
+            pki.write_secret(token_key, certificates.key_text(certificates.new_key()))
         options = {
             "bind-address": LOOPBACK,
             "advertise-address": LOOPBACK,
@@ -159,23 +185,32 @@ class ControlPlane:
             "proxy-client-cert-file": proxy / "tls.crt",
             "proxy-client-key-file": proxy / "tls.key",
         }
-        self._api_server.start(programs / "kube-apiserver", *_flags(options))
+        self._api_server.start(programs / "kube-apiserver", *_flags({**options, **given}))
         self.kubeconfig_for("admin", "system:masters", premises.kubeconfig)
         front_proxy_settings = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
         self._api_server.wait_until_ready(
             lambda: self._answers("/readyz") and self._answers(front_proxy_settings), _START_SECONDS
         )
 
-    def _start_gateway(self) -> None:
+    def start_gateway(self, *more_options: str) -> None:
         port = self._premises.ports.claim("gateway")
         serving = self._premises.authority("kubernetes").server(
             "gateway-serving", [manifests.GATEWAY_HOSTNAME]
         )
-        identity = self._premises.agents_authority.client(tls.GATEWAY)
-        options = _flags({"identity": identity, "serving": serving, "address": LOOPBACK, "port": port})
-        environment = {"KUBECONFIG": str(self.kubeconfig_for(tls.GATEWAY))}
+        identity = self._premises.agents_authority.client(GATEWAY)
+        if not (token_key := self._premises.directory / "pki/tokens.key").exists():
+            pki.write_secret(token_key, secrets.token_hex(32).encode())
+        public_port = self._premises.ports.claim("public")
+        public = {"public-url": self.public_url, "public-port": public_port, "token-key": token_key}
+        public |= {"key-namespace": manifests.NAMESPACE, "base-image": "emberbox.local/python"}
+        # An emulated node takes minutes to unpack that image.
+        public |= {"wake-timeout": 600}
+        options = _flags(
+            {"identity": identity, "serving": serving, "address": LOOPBACK, "port": port} | public
+        )
+        environment = {"KUBECONFIG": str(self.kubeconfig_for(GATEWAY))}
         self.gateway.start(
-            sys.executable, "-m", "emberbox_gateway", *options, _AGENT_TIMEOUT, env=environment
+            sys.executable, "-m", "emberbox_gateway", *options, _AGENT_TIMEOUT, *more_options, env=environment
         )
         self.gateway.wait_until_ready(lambda: is_listening(port), _START_SECONDS)
         self.apply(manifests.gateway(port, (serving / "ca.crt").read_bytes()))

@@ -6,21 +6,19 @@ from collections.abc import Iterator
 from emberbox_api.kube import Json
 from emberbox_api.names import (
     AGENT_ADDRESS_ANNOTATION,
+    API_SERVICE,
     CONNECT_GROUP,
-    FORK_VERB,
-    GROUP,
+    GATEWAY,
     NODE_LABEL,
+    SYSTEM_NAMESPACE,
     VERSION,
-    Kind,
 )
-from emberbox_node.tls import GATEWAY, OPERATOR
+from emberbox_api.roles import rules
 
-NAMESPACE = "emberbox-system"
+NAMESPACE = SYSTEM_NAMESPACE
 GATEWAY_HOSTNAME = f"{GATEWAY}.{NAMESPACE}.svc"
-API_SERVICE = f"{VERSION}.{CONNECT_GROUP}"
 
 _RBAC = "rbac.authorization.k8s.io"
-_PLURALS = [kind.plural for kind in Kind]
 
 
 def _object(api_version: str, kind: str, name: str, namespace: str | None = None, **fields: object) -> Json:
@@ -28,42 +26,23 @@ def _object(api_version: str, kind: str, name: str, namespace: str | None = None
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
 
 
-def _rule(group: str, resources: list[str], *verbs: str) -> Json:
-    return {"apiGroups": [group], "resources": resources, "verbs": verbs}
+def subjects(user: str) -> list[Json]:
+    return [{"apiGroup": _RBAC, "kind": "User", "name": user}]
 
 
 def _binding(kind: str, role: str, user: str, namespace: str | None = None) -> Json:
     reference = {"apiGroup": _RBAC, "kind": kind, "name": role}
-    subjects = [{"apiGroup": _RBAC, "kind": "User", "name": user}]
-    return _object(f"{_RBAC}/v1", f"{kind}Binding", user, namespace, roleRef=reference, subjects=subjects)
+    return _object(
+        f"{_RBAC}/v1", f"{kind}Binding", user, namespace, roleRef=reference, subjects=subjects(user)
+    )
 
 
 def roles() -> Iterator[Json]:
-    """The operator and the gateway get no more here than they would in production."""
-    rules = {
-        OPERATOR: [
-            _rule(GROUP, _PLURALS, "get", "list", "watch", "patch"),
-            _rule(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], "create", "delete", FORK_VERB),
-            _rule(GROUP, [f"{plural}/finalizers" for plural in _PLURALS], "update"),
-            _rule(GROUP, [f"{plural}/status" for plural in _PLURALS], "patch"),
-            _rule("", ["nodes"], "get", "list", "watch", "patch"),
-            _rule("", ["namespaces"], "list", "watch"),
-            _rule("", ["events"], "create"),
-            _rule("", ["secrets", "configmaps"], "get"),
-        ],
-        GATEWAY: [
-            _rule(GROUP, [Kind.SANDBOX.plural], "get", "patch"),
-            _rule("", ["nodes"], "get"),
-            _rule("authorization.k8s.io", ["subjectaccessreviews"], "create"),
-        ],
-    }
     yield _object("v1", "Namespace", NAMESPACE)
-    lease = _rule("coordination.k8s.io", ["leases"], "get", "create", "update")
-    yield _object(f"{_RBAC}/v1", "Role", OPERATOR, NAMESPACE, rules=[lease])
-    yield _binding("Role", OPERATOR, OPERATOR, NAMESPACE)
-    for user, granted in rules.items():
-        yield _object(f"{_RBAC}/v1", "ClusterRole", user, rules=granted)
-        yield _binding("ClusterRole", user, user)
+    for user, granted in rules().items():
+        for kind, namespace in (("ClusterRole", None), ("Role", NAMESPACE)):
+            yield _object(f"{_RBAC}/v1", kind, user, namespace, rules=granted[kind])
+            yield _binding(kind, user, user, namespace)
     yield _binding("Role", "extension-apiserver-authentication-reader", GATEWAY, "kube-system")
 
 

@@ -1,28 +1,20 @@
 """The local cluster's certificate authorities."""
 
-import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from emberbox_node import certificates
+from emberbox_node.certificates import Credential
 
 LOOPBACK = "127.0.0.1"
 
 _LIFETIME = timedelta(days=3650)
-_PEM = serialization.Encoding.PEM
 
 
-def new_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    key = ec.generate_private_key(ec.SECP256R1())
+def write_secret(path: Path, content: bytes) -> None:
     path.touch(mode=0o600)
-    path.write_bytes(
-        key.private_bytes(_PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption())
-    )
-    return key
+    path.write_bytes(content)
 
 
 class Authority:
@@ -31,61 +23,33 @@ class Authority:
     def __init__(self, directory: Path) -> None:
         self.certificate = directory / "ca.crt"
         self._directory = directory
-        self._name = _name(f"emberbox {directory.name} CA")
         if not self.certificate.exists():
             directory.mkdir(parents=True, exist_ok=True)
-            self._key = new_key(directory / "ca.key")
-            signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-            self._sign(self.certificate, self._name, self._key, [x509.BasicConstraints(True, 0), signs])
-        key = serialization.load_pem_private_key((directory / "ca.key").read_bytes(), None)
-        assert isinstance(key, ec.EllipticCurvePrivateKey)
-        self._key = key
+            _save(
+                certificates.authority(f"emberbox {directory.name} CA", datetime.now(UTC), _LIFETIME),
+                self.certificate,
+            )
+        self._own = Credential.read(self.certificate.read_bytes(), (directory / "ca.key").read_bytes())
 
     def client(self, name: str, group: str | None = None) -> Path:
-        return self._issue(name, group, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
+        return self._identity(name, lambda now: certificates.client(self._own, name, now, _LIFETIME, group))
 
     def server(self, name: str, hosts: Sequence[str]) -> Path:
-        names = [
-            x509.IPAddress(ipaddress.ip_address(host)) if host == LOOPBACK else x509.DNSName(host)
-            for host in hosts
-        ]
-        usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        return self._issue(name, None, [usage, x509.SubjectAlternativeName(names)])
+        return self._identity(name, lambda now: certificates.server(self._own, name, now, _LIFETIME, hosts))
 
-    def _issue(self, name: str, group: str | None, extensions: list[x509.ExtensionType]) -> Path:
+    def _identity(self, name: str, issue: Callable[[datetime], Credential]) -> Path:
         """Return a directory with `tls.crt`, `tls.key` and `ca.crt`."""
         identity = self._directory / name
         if not (identity / "tls.crt").exists():
             identity.mkdir(exist_ok=True)
-            (identity / "ca.crt").write_bytes(self.certificate.read_bytes())
-            self._sign(identity / "tls.crt", _name(name, group), new_key(identity / "tls.key"), extensions)
+            (identity / "ca.crt").write_bytes(self._own.text)
+            _save(issue(datetime.now(UTC)), identity / "tls.crt")
         return identity
 
-    def _sign(
-        self,
-        path: Path,
-        subject: x509.Name,
-        key: ec.EllipticCurvePrivateKey,
-        extensions: list[x509.ExtensionType],
-    ) -> None:
-        now = datetime.now(UTC)
-        builder = x509.CertificateBuilder(
-            self._name, subject, key.public_key(), x509.random_serial_number(), None, None
-        )
-        builder = builder.not_valid_before(now - timedelta(days=1)).not_valid_after(now + _LIFETIME)
-        for extension in extensions:
-            builder = builder.add_extension(
-                extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-            )
-        builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-        builder = builder.add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False
-        )
-        staged = path.with_suffix(".new")
-        staged.write_bytes(builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM))
-        staged.rename(path)
 
-
-def _name(common_name: str, group: str | None = None) -> x509.Name:
-    groups = [x509.NameAttribute(NameOID.ORGANIZATION_NAME, group)] if group else []
-    return x509.Name([*groups, x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+def _save(credential: Credential, path: Path) -> None:
+    """The certificate comes last, since it is the sign that all is there."""
+    write_secret(path.with_suffix(".key"), certificates.key_text(credential.key))
+    staged = path.with_suffix(".new")
+    staged.write_bytes(credential.text)
+    staged.rename(path)

@@ -7,15 +7,12 @@ from pathlib import Path
 
 from emberbox_local.home import home, locked
 from emberbox_local.shell import SEARCH_PATH, LocalError, run_as_root, say, step
+from emberbox_node import requirements
 
 _PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "zstd": "zstd",
-    "skopeo": "skopeo",
-    "umoci": "umoci",
-    "nsenter": "util-linux",
-    "mkfs.erofs": "erofs-utils",
-    "mkfs.ext4": "e2fsprogs",
+    **requirements.PROGRAMS,
     "mkfs.xfs": "xfsprogs",
     "/usr/share/keyrings/debian-archive-keyring.gpg": "debian-archive-keyring",
     "/etc/ssl/certs/ca-certificates.crt": "ca-certificates",

@@ -1,15 +1,18 @@
 """What Argo CD, Flux and Helm rely on."""
 
 import json
+import shlex
 import shutil
 import subprocess
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support import tools
+from tests.doubles.node import write_script
+from tests.support import drift, tools
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, manifest, sandbox_set
 
@@ -26,7 +29,9 @@ def fleet(replicas=2, **template):
 
 
 @pytest.mark.parametrize("side", ["false", "true"], ids=["client-side", "server-side"])
-def test_git_stays_in_sync_through_start_expiry_waking_and_scaling(tenant, side):
+def test_git_stays_in_sync_through_start_expiry_waking_and_scaling(tenant, side, tmp_path):
+    write_script(tmp_path / "drift", f'exec {shlex.join([sys.executable, "-P", drift.__file__])} "$@"')
+    tenant.environment["KUBECTL_EXTERNAL_DIFF"] = str(tmp_path / "drift")
     dev = manifest(
         "Sandbox", "dev", source=BUSYBOX, resources=SMALL | {"cpu": "1000m"}, ttl={"duration": "1h"}
     )
@@ -34,9 +39,11 @@ def test_git_stays_in_sync_through_start_expiry_waking_and_scaling(tenant, side)
 
     def through(verb):
         text = "\n".join(map(json.dumps, objects))
-        return tenant.kubectl(verb, f"--server-side={side}", "-f", "-", input=text)
+        result = tenant.attempt(verb, f"--server-side={side}", "-f", "-", input=text)
+        assert result.returncode == 0 or result.stdout, result.stderr
+        return result.stdout
 
-    through("apply")
+    assert through("apply").count("\n") == len(objects)
     for change in (
         lambda: None,
         lambda: tenant.kubectl("wait", "--for=condition=Ready", "sandbox/dev", "sandboxset/workers"),
@@ -53,6 +60,8 @@ def test_git_stays_in_sync_through_start_expiry_waking_and_scaling(tenant, side)
         assert ours
         assert [each["manager"] for each in ours if "f:spec" in each["fieldsV1"]] == []
     assert tenant.get("dev")["metadata"]["generation"] == 1
+    dev["spec"]["ttl"]["duration"] = "2h"
+    assert "+      duration: 2h" in through("diff")
 
 
 def test_helm_waits_until_ready_and_gives_up_at_once_on_what_has_stalled(tenant, new_tenant, tmp_path):

@@ -198,3 +198,22 @@ def test_a_record_from_a_later_agent_is_not_mistaken_for_a_lost_sandbox(cluster,
     with agent_away(node):
         record.write_text(original)
     tenant.wait("dev", "Paused")
+
+
+def test_a_start_costs_three_writes_and_rest_costs_none(cluster, tenant):
+    def patches():
+        lines = cluster.control_plane.kubectl("get", "--raw=/metrics").splitlines()
+        ours = [
+            line
+            for line in lines
+            if line.startswith("apiserver_request_total") and 'resource="sandboxes"' in line
+        ]
+        return sum(int(line.split()[-1]) for line in ours if 'verb="PATCH"' in line)
+
+    before = patches()
+    tenant.sandbox("dev")
+    assert patches() - before == 3
+    cluster.control_plane.operator.stop()
+    cluster.control_plane.start_operator()
+    tenant.sandbox("other")
+    assert patches() - before == 6

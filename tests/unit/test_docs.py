@@ -16,7 +16,7 @@ def page(name):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    named = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", page("guarantees.md"))
+    named = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", page("guarantees.md") + page("performance.md"))
     assert len(named) > 20
     for file, test in named:
         assert f"def {test or 'test_'}" in (ROOT / "tests" / file.removeprefix("tests/")).read_text()

@@ -6,9 +6,8 @@ CRDS = Path(__file__).parents[2] / "crds"
 
 
 def test_the_crds_are_up_to_date():
-    assert {path.name: path.read_text() for path in CRDS.glob("*.yaml")} == generate.files(), (
-        "run `make generate`"
-    )
+    names = {*generate.files(), *(path.name for path in CRDS.glob("*.yaml"))}
+    assert {name: (CRDS / name).read_text() for name in names} == generate.files(), "run `make generate`"
 
 
 def undescribed(schema, path):

@@ -2,7 +2,7 @@
 
 import sys
 
-from emberbox.cli import listing, maintenance, processes, starting, states, transfers  # noqa: F401
+from emberbox.cli import keys, listing, maintenance, processes, starting, states, transfers  # noqa: F401
 from emberbox.cli.options import app
 from emberbox.errors import EmberboxError
 

@@ -18,9 +18,10 @@ async def list_sandboxes(
     config: Config, selector: Selector = None, everywhere: Everywhere = False, output: Output = None
 ) -> None:
     """List sandboxes: a table on a terminal, and JSON in a pipe."""
-    from emberbox._objects import Objects
+    from emberbox import _api
 
-    bodies = await (await Objects.of(config)).list(Kind.SANDBOX, selector, everywhere)
+    kube, namespace = await _api.connect(config)
+    bodies = await _api.listed(kube, Kind.SANDBOX, None if everywhere else namespace, selector)
     if output or not sys.stdout.isatty():
         printing.objects(bodies, output or Format.JSON, as_list=True)
         return

@@ -117,9 +117,13 @@ async def logs(
     name: Name,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the command ends.")] = False,
     console: Annotated[bool, typer.Option("--console", help="Show the VM's serial console.")] = False,
+    network: Annotated[
+        bool, typer.Option("--network", help="Show what it was refused in the last hour.")
+    ] = False,
 ) -> None:
     """Show the output of a sandbox's command."""
     from emberbox.cli import terminal
 
-    async with await emberbox.AsyncSandbox(name, config).logs(follow=follow, console=console) as output:
+    sandbox = emberbox.AsyncSandbox(name, config)
+    async with await sandbox.logs(follow=follow, console=console, network=network) as output:
         await terminal.join(output, stdin=False)

@@ -1,4 +1,4 @@
-"""Commands that move files and forward ports."""
+"""Commands that move files and reach ports."""
 
 import re
 import sys
@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import emberbox
-from emberbox.cli.options import Name, command
+from emberbox.cli.options import Format, Name, Output, command
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 
@@ -64,6 +64,34 @@ async def port_forward(
             forwarding = await held.enter_async_context(await sandbox.forward(remote, local, address=address))
             print(f"Forwarding from {address}:{forwarding.port} -> {remote}", flush=True)
         await asyncio.Event().wait()
+
+
+@command("url", without=("wait",))
+async def url(
+    config: Config,
+    name: Name,
+    port: Annotated[int, typer.Argument(metavar="PORT", min=1, max=_LAST_PORT, help="The guest's port.")],
+    path: Annotated[str, typer.Argument(metavar="[PATH]", help="With any query.")] = "/",
+    output: Output = None,
+) -> None:
+    """Print the URL of a sandbox's port, with its token unless it is public."""
+    from emberbox.cli import printing
+    from emberbox_api.ingress import CONTROL_PORT, PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, TOKEN_PARAMETER
+
+    if output is Format.NAME:
+        raise EmberboxError("a URL has no name: use -o json or -o yaml")
+    if port == CONTROL_PORT:
+        raise EmberboxError(f"the gateway keeps port {port} for itself: use port-forward")
+    admission = await emberbox.AsyncSandbox(name, config).admission()
+    page, mark, fragment = f"{admission.url(port)}/{path.removeprefix('/')}".partition("#")
+    if output:
+        headers = {SANDBOX_HEADER: admission.id, PORT_HEADER: str(port), TOKEN_HEADER: admission.token}
+        printing.data({"url": page + mark + fragment, **admission.to_json(), "headers": headers}, output)
+    else:
+        token = (
+            "" if admission.public else f"{'&' if '?' in page else '?'}{TOKEN_PARAMETER}={admission.token}"
+        )
+        print(page + token + mark + fragment)
 
 
 def _ports(text: str) -> tuple[int, int]:

@@ -12,8 +12,6 @@ from emberbox_local.shell import run
 
 RELEASE = "trixie"
 
-_GUEST_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "erofs", "overlay")
-
 
 def unpack(packages: list[str], target: Path) -> None:
     options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless"]
@@ -30,8 +28,7 @@ def files() -> Path:
         for modules in (root / "usr/lib/modules").iterdir():
             image = root / f"boot/vmlinuz-{modules.name}"
             if "cloud" in modules.name:
-                kernels.copy_modules(modules, _GUEST_MODULES, result / "guest/modules")
-                (result / "guest/vmlinux").write_bytes(kernels.elf_inside(image))
+                kernels.prepare_guest(image, modules, result / "guest")
             else:
                 shutil.move(modules, result / "node")
                 image.rename(result / "node/vmlinuz")

@@ -1,17 +1,28 @@
-"""Getting Debian's kernels into the forms that Firecracker and a small initramfs need."""
+"""Getting Debian's kernels into the forms that Firecracker and a small initramfs need.
+
+Usage, for the image's build: python -m emberbox_local.downloads.kernels VMLINUZ MODULES TARGET
+"""
 
 import lzma
 import re
 import struct
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from emberbox_local.shell import LocalError, run
 
 _SETUP_SECTORS_AT, _PAYLOAD_AT = 0x1F1, 0x248
+_GUEST_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "erofs", "overlay")
 
 
-def elf_inside(bzimage: Path) -> bytes:
+def prepare_guest(bzimage: Path, modules: Path, target: Path) -> None:
+    """As the agent's `guestKernel`."""
+    copy_modules(modules, _GUEST_MODULES, target / "modules")
+    (target / "vmlinux").write_bytes(_elf_inside(bzimage))
+
+
+def _elf_inside(bzimage: Path) -> bytes:
     image = bzimage.read_bytes()
     offset, length = struct.unpack_from("<II", image, _PAYLOAD_AT)
     start = (image[_SETUP_SECTORS_AT] + 1) * 512 + offset
@@ -46,3 +57,7 @@ def copy_modules(modules: Path, wanted: Iterable[str], target: Path) -> None:
 
 def _name(path: Path) -> str:
     return path.name.partition(".")[0].replace("-", "_")
+
+
+if __name__ == "__main__":
+    prepare_guest(*map(Path, sys.argv[1:]))

@@ -28,12 +28,16 @@ from emberbox_node.wire import DEFAULT_PORT
 _MEMORY_MIB = 4096
 _DISK_GIB = 64
 _SCRIPT_SECONDS = 300
-_MODULES = ("kvm_amd", "virtio_blk", "virtio_net", "9pnet_virtio", "9p", "xfs", "tun", "loop")
+_MODULES = (
+    *("kvm_amd", "virtio_blk", "virtio_net", "9pnet_virtio", "9p", "xfs", "tun", "loop", "veth"),
+    *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_redir", "nft_reject_inet"),
+    "nf_conntrack_netlink",
+)
 _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
-_REGISTRY = "10.0.2.100:5000"
-_TIMEOUTS = {
+REGISTRY = "10.0.2.100:5000"
+TIMEOUTS = {
     "vmm": 120,
     "snapshot": 1800,
     "boot": 240,
@@ -46,6 +50,8 @@ _TIMEOUTS = {
 
 
 class EmulatedNode(Node):
+    modules: tuple[str, ...] = _MODULES
+
     def __init__(self, premises: Premises, number: int, offline: bool) -> None:
         super().__init__(premises, number)
         self._offline = offline
@@ -63,8 +69,11 @@ class EmulatedNode(Node):
         self._build_initramfs(firecracker, debian, command, shares)
         network = [
             f"user,id=net,ipv6=off,restrict={'on' if self._offline else 'off'}",
-            f"hostfwd=tcp:{LOOPBACK}:{self._premises.ports.claim(self.name)}-:{DEFAULT_PORT}",
-            f"guestfwd=tcp:{_REGISTRY}-cmd:boot/busybox nc {LOOPBACK} {self._premises.ports['registry']}",
+            *(f"hostfwd=tcp:{LOOPBACK}:{ours}-:{its}" for ours, its in self.inward_ports().items()),
+            *(
+                f"guestfwd=tcp:{its}-cmd:boot/busybox nc {LOOPBACK} {ours}"
+                for its, ours in self.outward_ports().items()
+            ),
         ]
         self.daemon.start(
             # With more than one emulated CPU, nested guests crash. With room for only one, QEMU leaves out
@@ -79,6 +88,12 @@ class EmulatedNode(Node):
             *(option for number, path in enumerate(shares) for option in _share_options(number, path)),
             cwd=self.directory,
         )
+
+    def inward_ports(self) -> dict[int, int]:
+        return {self._premises.ports.claim(self.name): DEFAULT_PORT}
+
+    def outward_ports(self) -> dict[str, int]:
+        return {REGISTRY: self._premises.ports["registry"]}
 
     def run(self, script: str) -> str:
         """Over the node's second serial port, which `init.sh` serves."""
@@ -114,7 +129,7 @@ class EmulatedNode(Node):
     ) -> None:
         boot = self.directory / "boot"
         shutil.rmtree(boot, ignore_errors=True)
-        kernels.copy_modules(debian / "node", _MODULES, boot / "modules")
+        kernels.copy_modules(debian / "node", self.modules, boot / "modules")
         shutil.copy(debian / "busybox", boot)
         shutil.copy(Path(__file__).with_name("init.sh"), boot / "init")
         (boot / "init").chmod(0o755)
@@ -127,13 +142,14 @@ class EmulatedNode(Node):
             "registriesConf": _CONFIG / "registries.conf",
             "cgroupParent": self.cgroup,
             "address": "0.0.0.0",
-            "timeouts": _TIMEOUTS,
+            "timeouts": TIMEOUTS,
+            "spares": {"delay": 3},
             "capacity": CAPACITY,
         }
         for name, text in {
-            "emberbox/agent.json": json.dumps(settings, default=str),
+            "emberbox/agent.json": json.dumps(settings | self._premises.agent_settings, default=str),
             "emberbox/agent.sh": f"exec {shlex.join(command)}\n",
-            "emberbox/registries.conf": registry.registries_conf(_REGISTRY),
+            "emberbox/registries.conf": registry.registries_conf(REGISTRY),
             "emberbox/shares": "".join(f"{path}\n" for path in shares),
             "machine-id": self.machine_id().read_text(),
             "hostname": self.name,

@@ -24,6 +24,7 @@ fi
 
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
 mount -t devtmpfs dev /dev
+ln -s /proc/self/fd/0 /dev/stdin
 mount -t sysfs sys /sys
 mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t xfs -o noatime /dev/vda /var/lib/emberbox

@@ -40,7 +40,7 @@ class NativeNode(Node):
             # No two agents on this machine share a port, so none share uids.
             "firstUid": _FIRST_UID + port % 20_000 * _UIDS_PER_NODE,
         }
-        config.write_text(json.dumps(settings, default=str))
+        config.write_text(json.dumps(settings | self._premises.agent_settings, default=str))
         self._start_agent()
 
     def has_vms_without_agent(self) -> bool:
@@ -62,6 +62,9 @@ class NativeNode(Node):
         super().stop()
         if (cgroup := Path("/sys/fs/cgroup", self.cgroup)).exists():
             run_as_root("sh", "-c", _END_VMS, "sh", cgroup)
+        if (config := self.directory / "agent.json").exists():
+            run_as_root("env", f"PATH={SEARCH_PATH}", *agent_command(config), "--remove-rules")
+            config.unlink()
 
     def purge(self) -> None:
         if (data := self.directory / "data").exists():

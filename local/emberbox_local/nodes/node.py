@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import importlib.util
 import secrets
+import shlex
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -11,6 +12,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import TypeVar
 
+from emberbox_api.names import OPERATOR
 from emberbox_local.downloads.cache import location
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.premises import Premises
@@ -71,10 +73,12 @@ class Node(ABC):
         return f"{LOOPBACK}:{self._premises.ports[self.name]}"
 
     def vmm_pids(self) -> list[int]:
-        """The node's live Firecracker processes, as its kernel sees them."""
+        """The node's live Firecracker processes, as its kernel sees them, less the spare ones."""
         script = f"""
             for cgroup in $(grep -ls '^0::/{self.cgroup}/' /proc/[0-9]*/cgroup); do
                 process=${{cgroup%/cgroup}}
+                name=$(sed -n 's|^0::.*/spare-|spare-|p' "$cgroup" 2>/dev/null)
+                [ -n "$name" ] && [ -d {shlex.quote(str(self.store))}/jails/firecracker/"$name" ] && continue
                 if [ -e "$process/exe" ]; then echo "${{process#/proc/}}"; fi
             done"""
         return sorted(map(int, self.run(script).split()))
@@ -110,7 +114,7 @@ class Node(ABC):
 
     def _call(self, request: Callable[[AgentClient], Awaitable[T]], timeout: float) -> T:
         async def call() -> T:
-            context = tls.client_context(self._premises.agents_authority.client(tls.OPERATOR))
+            context = tls.client_context(self._premises.agents_authority.client(OPERATOR))
             async with agent_session(context, timeout) as session:
                 return await request(AgentClient(session, self.name, self.address))
 
@@ -120,7 +124,8 @@ class Node(ABC):
 def python_path() -> list[Path]:
     """The directories that the agent is imported from, free of symlinks so that a node can mount them."""
     specs = map(
-        importlib.util.find_spec, ("emberbox_agent", "emberbox_api", "aiohttp", "pydantic", "tenacity")
+        importlib.util.find_spec,
+        ("emberbox_agent", "emberbox_api", "aiohttp", "dns", "prometheus_client", "pydantic", "tenacity"),
     )
     return list(
         dict.fromkeys(Path(spec.origin).resolve().parents[1] for spec in specs if spec and spec.origin)

@@ -1,0 +1,165 @@
+"""`emberbox doctor`: what is wrong with a cluster, and how to mend it. It only reads."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from emberbox_api import access, crd
+from emberbox_api.kube import Json, Kube, KubeError
+from emberbox_api.names import (
+    API_SERVICE,
+    CONNECT_GROUP,
+    GROUP,
+    IN_USE_ANNOTATION,
+    NODE_LABEL,
+    OPERATOR,
+    VERSION,
+    Kind,
+)
+from emberbox_api.status import ConditionType, Reason
+
+Finding = tuple[str, str | None]
+"""What was checked, and what to mend if anything."""
+
+_OLDEST_KUBERNETES = (1, 32)
+_INSTALL = "install or upgrade the chart"
+_NAMED_LIMIT = 5
+_AGENTS = "app.kubernetes.io/component=agent"
+
+
+async def examine(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
+    has_gateway = False
+    for what, check in (
+        ("Kubernetes", _version),
+        ("resources", _resources),
+        ("admission policies", _policies),
+        ("operator", _operator),
+        ("gateway", _gateway),
+        ("sandboxes", _sandboxes),
+    ):
+        try:
+            yield what, (fault := await check(kube, namespace))
+            has_gateway |= check is _gateway and not fault
+        except KubeError as error:
+            yield what, f"cannot be checked: {error}"
+            if not error.status:
+                return
+    try:
+        nodes = await _list(kube, "/api/v1/nodes")
+    except KubeError as error:
+        yield "nodes", f"cannot be checked: {error}"
+        return
+    about = {each["metadata"]["name"]: each["metadata"] for each in nodes}
+    labelled = [name for name in about if about[name].get("labels", {}).get(NODE_LABEL) == "true"]
+    if not labelled:
+        yield "nodes", f"none takes sandboxes: kubectl label node NODE {NODE_LABEL}=true"
+    for name in about:
+        if name not in labelled and IN_USE_ANNOTATION in about[name].get("annotations", {}):
+            yield (
+                f"node {name}",
+                f"it holds sandboxes and lacks {NODE_LABEL}=true: label it, and cordon it",
+            )
+    faults = await asyncio.gather(*(_node(kube, namespace, name, has_gateway) for name in labelled))
+    for name, fault in zip(labelled, faults, strict=True):
+        yield f"node {name}", fault
+
+
+async def _version(kube: Kube, _: str) -> str | None:
+    version = (await kube.request("GET", "/version"))["gitVersion"]
+    is_old = tuple(map(int, re.findall("[0-9]+", version)[:2])) < _OLDEST_KUBERNETES
+    return (
+        f"it is {version}: upgrade it to {'.'.join(map(str, _OLDEST_KUBERNETES))} or later"
+        if is_old
+        else None
+    )
+
+
+async def _resources(kube: Kube, _: str) -> str | None:
+    return await _missing(kube, crd.definitions(), "customresourcedefinitions")
+
+
+async def _policies(kube: Kube, _: str) -> str | None:
+    for kind, plural in (("Policy", "policies"), ("PolicyBinding", "policybindings")):
+        wanted = [each for each in access.objects() if each["kind"] == f"ValidatingAdmission{kind}"]
+        if missing := await _missing(kube, wanted, f"validatingadmission{plural}"):
+            return missing
+    return None
+
+
+async def _missing(kube: Kube, wanted: list[Json], plural: str) -> str | None:
+    paths = {each["metadata"]["name"]: f"/apis/{each['apiVersion']}/{plural}" for each in wanted}
+    missing = [name for name, path in paths.items() if not await kube.find(f"{path}/{name}")]
+    return f"there is no {', no '.join(missing)}: {_INSTALL}" if missing else None
+
+
+async def _operator(kube: Kube, namespace: str) -> str | None:
+    lease = await kube.find(f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{OPERATOR}")
+    if not lease:
+        return f"none has run in {namespace}: {_INSTALL}, or give its namespace with -n"
+    spec = lease["spec"]
+    until = datetime.fromisoformat(spec["renewTime"]) + 2 * timedelta(seconds=spec["leaseDurationSeconds"])
+    if spec.get("holderIdentity") and until > datetime.now(UTC):
+        return None
+    return f"none holds the Lease: kubectl -n {namespace} logs deployment/{OPERATOR}"
+
+
+async def _gateway(kube: Kube, namespace: str) -> str | None:
+    if not (service := await kube.find(f"/apis/apiregistration.k8s.io/v1/apiservices/{API_SERVICE}")):
+        return f"there is no APIService {API_SERVICE}: {_INSTALL}"
+    try:
+        await kube.request("GET", f"/apis/{CONNECT_GROUP}/{VERSION}")
+    except KubeError as error:
+        why = next(
+            (each["message"] for each in service["status"].get("conditions", ()) if each["status"] != "True"),
+            error,
+        )
+        return f"the API server cannot reach it ({why}): check its pods in {namespace}, and any firewall"
+    return None
+
+
+async def _sandboxes(kube: Kube, _: str) -> str | None:
+    stalled = [
+        f"{body['metadata']['namespace']}/{body['metadata']['name']} ({each['reason']})"
+        for body in await _list(kube, f"/apis/{GROUP}/{VERSION}/{Kind.SANDBOX.plural}")
+        for each in body["status"].get("conditions", ())
+        if each["type"] == ConditionType.STALLED
+        or (each["type"], each.get("reason")) == (ConditionType.READY, Reason.NODE_UNREACHABLE)
+    ]
+    named = ", ".join(stalled[:_NAMED_LIMIT])
+    return (
+        f"{len(stalled)} need help, such as {named}: `kubectl describe sandbox` says why" if stalled else None
+    )
+
+
+async def _node(kube: Kube, namespace: str, name: str, has_gateway: bool) -> str | None:
+    if not has_gateway:
+        return await _why_no_agent(kube, namespace, name) or "cannot be checked without the gateway"
+    try:
+        await kube.request("GET", f"/apis/{CONNECT_GROUP}/{VERSION}/nodes/{name}/preflight")
+    except KubeError as error:
+        return await _why_no_agent(kube, namespace, name) or str(error)
+    return None
+
+
+async def _why_no_agent(kube: Kube, namespace: str, node: str) -> str | None:
+    find = partial(_list, kube, f"/api/v1/namespaces/{namespace}/pods", labelSelector=_AGENTS)
+    try:
+        pods = await find(fieldSelector=f"spec.nodeName={node}")
+        unplaced = [] if pods else await find(fieldSelector="spec.nodeName=")
+    except KubeError:
+        return None
+    for condition in (each for pod in unplaced for each in pod["status"].get("conditions", ())):
+        return f"an agent's pod is Pending: {condition.get('message')}"
+    for container in (each for pod in pods for each in pod["status"].get("containerStatuses", ())):
+        states = (*container["lastState"].values(), *container["state"].values())
+        if not container["ready"] and (
+            said := next(filter(None, (each.get("message") for each in states)), None)
+        ):
+            return str(said).strip().splitlines()[-1]
+    return None
+
+
+async def _list(kube: Kube, collection: str, **query: str) -> list[Json]:
+    return [item async for page in kube.pages(collection, **query) for item in page["items"]]

@@ -1,0 +1,98 @@
+"""What can be known of the chart without a kubelet. `tests/chart/` runs it."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from emberbox_agent.settings import Settings
+from tests.support import monitoring
+from tests.support.monitoring import CHART
+from tests.support.tools import helm, program, promtool
+
+pytestmark = pytest.mark.slow
+
+EVERYTHING = [
+    "--set=gateway.publicUrl=https://sandboxes.example.com,gateway.ingress.enabled=true",
+    "--set=gateway.ingress.tlsSecretName=tls,operator.limits.maxTtl=8h",
+    "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true",
+]
+
+
+@pytest.fixture
+def render(tmp_path):
+    return lambda *options: helm(os.environ, tmp_path, "template", "emberbox", CHART, *options)
+
+
+def test_it_renders_the_same_each_time_and_the_api_server_takes_it(render, tenant):
+    tenant.kubectl("label", "namespace", tenant.namespace, "pod-security.kubernetes.io/warn=restricted")
+    first, second = (render("-n", tenant.namespace, *EVERYTHING) for _ in range(2))
+    assert (first.returncode, first.stdout) == (0, second.stdout), first.stderr
+    objects = [each for each in yaml.safe_load_all(first.stdout) if "coreos" not in each["apiVersion"]]
+    (agent,) = [each for each in objects if each["kind"] == "DaemonSet"]
+    # This API server allows no privileged pod.
+    assert agent["spec"]["template"]["spec"]["containers"][0]["securityContext"].pop("privileged")
+    del agent["spec"]["template"]["spec"]["containers"][0]["volumeMounts"][3]["mountPropagation"]
+    command = ["kubectl", "apply", "--server-side", "--force-conflicts", "--dry-run=server", "-f-"]
+    listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+    applied = subprocess.run(command, input=listing, env=tenant.environment, capture_output=True, text=True)
+    assert applied.returncode == 0, applied.stderr
+    warnings = [line for line in applied.stderr.splitlines() if "PodSecurity" in line]
+    assert ['container "agent"' in line for line in warnings] == [True]
+
+    (settings,) = [each["data"]["agent.json"] for each in objects if "agent.json" in each.get("data", {})]
+    assert Settings.model_validate_json(settings).capacity.cpu == 2
+    kept = [each for each in objects if each["kind"] == "CustomResourceDefinition"]
+    assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 3
+
+
+@pytest.mark.parametrize(
+    ("value", "named"),
+    [
+        ("agent.sandbox.cpu=8", "sandbox"),
+        ("gateway.publicUrl=example.com", "publicUrl"),
+        ("gateway.ingress.enabled=true", "publicUrl"),
+        ("certificateLifetime=1h", "certificateLifetime"),
+        ("agent.settings.data=/mnt/disk", "data"),
+        ("agent.settings.capacity.memory=1Ti", "memory"),
+        ("agent.settings.network.alsoDney={10.0.0.0/8}", "alsoDney"),
+        ("operator.limits.maxTtl=0s", "maxTtl"),
+        ("image.repository=emberbox:1", "repository"),
+        ("gateway.publicPort=8443", "gateway.port, gateway.publicPort and gateway.metricsPort must differ"),
+        ("gateway.metricsPort=8080", "must differ"),
+        ("agent.metricsPort=7447", "agent.metricsPort cannot be 7447"),
+    ],
+)
+def test_a_bad_value_is_named(render, value, named):
+    assert named in render(f"--set={value}").stderr
+
+
+def test_each_setting_of_the_agent_is_the_chart_s_or_the_administrator_s(render):
+    schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["agent"]["properties"]
+    allowed = schema["settings"]["properties"]
+    objects = yaml.safe_load_all(render().stdout)
+    (files,) = [each["data"] for each in objects if "agent.json" in each.get("data", {})]
+    own = json.loads(files["agent.json"])
+    left_out = set()
+    for field in Settings.model_fields.values():
+        if parts := getattr(field.annotation, "model_fields", None):
+            known = {*allowed[field.alias]["propertyNames"]["enum"], *own.get(field.alias, ())}
+            left_out |= known ^ {each.alias for each in parts.values()}
+        elif (field.alias in allowed) == (field.alias in own):
+            left_out.add(field.alias)
+    assert left_out == {"port", "nodeName", "reservedMemory"}
+
+
+def test_the_alerts_and_the_workflow_pass_their_linters(tmp_path):
+    rules = [
+        {"record": f"panel{number}", "expr": each} for number, each in enumerate(monitoring.expressions())
+    ]
+    text = json.dumps({"groups": [{"name": "all", "rules": rules}]})
+    (tmp_path / "panels.json").write_text(text)
+    subprocess.run(
+        [promtool(), "check", "rules", CHART / "files/alerts.yaml", tmp_path / "panels.json"],
+        check=True,
+    )
+    subprocess.run([program("actionlint"), CHART.parents[1] / ".github/workflows/test.yaml"], check=True)
