@@ -1,0 +1,1 @@
+../../../crds/checkpoints.emberbox.dev.yaml

@@ -1,0 +1,134 @@
+# Generated from crds/emberbox_api by `make generate`. Do not edit.
+emberbox-operator:
+  ClusterRole:
+  - apiGroups:
+    - emberbox.dev
+    resources:
+    - sandboxes
+    - checkpoints
+    - sandboxsets
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - emberbox.dev
+    resources:
+    - sandboxes
+    - checkpoints
+    verbs:
+    - create
+    - delete
+    - fork
+  - apiGroups:
+    - emberbox.dev
+    resources:
+    - sandboxes/finalizers
+    - checkpoints/finalizers
+    - sandboxsets/finalizers
+    verbs:
+    - update
+  - apiGroups:
+    - emberbox.dev
+    resources:
+    - sandboxes/status
+    - checkpoints/status
+    - sandboxsets/status
+    verbs:
+    - patch
+  - apiGroups:
+    - ''
+    resources:
+    - nodes
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - ''
+    resources:
+    - namespaces
+    verbs:
+    - list
+    - watch
+  - apiGroups:
+    - ''
+    resources:
+    - events
+    verbs:
+    - create
+  - apiGroups:
+    - ''
+    resources:
+    - secrets
+    - configmaps
+    verbs:
+    - get
+  - apiGroups:
+    - apiregistration.k8s.io
+    resources:
+    - apiservices
+    verbs:
+    - get
+    - patch
+    resourceNames:
+    - v1alpha1.connect.emberbox.dev
+  Role:
+  - apiGroups:
+    - coordination.k8s.io
+    resources:
+    - leases
+    verbs:
+    - get
+    - create
+    - update
+  - apiGroups:
+    - ''
+    resources:
+    - secrets
+    verbs:
+    - create
+  - apiGroups:
+    - ''
+    resources:
+    - secrets
+    verbs:
+    - update
+    resourceNames:
+    - emberbox-authority
+    - emberbox-agent
+    - emberbox-gateway
+    - emberbox-gateway-serving
+emberbox-gateway:
+  ClusterRole:
+  - apiGroups:
+    - emberbox.dev
+    resources:
+    - sandboxes
+    verbs:
+    - get
+    - list
+    - watch
+    - patch
+  - apiGroups:
+    - ''
+    resources:
+    - nodes
+    verbs:
+    - get
+  - apiGroups:
+    - authorization.k8s.io
+    resources:
+    - subjectaccessreviews
+    verbs:
+    - create
+  Role:
+  - apiGroups:
+    - ''
+    resources:
+    - configmaps
+    verbs:
+    - list
+    - watch

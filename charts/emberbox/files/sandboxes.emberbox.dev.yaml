@@ -1,0 +1,1 @@
+../../../crds/sandboxes.emberbox.dev.yaml

@@ -1,0 +1,1 @@
+../../../crds/sandboxsets.emberbox.dev.yaml

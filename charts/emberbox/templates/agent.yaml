@@ -1,0 +1,81 @@
+{{- $agent := list . "agent" }}
+{{- $own := .Values.agent }}
+{{- $apiPort := 7447 }}
+{{- if eq (int $own.metricsPort) $apiPort }}
+{{- fail (printf "agent.metricsPort cannot be %d, which the agent's API has" $apiPort) }}
+{{- end }}
+{{- $settings := dict
+  "data" "/var/lib/emberbox" "identity" "/run/identity" "machineId" "/run/machine-id"
+  "firecracker" "/opt/emberbox/firecracker" "guestKernel" "/opt/emberbox/guest"
+  "registriesConf" "/etc/emberbox/registries.conf"
+  "address" "" "metricsPort" $own.metricsPort "logFormat" .Values.logFormat
+  "capacity" (dict "cpu" $own.sandboxes.cpu "memory" (printf "%dMi" (int $own.sandboxes.memoryMiB))) }}
+{{- $files := dict "agent.json" (mergeOverwrite $settings ($own.settings | default dict) | toPrettyJson) "registries.conf" $own.registriesConf }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "emberbox.metadata" $agent | nindent 2 }}
+data:
+  {{- toYaml $files | nindent 2 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "emberbox.metadata" $agent | nindent 2 }}
+spec:
+  updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}
+  selector:
+    matchLabels:
+      {{- include "emberbox.selector" $agent | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "emberbox.selector" $agent | nindent 8 }}
+      annotations:
+        emberbox.dev/settings: {{ toJson $files | sha256sum | quote }}
+    spec:
+      {{- include "emberbox.pod" $agent | nindent 6 }}
+      automountServiceAccountToken: false
+      # VMs leave the pod's cgroup and outlive it, so their processes and interfaces are the node's.
+      hostPID: true
+      hostNetwork: true
+      # The node's resolvers, so that guests learn nothing from the cluster's.
+      dnsPolicy: Default
+      {{- with $own.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds }}
+      nodeSelector: {{ merge (dict "emberbox.dev/sandboxes" "true") ($own.nodeSelector | default dict) | toJson }}
+      containers:
+        - {{ include "emberbox.container" $agent | indent 10 | trim }}
+          command: [emberbox-agent, /etc/emberbox/agent.json]
+          env:
+            - {name: EMBERBOX_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+          ports:
+            - {name: api, containerPort: {{ $apiPort }}}
+            - {name: metrics, containerPort: {{ $own.metricsPort }}}
+          {{- $cpu := mul $own.sandboxes.cpu 1000 | add $own.overhead.milliCpu | printf "%dm" }}
+          {{- $memory := add $own.sandboxes.memoryMiB $own.overhead.memoryMiB | printf "%dMi" }}
+          resources:
+            requests: {{ mergeOverwrite (dict "cpu" $cpu "memory" $memory) ($own.requests | default dict) | toJson }}
+          securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
+          volumeMounts:
+            - {name: settings, mountPath: /etc/emberbox, readOnly: true}
+            - {name: identity, mountPath: /run/identity, readOnly: true}
+            - {name: machine-id, mountPath: /run/machine-id, readOnly: true}
+            # Its XFS pool stays mounted from one pod to the next.
+            - {name: data, mountPath: /var/lib/emberbox, mountPropagation: Bidirectional}
+            - {name: devices, mountPath: /dev}
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
+            # It asks systemd whether a SIGTERM means that the node is going down.
+            - {name: dbus, mountPath: /run/dbus, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+      volumes:
+        - {name: settings, configMap: {name: emberbox-agent}}
+        - {name: identity, secret: {secretName: emberbox-agent}}
+        - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
+        - {name: data, hostPath: {path: {{ quote $own.dataPath }}, type: DirectoryOrCreate}}
+        - {name: devices, hostPath: {path: /dev, type: Directory}}
+        - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
