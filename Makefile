@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=load --maxschedchunk=1
 
-.PHONY: demo test test-kvm test-long check soak lint format generate lock
+.PHONY: demo test test-kvm test-long test-chart test-kind check bench soak lint format generate lock
 
 demo: $(INSTALLED)
 	$(BIN)/emberbox demo
@@ -13,13 +13,22 @@ test: lint
 
 # The tests that need no VM, as many as fit into three minutes.
 check: lint
-	$(PYTEST) --ignore=tests/vm -m 'not slow'
+	$(PYTEST) --ignore=tests/vm --ignore=tests/chart -m 'not slow'
 
 test-kvm: $(INSTALLED)
 	$(BIN)/pytest tests/vm --require-kvm -m ''
 
 test-long: $(INSTALLED)
 	$(PYTEST) -m long
+
+test-chart: $(INSTALLED)
+	$(BIN)/pytest tests/chart -m chart --capture=no
+
+test-kind: $(INSTALLED)
+	$(BIN)/pytest tests/chart -m chart --capture=no --kind
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(PARTS)
 
 soak: $(INSTALLED)
 	$(BIN)/pytest tests/soak.py --capture=no --timeout=0

@@ -1,0 +1,102 @@
+"""The targets, and the results as text, JSON and a plot."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from benchmarks.results import Results
+
+
+class Target(NamedTuple):
+    name: str
+    limit: float
+    measured: str
+    over: str | None = None
+    less: str | None = None
+
+    def value(self, results: Results) -> float | None:
+        if not all(name in results.samples for name in (self.measured, self.over, self.less) if name):
+            return None
+        value = results.median(self.measured) - (results.median(self.less) if self.less else 0)
+        return value / results.median(self.over) if self.over else value
+
+
+TARGETS = [
+    Target("resume / bare", 1, "resume s", "bare resume s"),
+    Target("start from a checkpoint / bare", 1, "start s", "bare start s"),
+    Target("pause / full-copy", 0.1, "pause 1024 MiB s", "full-copy pause 1024 MiB s"),
+    Target("pause, 2 GiB / 256 MiB", 1.5, "pause 2048 MiB s", "pause 256 MiB s"),
+    Target("50th cycle / 2nd", 1.2, "cycles 46-50 s", "cycles 2-6 s"),
+    Target("freeze, 1 child / bare", 1.2, "freeze for 1 s", "bare freeze s"),
+    Target("freeze, 20 from a Checkpoint / bare", 1.2, "freeze for 20 s", "bare freeze s"),
+    Target("memory of an idle fork, MiB", 15, "fork PSS MiB"),
+    Target("disk of an idle fork, MiB", 2, "fork disk MiB"),
+    Target("exec, SDK - agent, s", 0.03, "exec by the SDK s", less="exec at the agent s"),
+    Target("apply to Ready / floor", 2.5, "apply s", "floor apply s"),
+    Target("burst of 1,000 / floor", 2.5, "burst s", "floor burst s"),
+    Target("writes to a sandbox", 3, "writes to a sandbox"),
+    Target("writes for a sandbox, with Events", 3, "writes for a sandbox, with Events"),
+    Target("writes when idle", 0, "writes when idle"),
+    Target("operator at 10,000, MiB", 600, "operator peak MiB"),
+    Target("operator's restart, s", 30, "operator restart s"),
+    Target("cost at 10,000 / at 1,000", 1.3, "CPU a sandbox at 10000 s", "CPU a sandbox at 1000 s"),
+    Target("--help, s", 0.3, "kubectl sandbox --help s"),
+    Target("list, s", 0.6, "kubectl sandbox list s"),
+]
+
+
+def write(results: Results, directory: Path) -> None:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    setting = {"machine": f"{os.cpu_count()} CPUs, {processor and processor[1]}", **results.setting}
+    figures = {
+        name: {"median": results.median(name), "p95": results.p95(name), "samples": samples}
+        for name, samples in results.samples.items()
+    }
+    judged = {target: value for target in TARGETS if (value := target.value(results)) is not None}
+
+    print("", *(f"{name}: {value}" for name, value in setting.items()), sep="\n")
+    print(f"\n{'':36}{'median':>10}{'p95':>10}{'n':>5}")
+    for name, samples in results.samples.items():
+        print(f"{name:36}{results.median(name):10.4g}{results.p95(name):10.4g}{len(samples):5}")
+    for name, stages in results.stages.items():
+        print(
+            f"\n{name}, mean ms:", ", ".join(f"{stage} {1000 * mean:.0f}" for stage, mean in stages.items())
+        )
+    print(f"\n{'':36}{'measured':>10}{'at most':>10}")
+    for target, value in judged.items():
+        print(
+            f"{target.name:36}{value:10.3g}{target.limit:10g}  {'met' if value <= target.limit else 'MISSED'}"
+        )
+
+    directory.mkdir(parents=True, exist_ok=True)
+    targets = {target.name: {"measured": value, "limit": target.limit} for target, value in judged.items()}
+    content = {
+        "format": 1,
+        "setting": setting,
+        "figures": figures,
+        "stages": results.stages,
+        "targets": targets,
+    }
+    (directory / "results.json").write_text(json.dumps(content, indent=1))
+    _plot(judged, setting, directory / "results.png")
+    print(f"\nThe JSON and the plot are in {directory}")
+
+
+def _plot(judged: dict[Target, float], setting: dict[str, str], path: Path) -> None:
+    shares = {each: value / each.limit if each.limit else value for each, value in reversed(judged.items())}
+    figure = Figure(figsize=(9, 1.6 + 0.3 * len(shares)), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#2a7f62" if judged[each] <= each.limit else "#c8553d" for each in shares]
+    bars = axes.barh([each.name for each in shares], list(shares.values()), color=colours)
+    axes.bar_label(
+        bars, [f"{judged[each]:.3g} (at most {each.limit:g})" for each in shares], padding=3, fontsize=8
+    )
+    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
+    axes.margins(x=0.25)
+    axes.set_xlabel("As a multiple of the target. Shorter is better.")
+    figure.suptitle("\n".join(setting.values()), fontsize=9)
+    figure.savefig(path, dpi=90)
