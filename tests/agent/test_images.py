@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import os
+import queue
 import secrets
 import socket
 import tarfile
@@ -99,6 +100,28 @@ def test_one_pull_serves_concurrent_sandboxes_and_each_shows_its_progress(agent,
         go_on.set()
         assert [agent.settle(uid).progress for uid in uids] == [""] * 3
     assert len(fetched) == len(set(fetched)) == 2
+
+
+def test_a_failure_is_not_reported_as_the_answer_to_a_later_request(agent, premises, repository):
+    repository.image(ONE_FILE)
+    asked, answers = threading.Semaphore(0), queue.Queue()
+
+    def hold(_):
+        asked.release()
+        return answers.get(timeout=60)
+
+    with front(agent, premises, hold):
+        reference = repository.reference.replace("emberbox.local", "front.invalid")
+        uid = agent.request_sandbox(State.RUNNING, image=reference)
+        assert asked.acquire(timeout=30)
+        agent.request_change(uid, state=State.STOPPED)
+        answers.put("/v2/nowhere")
+        assert asked.acquire(timeout=30)
+        during_second_pull = agent.wait(uid)
+        for _ in ("config", "layer"):
+            answers.put(None)
+        agent.settle(uid)
+    assert during_second_pull.problem is None
 
 
 def test_a_mirror_serves_what_its_registry_cannot(agent, premises, repository):

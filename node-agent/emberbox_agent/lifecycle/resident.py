@@ -164,6 +164,7 @@ class Resident(ABC, Generic[D, R]):
         delay = 0.0
         while True:
             self._wake.clear()
+            pursued = self.desired
             try:
                 async with self._lock:
                     if self.deleted.is_set():
@@ -175,7 +176,9 @@ class Resident(ABC, Generic[D, R]):
             except _InterruptedError:
                 continue
             except Exception as error:
-                self.problem, stepped = self._describe(error), False
+                problem, stepped = self._describe(error), False
+                # A request that came meanwhile may be the cure. It has woken us, and gets its own answer.
+                self.problem = problem if self.desired is pursued else None
                 backoff = min(2 * delay or timeouts.first_retry, timeouts.longest_retry)
                 delay = (error.retry_after if isinstance(error, AgentError) else None) or backoff
             self.node.announce(self.desired.uid)
