@@ -50,8 +50,12 @@ class Proxy:
             for address, listener in namespace.stand_ins.items():
                 handlers[listener] = partial(proxy._tunnel, on_loopback[address])
             for listener, handler in handlers.items():
-                server = await asyncio.start_server(partial(proxy._accept, handler), sock=listener)
+                # Starting can be cancelled. A socket that is closed while the loop still watches it leaves
+                # the next one with its number unheard, so the server must be ours to close by then.
+                accept = partial(proxy._accept, handler)
+                server = await asyncio.start_server(accept, sock=listener, start_serving=False)
                 held.callback(server.close)
+                await server.start_serving()
             yield proxy
 
     def _accept(self, handler: _Handler, reader: StreamReader, writer: StreamWriter) -> None:
