@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, Self
 
 from emberbox._stream import Connection
@@ -25,7 +25,14 @@ class AsyncForwarding:
 
     async def _listen(self, address: str, port: int) -> Self:
         try:
-            self._server = await asyncio.start_server(self._accept, address, port, limit=DATA_LIMIT)
+            self._server = await asyncio.start_server(
+                self._accept, address, port, limit=DATA_LIMIT, start_serving=False
+            )
+            # Otherwise a call that is cancelled would keep the port.
+            with ExitStack() as unless_started:
+                unless_started.callback(self._server.close)
+                await self._server.start_serving()
+                unless_started.pop_all()
         except (OSError, OverflowError) as error:
             code = getattr(error, "errno", None) or 0
             why = os.strerror(code) if code > 0 else error
