@@ -19,6 +19,7 @@ from e2b import (
 
 from emberbox_api.names import E2B_ROLE, GATEWAY, SYSTEM_NAMESPACE
 from tests.support import e2b
+from tests.support.nodes import agents_frozen
 from tests.support.tenant import BUSYBOX, manifest
 from tests.support.waiting import eventually
 
@@ -244,6 +245,30 @@ def test_use_during_a_pause_does_not_keep_later_use_from_waking_it(key, template
             while not pausing.done():
                 sandbox.is_running()
             assert (pausing.result(), sandbox.is_running()) == (True, True)
+
+
+def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key, template):
+    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    name = sandbox.get_info().name
+    request = f"POST /sandboxes/{sandbox.sandbox_id}/pause HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\n\r\n"
+    address = "127.0.0.1", cluster.premises.ports["public"]
+    with agents_frozen(cluster.nodes), socket.create_connection(address, 30) as connection:
+        connection.sendall(request.encode())
+        eventually(lambda: tenant.get(name)["spec"]["state"] == "Paused")
+        connection.shutdown(socket.SHUT_WR)
+        assert connection.recv(1) == b""
+    tenant.wait(name, "Expired")
+    assert sandbox.is_running()
+
+
+def test_a_ttl_that_changes_during_a_pause_deletes_nothing(cluster, tenant, key, template):
+    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+    name = sandbox.get_info().name
+    with ThreadPoolExecutor() as pool, agents_frozen(cluster.nodes):
+        pausing = pool.submit(sandbox.pause)
+        eventually(lambda: tenant.get(name)["spec"]["state"] == "Paused")
+        tenant.patch(name, ttl={"action": "Delete"})
+    assert (pausing.result(), tenant.get(name)["spec"]["state"]) == (True, "Paused")
 
 
 def test_a_list_does_not_open_a_closed_template(key, template):

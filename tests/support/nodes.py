@@ -58,6 +58,18 @@ def agent_away(node):
         node.wait_for_agent()
 
 
+@contextmanager
+def agents_frozen(nodes):
+    """Likewise. What they are asked meanwhile is answered late."""
+    for node in nodes:
+        node.run(f"kill -STOP $(cat {node.control}/pid)")
+    try:
+        yield
+    finally:
+        for node in nodes:
+            node.run(f"kill -CONT $(cat {node.control}/pid)")
+
+
 def checkpoint_directory(node, id):
     return node.store / "checkpoints" / id
 

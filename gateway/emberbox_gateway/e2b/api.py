@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from aiohttp import web
@@ -15,10 +15,8 @@ from aiohttp.typedefs import Handler
 
 from emberbox import _copies, _deadlines, _specs
 from emberbox.errors import ApiError, EmberboxError
-from emberbox_api.deadline import ExpiryAction
 from emberbox_api.kube import Json
 from emberbox_api.names import (
-    EXPIRES_AT_ANNOTATION,
     METADATA_ANNOTATION,
     SNAPSHOT_OF_LABEL,
     TEMPLATE_ANNOTATION,
@@ -28,14 +26,13 @@ from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.status import ConditionType
 from emberbox_api.streams import Verb
-from emberbox_gateway import deadline
 from emberbox_gateway.e2b import asked, bodies, errors, shown
 from emberbox_gateway.e2b.listing import SandboxQuery, SnapshotQuery
+from emberbox_gateway.e2b.pausing import Pausing
 from emberbox_gateway.e2b.tenancy import Keys, Tenant
 from emberbox_gateway.e2b.visit import Visit
 from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.refusals import RefusalError
-from emberbox_gateway.waking import ingress_of
 from emberbox_node.wire import sandbox_id
 
 log = logging.getLogger(__name__)
@@ -43,8 +40,6 @@ log = logging.getLogger(__name__)
 BASE_TEMPLATE = "base"
 """What SDKs ask for when they are given no template."""
 _DELETION_SECONDS = 20
-_CLOCK_SKEW = timedelta(minutes=1)
-"""How far the operator's clock may be behind ours."""
 _USAGE = ("cpuUsedPct", "memTotal", "memUsed", "memCache", "diskTotal", "diskUsed")
 
 _Route = Callable[[web.Request, Tenant], Awaitable[web.Response]]
@@ -55,6 +50,7 @@ class Api:
         self._entrance = entrance
         self._keys = keys
         self._base_image = base_image
+        self._pausing = Pausing()
 
     def routes(self) -> list[web.RouteDef]:
         one = "/sandboxes/{id}"
@@ -180,10 +176,10 @@ class Api:
         _, sandbox = await self._named(request, tenant)
         if shown.state(sandbox) == shown.PAUSED and sandbox.status.phase is not Phase.RUNNING:
             raise RefusalError(HTTPStatus.CONFLICT, "The sandbox is paused already.")
-        # By its spec first: an expiry would go past a hook that fails, and a renewal could undo it.
-        await _change(tenant, sandbox, state=State.PAUSED if pause.memory else State.STOPPED)
-        if pause.memory and _would_wake_after_expiry(sandbox):
-            await _turn_pause_into_expiry(tenant, sandbox)
+        if pause.memory:
+            await self._pausing.pause(tenant, sandbox)
+        else:
+            await tenant.change(sandbox, state=State.STOPPED)
         return _done()
 
     async def _connect(self, request: web.Request, tenant: Tenant) -> web.Response:
@@ -197,7 +193,7 @@ class Api:
                 await _deadlines.extend(tenant, sandbox.metadata.name, connect.timeout), HTTPStatus.OK
             )
         if not connect.memory:
-            body = await _change(tenant, sandbox, state=State.STOPPED)
+            body = await tenant.change(sandbox, state=State.STOPPED)
         return self._show(await _deadlines.resume(tenant, body, connect.timeout), HTTPStatus.CREATED)
 
     async def _set_timeout(self, request: web.Request, tenant: Tenant) -> web.Response:
@@ -221,7 +217,7 @@ class Api:
             "allowOut": rules.allow_out,
             "denyOut": rules.deny_out,
         }
-        await _change(tenant, sandbox, network={"egress": egress})
+        await tenant.change(sandbox, network={"egress": egress})
         return _done()
 
     async def _metrics(self, request: web.Request, tenant: Tenant) -> web.Response:
@@ -300,28 +296,6 @@ class Api:
 
 def _done() -> web.Response:
     return web.Response(status=HTTPStatus.NO_CONTENT)
-
-
-def _would_wake_after_expiry(sandbox: Sandbox) -> bool:
-    ttl = sandbox.spec.ttl
-    loses_nothing = not ttl or (ttl.action is ExpiryAction.PAUSE and not ttl.delete_after)
-    return loses_nothing and ingress_of(sandbox).auto_resume
-
-
-async def _turn_pause_into_expiry(tenant: Tenant, sandbox: Sandbox) -> None:
-    """Use wakes only what has expired. It is one write, so the operator never finds a reason to resume."""
-    past = {EXPIRES_AT_ANNOTATION: deadline.written(datetime.now(UTC) - _CLOCK_SKEW)}
-    about = {"uid": sandbox.metadata.uid, "annotations": past}
-    await tenant.wait_until_ready(
-        await tenant.patch(sandbox.metadata.name, {"metadata": about, "spec": {"state": State.RUNNING}})
-    )
-
-
-async def _change(tenant: Tenant, sandbox: Sandbox, **spec: object) -> Json:
-    about = sandbox.metadata
-    return await tenant.wait_until_ready(
-        await tenant.patch(about.name, {"metadata": {"uid": about.uid}, "spec": spec})
-    )
 
 
 async def _discard(tenant: Tenant, body: Json) -> None:

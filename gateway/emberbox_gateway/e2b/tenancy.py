@@ -14,6 +14,7 @@ from emberbox_api import api_keys
 from emberbox_api.deadline import DeadlineRequest
 from emberbox_api.kube import Json, Kube, KubeError, segment
 from emberbox_api.names import API_KEY_LABEL, E2B_ROLE, GATEWAY, Kind
+from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_gateway import deadline
 from emberbox_gateway.directory import Directory
@@ -30,6 +31,12 @@ class Tenant(Objects):
     async def move_deadline(self, name: str, **request: float) -> Json:
         await deadline.move(self.kube, self.namespace, name, DeadlineRequest.model_validate(request))
         return await self.get(Kind.SANDBOX, name)
+
+    async def change(self, sandbox: Sandbox, **spec: object) -> Json:
+        about = sandbox.metadata
+        return await self.wait_until_ready(
+            await self.patch(about.name, {"metadata": {"uid": about.uid}, "spec": spec})
+        )
 
     async def find(self, kind: Kind, name: str) -> Json | None:
         try:
