@@ -8,6 +8,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from http import HTTPStatus
 
@@ -46,14 +47,47 @@ def _has_come_to(sandbox: Sandbox, condition: ConditionType) -> bool:
     return status.holds(ConditionType.RUNNING) and status.holds(condition) and not _has_expired(sandbox)
 
 
+def _span(sandbox: Sandbox) -> float:
+    ttl = sandbox.spec.ttl
+    return to_timedelta(ttl.duration).total_seconds() if ttl and ttl.duration else DEFAULT_TTL
+
+
+def _next_renewal(sandbox: Sandbox) -> float:
+    """By the loop's clock. An administrator's maximum may keep the deadline nearer than was asked."""
+    left = (sandbox.status.expires_at or datetime.now(UTC)) - datetime.now(UTC)
+    rest = max(min(_span(sandbox), left.total_seconds()), 1) / _RENEWALS_IN_A_SPAN
+    return asyncio.get_running_loop().time() + rest
+
+
+@dataclass
+class _Kept:
+    sandbox: Sandbox
+    is_used: bool = True
+    rest: asyncio.Timeout | None = None
+
+    def note_use(self, sandbox: Sandbox) -> None:
+        """Someone may have brought its deadline nearer than the next renewal."""
+        self.sandbox, self.is_used = sandbox, True
+        if (
+            self.rest
+            and not self.rest.expired()
+            and (due := _next_renewal(sandbox)) < (self.rest.when() or 0)
+        ):
+            self.rest.reschedule(due)
+
+    async def until_renewal(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(_next_renewal(self.sandbox)) as self.rest:
+                await asyncio.Future()
+
+
 class Waking:
     def __init__(self, kube: Kube, patience: float) -> None:
         self._kube = kube
         self._patience = patience
         self._wakers: dict[tuple[str, ConditionType], asyncio.Task[Sandbox]] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._keepers: dict[str, tuple[_Kept, asyncio.Task[None]]] = {}
         self._users: Counter[str] = Counter()
-        self._used: set[str] = set()
 
     async def awake(self, sandbox: Sandbox, condition: ConditionType) -> Sandbox:
         """Return it as it is then. One that may not or cannot be woken comes back not running."""
@@ -74,9 +108,10 @@ class Waking:
             yield
             return
         self._users[uid := sandbox.metadata.uid] += 1
-        self._used.add(uid)
-        if uid not in self._keepers:
-            self._keepers[uid] = asyncio.create_task(self._keep(sandbox))
+        if uid in self._keepers:
+            self._keepers[uid][0].note_use(sandbox)
+        else:
+            self._keepers[uid] = (kept := _Kept(sandbox)), asyncio.create_task(self._keep(kept))
         try:
             yield
         finally:
@@ -101,19 +136,14 @@ class Waking:
             raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, message) from None
         raise RefusalError(HTTPStatus.NOT_FOUND, f"Sandbox {about.name} was deleted.")
 
-    async def _keep(self, sandbox: Sandbox) -> None:
-        about, ttl = sandbox.metadata, sandbox.spec.ttl
-        span = to_timedelta(ttl.duration).total_seconds() if ttl and ttl.duration else DEFAULT_TTL
-        renewal = DeadlineRequest(at_least_seconds=span)
+    async def _keep(self, kept: _Kept) -> None:
+        about = kept.sandbox.metadata
         try:
-            while about.uid in self._used and _resumes_by_itself(sandbox):
-                if not self._users[about.uid]:
-                    self._used.remove(about.uid)
+            while kept.is_used and _resumes_by_itself(kept.sandbox):
+                kept.is_used = bool(self._users[about.uid])
+                renewal = DeadlineRequest(at_least_seconds=_span(kept.sandbox))
                 with suppress(RefusalError, KubeError):
-                    sandbox = await deadline.move(self._kube, about.namespace, about.name, renewal)
-                # An administrator's maximum may keep the deadline nearer than was asked.
-                left = (sandbox.status.expires_at or datetime.now(UTC)) - datetime.now(UTC)
-                await asyncio.sleep(max(min(span, left.total_seconds()), 1) / _RENEWALS_IN_A_SPAN)
+                    kept.sandbox = await deadline.move(self._kube, about.namespace, about.name, renewal)
+                await kept.until_renewal()
         finally:
-            self._used.discard(about.uid)
             del self._keepers[about.uid]

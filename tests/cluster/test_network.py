@@ -4,6 +4,7 @@ import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -168,6 +169,20 @@ def test_a_command_wakes_an_expired_sandbox_only_with_auto_resume(tenant):
         sandbox.run("true")
     tenant.patch("dev", network={"ingress": {"autoResume": True}})
     assert sandbox.run("true").exit_code == 0
+
+
+def test_use_renews_a_deadline_that_was_shortened_since_the_last_use(tenant):
+    def hours_left():
+        expires_at = datetime.fromisoformat(tenant.get("dev")["status"]["expiresAt"])
+        return round((expires_at - datetime.now(UTC)) / timedelta(hours=1))
+
+    sandbox = tenant.sdk("dev")
+    tenant.sandbox("dev", ttl={"duration": "5h"}, network={"ingress": {"autoResume": True}})
+    sandbox.run("true")
+    tenant.patch("dev", ttl={"duration": "1h"})
+    sandbox.set_timeout(15)
+    sandbox.run("true")
+    eventually(lambda: hours_left() == 1)
 
 
 def test_a_request_that_finds_it_awake_still_waits_for_the_probe(cluster, tenant):
