@@ -43,6 +43,10 @@ class Ttl(Model):
     delete_after: Duration | None = None
     """Delete the object once it has been expired for this long."""
 
+    @property
+    def loses_nothing(self) -> bool:
+        return self.action is ExpiryAction.PAUSE and not self.delete_after
+
 
 class Deadline(Model):
     """What the deadline was worked out from, so that only a change of these moves it."""

@@ -62,7 +62,11 @@ def _take_changes(sandbox: Sandbox, now: datetime) -> tuple[datetime | None, Dea
     if woken != seen.woken and (expired_at or WOKEN_FOR_ANNOTATION in annotations):
         expires_at, expired_at, woken_for = None, None, annotations.get(WOKEN_FOR_ANNOTATION)
     asked = to_moment(requested) if requested and requested != seen.requested else None
-    if asked and asked > now - LONG_PAST and not (expired_at and asked <= now):
+    # A pause may be turned into an expiry. Whoever did that had not seen a ttl that came after it.
+    is_overtaken = (
+        seen.state == State.PAUSED and spec.ttl and spec.ttl != seen.ttl and not spec.ttl.loses_nothing
+    )
+    if asked and asked > now - LONG_PAST and not ((expired_at or is_overtaken) and asked <= now):
         expires_at, expired_at, woken_for = min(asked, now + LONGEST), None, None
     return expires_at, Deadline(
         ttl=spec.ttl,

@@ -1,5 +1,6 @@
 """The E2B API: keys, namespaces and the translation to resources. `vm/test_e2b.py` has what needs a guest."""
 
+import asyncio
 import json
 import socket
 import time
@@ -17,7 +18,11 @@ from e2b import (
     SandboxState,
 )
 
+from emberbox_api import sandbox as resources
+from emberbox_api.kube import Kube
 from emberbox_api.names import E2B_ROLE, GATEWAY, SYSTEM_NAMESPACE
+from emberbox_gateway.e2b import tenancy
+from emberbox_gateway.e2b.pausing import Pausing
 from tests.support import e2b
 from tests.support.nodes import agents_frozen
 from tests.support.tenant import BUSYBOX, manifest
@@ -269,6 +274,25 @@ def test_a_ttl_that_changes_during_a_pause_deletes_nothing(cluster, tenant, key,
         eventually(lambda: tenant.get(name)["spec"]["state"] == "Paused")
         tenant.patch(name, ttl={"action": "Delete"})
     assert (pausing.result(), tenant.get(name)["spec"]["state"]) == (True, "Paused")
+
+
+@pytest.mark.parametrize(("ttl", "state"), [({"action": "Delete"}, "Paused"), ({"idle": "1h"}, "Running")])
+def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, ttl, state):
+    class Overtaken(tenancy.Tenant):
+        async def change(self, sandbox, **spec):
+            paused = await super().change(sandbox, **spec)
+            tenant.patch("dev", ttl=ttl)
+            return paused
+
+    async def pause():
+        async with Kube.connect(tenant.kubeconfig) as kube:
+            objects = Overtaken(kube, tenant.namespace, tenant.config)
+            await Pausing().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")))
+
+    tenant.sandbox("dev", network={"ingress": {"autoResume": True}})
+    asyncio.run(pause())
+    body = tenant.get("dev")
+    assert (body["spec"]["state"], body["status"]["phase"]) == (state, "Paused")
 
 
 def test_a_list_does_not_open_a_closed_template(key, template):

@@ -91,6 +91,21 @@ def test_a_pause_that_was_asked_for_is_enforced_and_never_ends_in_deletion():
 
 
 @pytest.mark.parametrize(
+    ("more", "has_expired"),
+    [
+        ({"idle": "5m"}, True),
+        *(({"action": each}, False) for each in ("Stop", "Delete")),
+        ({"deleteAfter": "1s"}, False),
+    ],
+)
+def test_a_pause_that_turns_into_an_expiry_loses_nothing_to_a_ttl_that_changes_then(more, has_expired):
+    life = Life(MINUTE)
+    life.at(0, has_vm=False, state="Paused")
+    assert life.at(70, has_vm=False, state="Running", asked=10, ttl=MINUTE | more)[1] is has_expired
+    assert (life.at(71, has_vm=False)[1], life.deletion) == (has_expired, None)
+
+
+@pytest.mark.parametrize(
     ("more", "when"), [({}, None), ({"action": "Delete"}, 60), ({"deleteAfter": "1h"}, 3660)]
 )
 def test_deletion(more, when):

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 
 from emberbox.errors import ApiError
-from emberbox_api.deadline import ExpiryAction
 from emberbox_api.kube import Json
 from emberbox_api.names import EXPIRES_AT_ANNOTATION, Kind
 from emberbox_api.sandbox import Sandbox, State
@@ -52,8 +51,7 @@ async def _pause(tenant: Tenant, sandbox: Sandbox) -> None:
 
 def _would_wake_after_expiry(sandbox: Sandbox) -> bool:
     ttl = sandbox.spec.ttl
-    loses_nothing = not ttl or (ttl.action is ExpiryAction.PAUSE and not ttl.delete_after)
-    return loses_nothing and ingress_of(sandbox).auto_resume
+    return (not ttl or ttl.loses_nothing) and ingress_of(sandbox).auto_resume
 
 
 async def _turn_into_expiry(tenant: Tenant, paused: Sandbox) -> Json | None:
