@@ -29,10 +29,14 @@ _MEMORY_MIB = 4096
 _DISK_GIB = 64
 _SCRIPT_SECONDS = 300
 _MODULES = (
-    *("kvm_amd", "virtio_blk", "virtio_net", "9pnet_virtio", "9p", "xfs", "tun", "loop", "veth"),
+    *("kvm_amd", "virtio_blk", "virtio_net", "virtio_rng", "9pnet_virtio", "9p", "xfs", "tun", "loop"),
     *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_redir", "nft_reject_inet"),
-    "nf_conntrack_netlink",
+    *("nf_conntrack_netlink", "veth"),
 )
+# QEMU can overlook a timer interrupt that comes just as the node enters a guest. The timer is set again only
+# by its own handler, so the node then stands still until some device interrupts it. `init.sh` reads this one
+# for ever, and its rate limit makes that one interrupt every 250 ms.
+_PACEMAKER = "virtio-rng-pci,max-bytes=64,period=250"
 _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
@@ -83,7 +87,7 @@ class EmulatedNode(Node):
             *("-kernel", debian / "node/vmlinuz", "-initrd", "initramfs"),
             *("-append", "console=ttyS0 quiet possible_cpus=1 panic=-1 cryptomgr.notests"),
             *("-serial", "stdio", "-serial", "unix:shell.sock,server=on,wait=off"),
-            *("-drive", "file=data.xfs,format=raw,if=virtio,discard=unmap", "-device", "virtio-rng-pci"),
+            *("-drive", "file=data.xfs,format=raw,if=virtio,discard=unmap", "-device", _PACEMAKER),
             *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
             *(option for number, path in enumerate(shares) for option in _share_options(number, path)),
             cwd=self.directory,

@@ -58,6 +58,8 @@ keep_agent_running() {
     done
 }
 
+# The pacemaker of emulated.py. An ordinary task could wait for the very timer that was lost.
+chrt -f 1 cat /dev/hwrng >/dev/null &
 serve_scripts <>/dev/ttyS1 >&0 &
 keep_agent_running &
 # In batches: a discard for each freed extent floods the emulated disk when a checkpoint is removed.
