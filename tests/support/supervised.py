@@ -10,6 +10,7 @@ from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes import emulated, native, node
 from emberbox_local.premises import Premises
 from emberbox_local.registry import Registry
+from emberbox_local.shell import LocalError
 from tests.support.agent import Agent
 from tests.support.registry import start_with_busybox
 
@@ -51,6 +52,14 @@ class SupervisedEmulated(Supervised, emulated.EmulatedNode):
         self.daemon.stop(signal.SIGKILL)
         self.boot()
 
+    def describe(self):
+        """Enough to tell a stuck node from a stuck agent or guest, which its log cannot."""
+        threads = "/busybox top -b -H -n 1 | head -n 15; grep '' /proc/$(cat /run/pid)/task/*/wchan"
+        try:
+            return f"On the node:\n{self.run(f'cat /proc/uptime; {threads}; true')}"
+        except (LocalError, OSError) as error:
+            return f"The node does not answer: {error}"
+
 
 @contextmanager
 def real_agent(directory, emulate=False, also_share=()):
@@ -70,6 +79,10 @@ def real_agent(directory, emulate=False, also_share=()):
         real.boot()
         with closing(Agent(premises, real, image, memory_mib=128, patience=300)) as agent:
             yield agent
+    except AssertionError as error:
+        if isinstance(real, SupervisedEmulated):
+            error.add_note(real.describe())
+        raise
     finally:
         real.stop()
         real.purge()
