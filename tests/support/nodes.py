@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes.native import NativeNode
 
+PACEMAKER_INTERRUPTS = "grep $(basename /sys/bus/virtio/drivers/virtio_rng/virtio*)-input /proc/interrupts"
+
 
 def leftovers(node):
     """All that the node holds for any sandbox or checkpoint, apart from what they share."""

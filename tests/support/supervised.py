@@ -5,13 +5,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from emberbox_local import system
 from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes import emulated, native, node
 from emberbox_local.premises import Premises
 from emberbox_local.registry import Registry
-from emberbox_local.shell import LocalError
 from tests.support.agent import Agent
+from tests.support.nodes import PACEMAKER_INTERRUPTS
 from tests.support.registry import start_with_busybox
 
 SUPERVISOR = Path(__file__).resolve().parents[1] / "doubles/supervisor.py"
@@ -53,12 +55,16 @@ class SupervisedEmulated(Supervised, emulated.EmulatedNode):
         self.boot()
 
     def describe(self):
-        """Enough to tell a stuck node from a stuck agent or guest, which its log cannot."""
-        threads = "/busybox top -b -H -n 1 | head -n 15; grep '' /proc/$(cat /run/pid)/task/*/wchan"
+        """Asking wakes a node that stood still. Far fewer than four interrupts a second show that it did."""
+        script = f"""
+            echo "up $(cut -d' ' -f1 /proc/uptime) s; pacemaker: $({PACEMAKER_INTERRUPTS})"
+            /busybox top -b -H -n 1 | head -n 15
+            grep '' /proc/$(cat /run/pid)/task/*/wchan || true"""
         try:
-            return f"On the node:\n{self.run(f'cat /proc/uptime; {threads}; true')}"
-        except (LocalError, OSError) as error:
-            return f"The node does not answer: {error}"
+            with mock.patch.object(emulated, "_SCRIPT_SECONDS", 30):
+                return f"On the node:\n{self.run(script)}"
+        except Exception as error:
+            return f"The node does not answer: {error!r}"
 
 
 @contextmanager
@@ -79,7 +85,7 @@ def real_agent(directory, emulate=False, also_share=()):
         real.boot()
         with closing(Agent(premises, real, image, memory_mib=128, patience=300)) as agent:
             yield agent
-    except AssertionError as error:
+    except (Exception, pytest.fail.Exception) as error:
         if isinstance(real, SupervisedEmulated):
             error.add_note(real.describe())
         raise
