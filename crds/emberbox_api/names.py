@@ -37,6 +37,7 @@ DEFAULT_TTL_ANNOTATION = f"{GROUP}/default-ttl"
 MAX_TTL_ANNOTATION = f"{GROUP}/max-ttl"
 MAX_CPU_ANNOTATION = f"{GROUP}/max-cpu"
 MAX_MEMORY_ANNOTATION = f"{GROUP}/max-memory"
+MAX_DISK_ANNOTATION = f"{GROUP}/max-disk"
 
 
 class Kind(StrEnum):

@@ -36,15 +36,17 @@ class Quotas(_Section):
     node_checkpoints: _Bytes = 64 << 30
     namespace_checkpoints: _Bytes = 16 << 30
     keep_free: _Bytes = 5 << 30
-    writable_disks: _Bytes = 1 << 40
+    writable_disks: _Bytes | None = None
 
 
 class Capacity(_Section):
     cpu: PositiveInt | None = None
     memory: _Bytes | None = None
     reserved_memory: _Bytes = 1 << 30
+    reserved_disk: Annotated[_Bytes, Field(gt=0)] = 2 << 30
     cpu_overcommit: Annotated[float, Field(gt=0, le=1000)] = 4
     memory_overcommit: Annotated[float, Field(gt=0, le=1000)] = 1
+    disk_overcommit: Annotated[float, Field(gt=0, le=1000)] = 8
 
 
 class Images(_Section):
@@ -52,7 +54,7 @@ class Images(_Section):
     internal_hosts: list[_Host] = Field(default_factory=list)
     max_size: Annotated[_Bytes, Field(gt=0)] = 32 << 30
     max_files: PositiveInt = 1_000_000
-    keep_free: _Bytes = 1 << 30
+    keep_free: _Bytes = 3 << 30
 
 
 def _checked_pool(pool: IPv4Network) -> IPv4Network:
@@ -107,6 +109,7 @@ class Timeouts(_Section):
     handshake: PositiveFloat = 0.1
     guest: PositiveFloat = 15
     reattach: PositiveFloat = 10
+    quiet: PositiveFloat = 10
     shutdown: PositiveFloat = 10
     pull: PositiveFloat = 1800
     first_retry: PositiveFloat = 1

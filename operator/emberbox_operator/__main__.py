@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--max-ttl", help="how far ahead any deadline may be")
     parser.add_argument("--max-cpu", help="the CPUs that each namespace may run")
     parser.add_argument("--max-memory", help="the memory that each namespace may run, such as 64Gi")
+    parser.add_argument("--max-disk", help="the writable disks that each namespace may have, such as 1Ti")
     parser.add_argument(
         "--issue-certificates",
         type=to_timedelta,

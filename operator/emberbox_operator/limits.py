@@ -18,6 +18,7 @@ SETTINGS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "max_ttl": (names.MAX_TTL_ANNOTATION, to_timedelta),
     "max_cpu": (names.MAX_CPU_ANNOTATION, to_cpus),
     "max_memory": (names.MAX_MEMORY_ANNOTATION, to_mib),
+    "max_disk": (names.MAX_DISK_ANNOTATION, to_mib),
 }
 
 
@@ -27,7 +28,8 @@ class Limits:
     max_ttl: timedelta | None = None
     max_cpu: int | None = None
     max_memory: int | None = None
-    """In MiB."""
+    max_disk: int | None = None
+    """Both in MiB."""
 
     @property
     def has_caps(self) -> bool:

@@ -24,7 +24,7 @@ class Capacity:
         self.total = Size(
             cpu=int((given.cpu or os.cpu_count() or 1) * given.cpu_overcommit),
             memory_mib=int(memory * given.memory_overcommit) // MIB,
-            disk_mib=settings.quotas.writable_disks // MIB,
+            disk_mib=(settings.quotas.writable_disks or 1 << 40) // MIB,
         )
         self._claimants = claimants
 

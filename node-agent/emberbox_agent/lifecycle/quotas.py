@@ -52,11 +52,12 @@ class Quotas:
     def claim_disk(self, holder: Holder, mib: int) -> None:
         """Disks count at their full size, since a guest can fill its own at any time."""
         others = sum(each.claimed_disk_mib for each in self._holders() if each is not holder) * MIB
-        if mib > holder.claimed_disk_mib and others + mib * MIB > self._limits.writable_disks:
+        limit = self._limits.writable_disks or 1 << 40
+        if mib > holder.claimed_disk_mib and others + mib * MIB > limit:
             raise AgentError(
                 Reason.QUOTA_EXCEEDED,
                 f"Its disk is {from_bytes(mib * MIB)}, and other disks take {from_bytes(others)} of the"
-                f" {from_bytes(self._limits.writable_disks)} that the node allows. {_WAITS}",
+                f" {from_bytes(limit)} that the node allows. {_WAITS}",
             )
         holder.claimed_disk_mib = mib
 
