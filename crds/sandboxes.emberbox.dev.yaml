@@ -589,10 +589,19 @@ spec:
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                  defaultDuration:
+                    description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
+                      Use renews such a deadline.
+                    maxLength: 40
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations: &id009
+                    - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
+                      rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
+                        && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id009
+                    enum: &id010
                     - Pause
                     - Stop
                     - Delete
@@ -602,7 +611,7 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id010
+                    x-kubernetes-validations: &id011
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -879,17 +888,23 @@ spec:
                         maxLength: 40
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations: *id008
+                      defaultDuration:
+                        description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
+                          Use renews such a deadline.
+                        maxLength: 40
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations: *id009
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id009
+                        enum: *id010
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id010
+                        x-kubernetes-validations: *id011
                   state:
                     description: The spec's.
                     type: string
@@ -901,6 +916,13 @@ spec:
                     type: string
                   wokenFor:
                     description: The duration that came with it, until the VM is up and that begins.
+                    type: string
+                  renewed:
+                    description: The last value of the annotation emberbox.dev/renewed-until.
+                    type: string
+                  renewsFor:
+                    description: How far use puts the deadline off. Only a default deadline has this, and none that
+                      was chosen.
                     type: string
                   expiredAt:
                     description: When the sandbox expired, if it has.

@@ -650,6 +650,15 @@ spec:
                             - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                               rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                                 && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                          defaultDuration:
+                            description: For a sandbox with neither duration nor idle, in place of its namespace's
+                              default-ttl. Use renews such a deadline.
+                            maxLength: 40
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
+                              rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
+                                && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                           action:
                             description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                               which Git may create again.

@@ -11,6 +11,7 @@ from emberbox_operator.limits import Limits
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 MINUTE = {"duration": "60s"}
+DEFAULT_MINUTE = {"defaultDuration": "60s"}
 
 
 class Life:
@@ -18,12 +19,14 @@ class Life:
         self.spec, self.status, self.annotations = {"source": {"image": "a"}, "ttl": ttl}, {}, {}
         self.limits = Limits(**{name: timedelta(seconds=value) for name, value in limits.items()})
 
-    def at(self, seconds, has_vm=True, is_idle=False, asked=None, woken=None, **spec):
+    def at(self, seconds, has_vm=True, is_idle=False, asked=None, woken=None, renewed=None, **spec):
         """Return the deadline in seconds, and whether it has expired."""
         self.spec |= spec
         if asked is not None:
             moment = asked if isinstance(asked, str) else (START + timedelta(seconds=asked)).isoformat()
             self.annotations["emberbox.dev/expires-at"] = moment
+        if renewed is not None:
+            self.annotations["emberbox.dev/renewed-until"] = (START + timedelta(seconds=renewed)).isoformat()
         if woken:
             self.annotations["emberbox.dev/woken-at"] = woken
         metadata = {"name": "dev", "annotations": self.annotations}
@@ -122,6 +125,61 @@ def test_an_administrator_s_default_and_maximum():
         life = Life(ttl, max_ttl=30)
         assert life.at(0) == life.at(10) == (30, False)
         assert life.at(20, asked=9000) == (50, False)
+
+
+@pytest.mark.parametrize("ttl", [None, {}, {"action": "Stop"}, {"deleteAfter": "1h"}])
+def test_a_ttl_that_gives_no_time_gets_the_namespace_s_default(ttl):
+    assert Life(ttl, default_ttl=10).at(0) == (10, False)
+
+
+@pytest.mark.parametrize(
+    ("ttl", "limits", "first", "renewed"),
+    [
+        (None, {"default_ttl": 60}, 60, 90),
+        (DEFAULT_MINUTE, {"default_ttl": 10}, 60, 90),
+        (DEFAULT_MINUTE, {"max_ttl": 40}, 40, 70),
+        (DEFAULT_MINUTE | {"duration": "50s"}, {}, 50, 50),
+        (DEFAULT_MINUTE | {"idle": "1h"}, {}, None, None),
+        (MINUTE, {"default_ttl": 10}, 60, 60),
+        (None, {"max_ttl": 60}, 60, 60),
+        (None, {}, None, None),
+    ],
+)
+def test_only_a_default_deadline_is_renewed(ttl, limits, first, renewed):
+    life = Life(ttl, **limits)
+    assert life.at(0) == (first, False)
+    assert life.at(30, renewed=90) == life.at(31, renewed=35) == (renewed, False)
+    assert life.status["deadline"].renews_for == (f"{first}s" if first != renewed else None)
+
+
+def test_a_requested_deadline_is_not_renewed_and_the_next_start_has_the_default_again():
+    life = Life(DEFAULT_MINUTE)
+    life.at(0)
+    assert life.at(1, asked=20, renewed=61) == life.at(2, renewed=62) == (20, False)
+    assert life.at(20) == life.at(21, renewed=81) == (20, True)
+    assert life.at(30, woken="a") == (90, False)
+    assert life.at(50, renewed=110) == (110, False)
+    assert life.at(51, renewed=200, ttl=MINUTE) == (111, False)
+
+
+def test_a_renewal_that_crosses_the_expiry_undoes_it_unless_it_is_past():
+    life = Life(DEFAULT_MINUTE)
+    life.at(0)
+    assert life.at(60) == life.at(70, renewed=65) == (60, True)
+    assert life.at(71, has_vm=False, renewed=130) == (130, False)
+
+
+@pytest.mark.parametrize(
+    ("annotations", "deadline"),
+    [(["woken-for"], 40), (["woken-for-default"], 50), (["woken-for", "woken-for-default"], 40)],
+)
+def test_the_duration_of_a_wake_is_renewed_if_it_is_a_default(annotations, deadline):
+    life = Life(DEFAULT_MINUTE)
+    life.at(0)
+    life.annotations |= {f"emberbox.dev/{each}": "30s" for each in annotations}
+    assert life.at(5, has_vm=False, woken="a") == (None, False)
+    assert life.at(10) == (40, False)
+    assert life.at(20, renewed=50) == (deadline, False)
 
 
 def test_a_change_of_limits_wakes_nothing():
