@@ -12,6 +12,7 @@ jobs:
       matrix: {target: [test, test-kind]}
     steps:
       - uses: actions/checkout@v4
-        with: {persist-credentials: false}
+        # With the history, from which the tests build earlier releases.
+        with: {persist-credentials: false, fetch-depth: 0}
       # As root, for the tests that make network namespaces.
       - run: sudo env "PATH=$PATH" make ${{ matrix.target }}

@@ -1,5 +1,6 @@
 """A real API server, operator, gateway and agents, with the Firecracker double: one node of each version."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
 from tests.support.nodes import leftovers
 from tests.support.registry import start_with_busybox
+from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, Tenant
 
 
@@ -59,6 +61,23 @@ def tenant(new_tenant, is_clean):
     yield tenant
     tenant.clear()
     is_clean()
+
+
+@pytest.fixture(params=RELEASES, ids=str)
+def old_node(request, cluster, tenant):
+    """A third node, with an earlier release's agent."""
+    node = DoubleNode(cluster.premises, 3, release=request.param)
+    try:
+        node.start()
+        node.wait_for_agent()
+        cluster.control_plane.apply([manifests.node(node.name, node.address)])
+        yield node
+        tenant.clear()
+        assert leftovers(node) == []
+    finally:
+        cluster.control_plane.kubectl("delete", "node", node.name, "--ignore-not-found")
+        node.stop()
+        shutil.rmtree(node.directory)
 
 
 @pytest.fixture

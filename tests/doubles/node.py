@@ -11,6 +11,7 @@ from pathlib import Path
 
 from emberbox_local import registry
 from emberbox_local.nodes.node import Node
+from emberbox_local.ports import is_listening
 from emberbox_local.shell import SEARCH_PATH, run
 from tests.support.waiting import eventually
 
@@ -25,8 +26,11 @@ def write_script(path, command):
 
 
 class DoubleNode(Node):
-    def __init__(self, premises, number, version="1.16.1"):
+    def __init__(self, premises, number, version="1.16.1", release=None):
+        """With a `release`, the agent and the doubles are that release's."""
         super().__init__(premises, number)
+        self.release = release
+        self._version = version
         self.control = self.directory / "control"
         self.vmm_faults = self.directory / "vmm-faults"
         self.programs = self.directory / "bin"
@@ -42,9 +46,14 @@ class DoubleNode(Node):
     def store(self):
         return self.directory / "data/store"
 
+    @property
+    def _doubles(self):
+        return self.release.root / "tests/doubles" if self.release else HERE
+
     def install_firecracker(self, version):
+        double = self._doubles / "firecracker.py"
         for name in ("firecracker", "jailer"):
-            command = shlex.join([sys.executable, "-IS", str(HERE / "firecracker.py"), version, name])
+            command = shlex.join([sys.executable, "-IS", str(double), version, name])
             write_script(self.programs / name, f'exec {command} "$@"')
 
     def start(self, firecracker=None, debian=None):
@@ -52,8 +61,19 @@ class DoubleNode(Node):
         address = f"127.0.0.1:{self._premises.ports['registry']}"
         (self.directory / "registries.conf").write_text(registry.registries_conf(address))
         self.configure()
-        command = (HERE / "supervisor.py", self.control, self.directory / "agent.json", "--unprivileged")
-        self.daemon.start(sys.executable, "-P", *command, env={"PATH": f"{self.programs}:{SEARCH_PATH}"})
+        command = (self._doubles / "supervisor.py", self.control, self.directory / "agent.json")
+        env = {"PATH": f"{self.programs}:{SEARCH_PATH}"} | (self.release.environment if self.release else {})
+        self.daemon.start(sys.executable, "-P", *command, "--unprivileged", env=env)
+
+    def upgrade(self):
+        """Put today's agent in the place of the release's. VMs run on."""
+        # The agent dies with its supervisor.
+        self.daemon.stop(signal.SIGKILL)
+        eventually(lambda: not is_listening(self._premises.ports[self.name]))
+        self.release = None
+        self.install_firecracker(self._version)
+        self.start()
+        self.wait_for_agent()
 
     def configure(self, **settings):
         """For the next agent to start."""

@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 
 from emberbox_agent.images.shelf import ImageRecord
-from emberbox_agent.lifecycle import workload
 from emberbox_agent.lifecycle.pin import PinRecord
 from emberbox_agent.lifecycle.plan import SandboxRecord
-from emberbox_agent.network.policy import CLOSED
 from emberbox_agent.store import chunks, records
 from emberbox_agent.store.manifest import Manifest
 from emberbox_node.wire import Desired, DesiredSandbox
@@ -41,12 +39,3 @@ def test_a_record_of_format_1_loses_nothing(name):
 def test_a_table_of_format_1():
     assert json.loads((SAMPLES / "manifest.json").read_text())["chunkBytes"] == chunks.CHUNK
     assert chunks.decode(b"\x01\x02\0\0" + b"d" * 32) == {0x201: b"d" * 32}
-
-
-def test_a_sandbox_that_was_stored_before_networking_has_no_way_out():
-    desired = records.load(DesiredSandbox, SAMPLES / "sandbox-desired.json")
-    held = records.load(SandboxRecord, SAMPLES / "sandbox-record.json").machine.workload
-    assert workload.rules(held, desired, 0).egress == CLOSED
-    held = workload.at_present(held, held, desired.guest)
-    assert workload.rules(held, desired, 0).egress == CLOSED
-    assert workload.rules(held, desired.model_copy(update={"networked": True}), 0).egress != CLOSED
