@@ -3,19 +3,24 @@
 import json
 import lzma
 import re
+import sys
 import tarfile
 import tempfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from emberbox_api.machine import IMAGE_PATTERN
 from emberbox_api.sizes import MIB
+from emberbox_local import owner_only
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.ports import is_listening
 from emberbox_local.premises import Premises
 from emberbox_local.shell import LocalError, run
 
 HOST = "emberbox.local"
+# Relative, since a socket's path can have only 107 bytes.
+_SOCKET = "run/registry.sock"
 
 
 def registries_conf(address: str) -> str:
@@ -28,17 +33,18 @@ class Registry:
         self.daemon = premises.daemon("registry")
         self._premises = premises
 
-    def start(self, program: Path) -> None:
+    def start(self, program: Path, env: Mapping[str, str] | None = None) -> None:
         port = self._premises.ports.claim("registry")
         config = {
             "version": "0.1",
             "log": {"level": "warn", "accesslog": {"disabled": True}},
             "storage": {"filesystem": {"rootdirectory": str(self._premises.directory / "registry")}},
-            "http": {"addr": f"{LOOPBACK}:{port}", "relativeurls": True},
+            "http": {"net": "unix", "addr": _SOCKET, "relativeurls": True},
         }
         path = self._premises.directory / "registry.json"
         path.write_text(json.dumps(config))
-        self.daemon.start(program, "serve", path)
+        front = (sys.executable, "-IS", owner_only.__file__, str(port), _SOCKET)
+        self.daemon.start(*front, program, "serve", path, cwd=self._premises.directory, env=env)
         self.daemon.wait_until_ready(lambda: is_listening(port), 30)
 
     def push(self, name: str, layout: Path) -> None:

@@ -9,7 +9,6 @@ import urllib.request
 from contextlib import contextmanager
 
 from emberbox_local.downloads import debian
-from emberbox_local.ports import is_listening
 from emberbox_local.shell import run
 
 MEDIA = "application/vnd.oci.image"
@@ -85,8 +84,7 @@ def behind_a_password(premises, registry):
     settings = {"REGISTRY_AUTH_HTPASSWD_REALM": "test", "REGISTRY_AUTH_HTPASSWD_PATH": str(passwords)}
     registry.daemon.stop()
     try:
-        registry.daemon.start(program, "serve", premises.directory / "registry.json", env=settings)
-        registry.daemon.wait_until_ready(lambda: is_listening(premises.ports["registry"]), 30)
+        registry.start(program, settings)
         yield
     finally:
         registry.daemon.stop()
