@@ -16,6 +16,11 @@ from emberbox_agent.vmm.api import parse_version
 log = logging.getLogger(__name__)
 
 _OLDEST = "1.12.1"
+_CORRUPT_DIFFS = ("1.14.0", "1.14.1")
+_FAULTS = {
+    **dict.fromkeys(_CORRUPT_DIFFS, "it writes corrupt Diff snapshots of guests above 3 GiB"),
+    "1.16.0": "its jailer cannot open a VM's network namespace",
+}
 
 
 async def install(settings: Settings, blobs: Blobs) -> Runtime:
@@ -30,6 +35,8 @@ async def install(settings: Settings, blobs: Blobs) -> Runtime:
     version = await _ask(blobs.path(firecracker), "--version")
     if parse_version(version) < parse_version(_OLDEST):
         raise SetupError(f"Firecracker {version} is too old: use {_OLDEST} or later")
+    if fault := _FAULTS.get(version):
+        raise SetupError(f"Firecracker {version} is refused, because {fault}: use 1.16.1")
     log.info("new VMs use Firecracker %s", version)
     return Runtime(
         firecracker=firecracker,
@@ -39,6 +46,11 @@ async def install(settings: Settings, blobs: Blobs) -> Runtime:
         snapshot_format=await _ask(blobs.path(firecracker), "--snapshot-version"),
         guest_protocol=protocol.VERSION,
     )
+
+
+def writes_sound_diffs(runtime: Runtime) -> bool:
+    """A checkpoint restores with the Firecracker that it holds, which may be one that new VMs are refused."""
+    return runtime.firecracker_version not in _CORRUPT_DIFFS
 
 
 def write_initramfs(settings: Settings, path: Path) -> None:
