@@ -24,8 +24,8 @@ operator:
   # One works, and the others stand by.
   replicas: 2
   leaseSeconds: 15
-  # For every namespace that has no annotation of its own, such as 1h, 8h, "64" and 128Gi.
-  limits: {defaultTtl: "", maxTtl: "", maxCpu: "", maxMemory: ""}
+  # For every namespace that has no annotation of its own, such as 1h, 8h, "64", 128Gi and 1Ti.
+  limits: {defaultTtl: "", maxTtl: "", maxCpu: "", maxMemory: "", maxDisk: ""}
   metricsPort: 9448
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -73,6 +73,15 @@ agent:
   settings: {}
   # The text of a containers-registries.conf, for mirrors.
   registriesConf: ""
+  # The HTTP proxy for image pulls. Guests, the operator and the gateway do not use it.
+  proxy:
+    # Such as http://proxy.example.com:3128.
+    httpsProxy: ""
+    httpProxy: ""
+    # Hosts, domains and ranges that are reached directly, with commas between them.
+    noProxy: ""
+    # For a URL with a password: a Secret with the keys HTTPS_PROXY and HTTP_PROXY. The values above come first.
+    secretName: ""
   metricsPort: 9447
   # The time to pause all sandboxes when the node shuts down, if the kubelet allows as much.
   terminationGracePeriodSeconds: 300
@@ -89,3 +98,6 @@ monitoring:
   dashboard: false
   # Those by which your Prometheus selects monitors and rules.
   labels: {}
+  # A Secret whose key `token` has 16 bytes or more. Agents give figures for each sandbox, with its name, only
+  # to a request that has this bearer token. The ServiceMonitor sends it.
+  tokenSecretName: ""

@@ -1,17 +1,22 @@
 """What the operator, the gateway and the agent tell of themselves: logs, metrics and that they are alive."""
 
 import argparse
+import hmac
 import json
 import logging
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Literal, get_args
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.registry import Collector
 
 LogFormat = Literal["text", "json"]
 SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
+_SHORTEST_TOKEN = 16
 
 _subject: ContextVar[dict[str, str] | None] = ContextVar("subject", default=None)
 
@@ -47,11 +52,35 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metrics-address", default="127.0.0.1", help="address for that port")
 
 
-async def serve(address: str, port: int | None) -> None:
+@dataclass(frozen=True)
+class Private:
+    """Metrics that name what tenants have. Only a request with the bearer token in this file gets them."""
+
+    collector: Collector
+    token_file: Path | None
+
+    def metrics_for(self, authorization: str | None) -> bytes:
+        if authorization is None or not self.token_file:
+            return b""
+        try:
+            # Each time, so that a new token needs no restart.
+            token = self.token_file.read_bytes().strip()
+        except OSError as error:
+            raise web.HTTPServiceUnavailable(text=f"cannot read the token: {error.strerror}\n") from error
+        if len(token) < _SHORTEST_TOKEN:
+            raise web.HTTPServiceUnavailable(text=f"the token must have {_SHORTEST_TOKEN} bytes or more\n")
+        scheme, _, given = authorization.encode(errors="replace").partition(b" ")
+        if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), token):
+            raise web.HTTPUnauthorized(text="wrong token\n", headers={"WWW-Authenticate": "Bearer"})
+        return generate_latest(self.collector)
+
+
+async def serve(address: str, port: int | None, private: Private | None = None) -> None:
     """From the program's own loop, so that an answer shows that it turns."""
 
-    async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def metrics(request: web.Request) -> web.Response:
+        more = private.metrics_for(request.headers.get("Authorization")) if private else b""
+        return web.Response(body=generate_latest() + more, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -125,6 +125,7 @@ class Settings(_Section):
     port: int = DEFAULT_PORT
     node_name: str | None = Field(default_factory=lambda: os.environ.get("EMBERBOX_NODE_NAME"))
     metrics_port: int | None = None
+    metrics_token_file: Path | None = None
     log_format: LogFormat = "text"
     registries_conf: Path | None = None
     machine_id: Path = Path("/etc/machine-id")

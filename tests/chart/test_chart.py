@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.chart, pytest.mark.timeout(5400)]
 
 PATIENCE = 900
 HOST = "203.0.113.10"
+METRICS_TOKEN = "only-for-the-scraper"
 MAKE_HOST = f"""
     unshare --net /busybox nc -ll -p 7000 -e /busybox cat </dev/null >/dev/null 2>&1 &
     until [ "$(readlink /proc/$!/ns/net)" != "$(readlink /proc/self/ns/net)" ]; do sleep 1; done
@@ -35,7 +36,7 @@ class Release:
         self.cluster = cluster
         self.tenant = Tenant(cluster.premises, cluster.control_plane, PATIENCE)
         self.values = cluster.premises.directory / "values.json"
-        self.values.write_text(json.dumps(cluster.values))
+        self.values.write_text(json.dumps(cluster.values | {"monitoring": {"tokenSecretName": "scraper"}}))
 
     def helm(self, verb, *options):
         chart = (
@@ -80,7 +81,10 @@ class Release:
 def release(workspace, request):
     with (kind if request.config.getoption("--kind") else emulated).cluster(workspace / "chart") as cluster:
         cluster.run(MAKE_HOST)
-        (release := Release(cluster)).helm("install")
+        release = Release(cluster)
+        cluster.control_plane.kubectl("create", "namespace", SYSTEM_NAMESPACE)
+        release.kubectl("create", "secret", "generic", "scraper", f"--from-literal=token={METRICS_TOKEN}")
+        release.helm("install")
         yield release
 
 
@@ -136,8 +140,10 @@ def test_metrics_and_logs_tell_of_the_sandbox(release):
             for each in pod["spec"]["containers"][0]["ports"]
             if each["name"] == "metrics"
         )
+        get = f"/busybox wget -qO- http://{pod['status']['podIP']}:{port}/metrics"
+        assert release.tenant.namespace not in release.cluster.run(get)
         found += monitoring.samples(
-            release.cluster.run(f"/busybox wget -qO- http://{pod['status']['podIP']}:{port}/metrics")
+            release.cluster.run(f"{get} --header 'Authorization: Bearer {METRICS_TOKEN}'")
         )
     assert monitoring.wanted() - {each.name for each in found} == set()
     whose = {"namespace": release.tenant.namespace, "sandbox": "dev"}

@@ -18,6 +18,9 @@ EVERYTHING = [
     "--set=gateway.publicUrl=https://sandboxes.example.com,gateway.ingress.enabled=true",
     "--set=gateway.ingress.tlsSecretName=tls,operator.limits.maxTtl=8h",
     "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true",
+    "--set=monitoring.tokenSecretName=scraper,operator.limits.maxDisk=1Ti,agent.proxy.secretName=proxy",
+    "--set=agent.proxy.httpsProxy=http://me:a$(b)@proxy.example.com:3128",
+    r"--set=agent.proxy.noProxy=.example.com\,192.0.2.0/24",
 ]
 
 
@@ -48,6 +51,35 @@ def test_it_renders_the_same_each_time_and_the_api_server_takes_it(render, tenan
     assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 3
 
 
+def containers(rendered):
+    pods = (each["spec"]["template"]["spec"] for each in rendered if "template" in each.get("spec", {}))
+    return {pod["containers"][0]["name"]: pod["containers"][0] | {"volumes": pod["volumes"]} for pod in pods}
+
+
+def test_only_the_agent_is_given_the_proxy(render):
+    found = containers(yaml.safe_load_all(render(*EVERYTHING).stdout))
+    assert {each["name"]: each["value"] for each in found["agent"]["env"][1:]} == {
+        # A kubelet turns $$ into $.
+        "HTTPS_PROXY": "http://me:a$$(b)@proxy.example.com:3128",
+        "NO_PROXY": ".example.com,192.0.2.0/24",
+    }
+    assert found["agent"]["envFrom"] == [{"secretRef": {"name": "proxy"}}]
+    assert ["proxy" in json.dumps(found[name]).lower() for name in ("operator", "gateway")] == [False] * 2
+    assert "--max-disk=1Ti" in found["operator"]["command"]
+
+
+def test_the_agent_and_the_monitor_share_the_metrics_token(render):
+    objects = list(yaml.safe_load_all(render(*EVERYTHING).stdout))
+    (endpoint,) = next(each for each in objects if each["kind"] == "ServiceMonitor")["spec"]["endpoints"]
+    sent, agent = endpoint["authorization"]["credentials"], containers(objects)["agent"]
+    (volume,) = [
+        each for each in agent["volumes"] if each.get("secret", {}).get("secretName") == sent["name"]
+    ]
+    (mount,) = [each for each in agent["volumeMounts"] if each["name"] == volume["name"]]
+    (settings,) = [each["data"]["agent.json"] for each in objects if "agent.json" in each.get("data", {})]
+    assert json.loads(settings)["metricsTokenFile"] == f"{mount['mountPath']}/{sent['key']}"
+
+
 @pytest.mark.parametrize(
     ("value", "named"),
     [
@@ -59,6 +91,8 @@ def test_it_renders_the_same_each_time_and_the_api_server_takes_it(render, tenan
         ("agent.settings.capacity.memory=1Ti", "memory"),
         ("agent.settings.network.alsoDney={10.0.0.0/8}", "alsoDney"),
         ("operator.limits.maxTtl=0s", "maxTtl"),
+        ("operator.limits.maxDisk=1TB", "maxDisk"),
+        ("agent.proxy.httpsProxy=socks5://proxy.example.com", "httpsProxy"),
         ("image.repository=emberbox:1", "repository"),
         ("gateway.publicPort=8443", "gateway.port, gateway.publicPort and gateway.metricsPort must differ"),
         ("gateway.metricsPort=8080", "must differ"),
@@ -72,7 +106,7 @@ def test_a_bad_value_is_named(render, value, named):
 def test_each_setting_of_the_agent_is_the_chart_s_or_the_administrator_s(render):
     schema = json.loads((CHART / "values.schema.json").read_text())["properties"]["agent"]["properties"]
     allowed = schema["settings"]["properties"]
-    objects = yaml.safe_load_all(render().stdout)
+    objects = yaml.safe_load_all(render(*EVERYTHING).stdout)
     (files,) = [each["data"] for each in objects if "agent.json" in each.get("data", {})]
     own = json.loads(files["agent.json"])
     left_out = set()

@@ -10,6 +10,11 @@
   "registriesConf" "/etc/emberbox/registries.conf"
   "address" "" "metricsPort" $own.metricsPort "logFormat" .Values.logFormat
   "capacity" (dict "cpu" $own.sandboxes.cpu "memory" (printf "%dMi" (int $own.sandboxes.memoryMiB))) }}
+{{- $tokenSecret := .Values.monitoring.tokenSecretName }}
+{{- if $tokenSecret }}
+{{- $_ := set $settings "metricsTokenFile" "/run/metrics/token" }}
+{{- end }}
+{{- $proxy := $own.proxy | default dict }}
 {{- $files := dict "agent.json" (mergeOverwrite $settings ($own.settings | default dict) | toPrettyJson) "registries.conf" $own.registriesConf }}
 apiVersion: v1
 kind: ConfigMap
@@ -51,6 +56,14 @@ spec:
           command: [emberbox-agent, /etc/emberbox/agent.json]
           env:
             - {name: EMBERBOX_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            {{- range $name, $value := dict "HTTPS_PROXY" $proxy.httpsProxy "HTTP_PROXY" $proxy.httpProxy "NO_PROXY" $proxy.noProxy }}
+            {{- if $value }}
+            - {name: {{ $name }}, value: {{ replace "$" "$$" $value | quote }}}
+            {{- end }}
+            {{- end }}
+          {{- with $proxy.secretName }}
+          envFrom: [{secretRef: {name: {{ quote . }}}}]
+          {{- end }}
           ports:
             - {name: api, containerPort: {{ $apiPort }}}
             - {name: metrics, containerPort: {{ $own.metricsPort }}}
@@ -70,6 +83,9 @@ spec:
             # It asks systemd whether a SIGTERM means that the node is going down.
             - {name: dbus, mountPath: /run/dbus, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            {{- if $tokenSecret }}
+            - {name: metrics-token, mountPath: /run/metrics, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: emberbox-agent}}
         - {name: identity, secret: {secretName: emberbox-agent}}
@@ -79,3 +95,7 @@ spec:
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
+        {{- with $tokenSecret }}
+        # Optional, so that a missing token costs metrics and not the node.
+        - {name: metrics-token, secret: {secretName: {{ quote . }}, optional: true}}
+        {{- end }}

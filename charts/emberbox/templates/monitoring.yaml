@@ -19,8 +19,13 @@ spec:
     matchLabels:
       {{- include "emberbox.selector" (list . "metrics") | nindent 6 }}
   podTargetLabels: [app.kubernetes.io/component]
-  # A sandbox's namespace must not give way to the agent's.
-  endpoints: [{port: metrics, honorLabels: true}]
+  endpoints:
+    - port: metrics
+      # A sandbox's namespace must not give way to the agent's.
+      honorLabels: true
+      {{- with $own.tokenSecretName }}
+      authorization: {credentials: {name: {{ quote . }}, key: token}}
+      {{- end }}
 {{- end }}
 {{- if $own.alerts }}
 ---

@@ -25,6 +25,16 @@ class Gauges(Collector):
         store.add_metric(["published"], sum(published.values()))
         store.add_metric(["staging"], sum(each.reserved_bytes for each in residents))
         store.add_metric(["free"], usage.free(services.layout.root, services.settings.data))
+        yield store
+
+
+class SandboxGauges(Collector):
+    """These name sandboxes, so they are not for everyone."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def collect(self) -> Iterator[Metric]:
         cpu = CounterMetricFamily("emberbox_sandbox_cpu_seconds", "Used by a sandbox's VM", labels=_WHOSE)
         memory = GaugeMetricFamily(
             "emberbox_sandbox_memory_bytes", "Charged to a sandbox's VM", labels=_WHOSE
@@ -37,4 +47,4 @@ class Gauges(Collector):
                 seconds, charged = vm.jail.usage()
                 cpu.add_metric(whose, seconds)
                 memory.add_metric(whose, charged)
-        yield from (store, cpu, memory)
+        yield from (cpu, memory)
