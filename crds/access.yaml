@@ -126,9 +126,10 @@ spec:
   - expression: oldObject == null || (object.spec == oldObject.spec && object.metadata.?labels == oldObject.metadata.?labels
       && object.metadata.?finalizers == oldObject.metadata.?finalizers && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences
       && object.metadata.?annotations.orValue({}).all(name, name in ['emberbox.dev/expires-at', 'emberbox.dev/woken-at',
-      'emberbox.dev/woken-for'] || object.metadata.annotations[?name] == oldObject.metadata.?annotations[?name])
-      && oldObject.metadata.?annotations.orValue({}).all(name, name in ['emberbox.dev/expires-at', 'emberbox.dev/woken-at',
-      'emberbox.dev/woken-for'] || oldObject.metadata.annotations[?name] == object.metadata.?annotations[?name]))
+      'emberbox.dev/woken-for', 'emberbox.dev/renewed-until', 'emberbox.dev/woken-for-default'] || object.metadata.annotations[?name]
+      == oldObject.metadata.?annotations[?name]) && oldObject.metadata.?annotations.orValue({}).all(name, name in
+      ['emberbox.dev/expires-at', 'emberbox.dev/woken-at', 'emberbox.dev/woken-for', 'emberbox.dev/renewed-until',
+      'emberbox.dev/woken-for-default'] || oldObject.metadata.annotations[?name] == object.metadata.?annotations[?name]))
       || authorizer.group('emberbox.dev').resource('sandboxes').namespace(request.namespace).check('create').allowed()
     message: without the RoleBinding emberbox-e2b, the gateway may only move a deadline
     reason: Forbidden
@@ -272,6 +273,10 @@ spec:
       == variables.given[''emberbox.dev/expires-at''] || string(variables.given[''emberbox.dev/expires-at'']).matches(''^[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$'')
       && !format.datetime().validate(string(variables.given[''emberbox.dev/expires-at''])).hasValue()'
     message: 'metadata.annotations[emberbox.dev/expires-at]: give an RFC 3339 time with its offset, such as 2030-01-31T18:00:00Z'
+  - expression: '!(''emberbox.dev/renewed-until'' in variables.given) || variables.before[?''emberbox.dev/renewed-until''].orValue(null)
+      == variables.given[''emberbox.dev/renewed-until''] || string(variables.given[''emberbox.dev/renewed-until'']).matches(''^[1-9][0-9]{3}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}([.][0-9]{1,9})?(Z|[-+][0-9]{2}:[0-9]{2})$'')
+      && !format.datetime().validate(string(variables.given[''emberbox.dev/renewed-until''])).hasValue()'
+    message: 'metadata.annotations[emberbox.dev/renewed-until]: give an RFC 3339 time with its offset, such as 2030-01-31T18:00:00Z'
   - expression: '!(''emberbox.dev/woken-for'' in variables.given) || variables.before[?''emberbox.dev/woken-for''].orValue(null)
       == variables.given[''emberbox.dev/woken-for''] || (type(string(variables.given[''emberbox.dev/woken-for'']))
       == string && string(variables.given[''emberbox.dev/woken-for'']) != '''' && string(variables.given[''emberbox.dev/woken-for'']).matches(''^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$'')
@@ -279,6 +284,13 @@ spec:
       <= duration(''87600h''))'
     message: 'metadata.annotations[emberbox.dev/woken-for]: give hours, minutes and seconds, such as 90s, 1h30m
       or 48h, from 1s to 87600h'
+  - expression: '!(''emberbox.dev/woken-for-default'' in variables.given) || variables.before[?''emberbox.dev/woken-for-default''].orValue(null)
+      == variables.given[''emberbox.dev/woken-for-default''] || (type(string(variables.given[''emberbox.dev/woken-for-default'']))
+      == string && string(variables.given[''emberbox.dev/woken-for-default'']) != '''' && string(variables.given[''emberbox.dev/woken-for-default'']).matches(''^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$'')
+      && duration(string(variables.given[''emberbox.dev/woken-for-default''])) >= duration(''1s'') && duration(string(variables.given[''emberbox.dev/woken-for-default'']))
+      <= duration(''87600h''))'
+    message: 'metadata.annotations[emberbox.dev/woken-for-default]: give hours, minutes and seconds, such as 90s,
+      1h30m or 48h, from 1s to 87600h'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -370,6 +382,10 @@ spec:
       == variables.given[''emberbox.dev/max-memory''] || (type(string(variables.given[''emberbox.dev/max-memory'']))
       == string && string(variables.given[''emberbox.dev/max-memory'']).matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))'
     message: 'metadata.annotations[emberbox.dev/max-memory]: give a number and a unit, such as 32Gi'
+  - expression: '!(''emberbox.dev/max-disk'' in variables.given) || variables.before[?''emberbox.dev/max-disk''].orValue(null)
+      == variables.given[''emberbox.dev/max-disk''] || (type(string(variables.given[''emberbox.dev/max-disk'']))
+      == string && string(variables.given[''emberbox.dev/max-disk'']).matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))'
+    message: 'metadata.annotations[emberbox.dev/max-disk]: give a number and a unit, such as 500Gi'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -346,27 +346,29 @@ spec:
                             minimum: 1
                             type: integer
                       network:
-                        description: A change applies at once. A fork or restore takes from its source whichever
-                          half it leaves out.
+                        description: A change applies at once. A fork or restore has its source's ingress, unless
+                          it gives its own.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           egress:
                             description: 'What the guest may reach. The first that applies decides: the node''s
-                              deny list, allowOut, denyOut, allowInternetAccess.'
+                              deny list, allowOut, denyOut, allowInternetAccess. A fork or restore inherits each
+                              field that it leaves out.'
                             type: object
                             x-kubernetes-validations: &id003
                             - fieldPath: .allowOut
                               message: 'domains restrict nothing while all else is allowed: set allowInternetAccess
                                 to false, or add 0.0.0.0/0 to denyOut'
                               rule: '!has(self.allowOut) || !self.allowOut.exists(each, each.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$''))
-                                || !self.allowInternetAccess || (has(self.denyOut) && self.denyOut.exists(each,
-                                !each.contains('':'')))'
+                                || !has(self.allowInternetAccess) || !self.allowInternetAccess || (has(self.denyOut)
+                                && self.denyOut.exists(each, !each.contains('':'')))'
                             x-kubernetes-preserve-unknown-fields: true
                             properties:
                               allowInternetAccess:
-                                description: Whether an address that no list names may be reached.
-                                default: true
+                                description: Whether an address that no list names may be reached. Left out, it
+                                  is false if allowOut does more than make exceptions to denyOut, and otherwise
+                                  the source's, or true.
                                 type: boolean
                               allowOut:
                                 description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
@@ -383,7 +385,7 @@ spec:
                                 maxItems: 256
                                 type: array
                               denyOut:
-                                description: Addresses and ranges.
+                                description: Addresses and ranges. In a fork or restore they add to the source's.
                                 items:
                                   maxLength: 253
                                   type: string
@@ -557,8 +559,9 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           allowInternetAccess:
-                            description: Whether an address that no list names may be reached.
-                            default: true
+                            description: Whether an address that no list names may be reached. Left out, it is false
+                              if allowOut does more than make exceptions to denyOut, and otherwise the source's,
+                              or true.
                             type: boolean
                           allowOut:
                             description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
@@ -570,7 +573,7 @@ spec:
                             maxItems: 256
                             type: array
                           denyOut:
-                            description: Addresses and ranges.
+                            description: Addresses and ranges. In a fork or restore they add to the source's.
                             items:
                               maxLength: 253
                               type: string
@@ -642,6 +645,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              nodeAhead:
+                description: Set while the node has a later version of this object than the API server. The annotation
+                  emberbox.dev/overrule-node takes this value.
+                type: string
+              revisionOffset:
+                description: Keeps what the node is told in order after it has been overruled.
+                type: integer
               phase:
                 description: Where the checkpoint is in its life.
                 enum:
@@ -742,14 +752,16 @@ spec:
                 properties:
                   egress:
                     description: 'What the guest may reach. The first that applies decides: the node''s deny list,
-                      allowOut, denyOut, allowInternetAccess.'
+                      allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
+                      out.'
                     type: object
                     x-kubernetes-validations: *id003
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
-                        description: Whether an address that no list names may be reached.
-                        default: true
+                        description: Whether an address that no list names may be reached. Left out, it is false
+                          if allowOut does more than make exceptions to denyOut, and otherwise the source's, or
+                          true.
                         type: boolean
                       allowOut:
                         description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
@@ -761,7 +773,7 @@ spec:
                         maxItems: 256
                         type: array
                       denyOut:
-                        description: Addresses and ranges.
+                        description: Addresses and ranges. In a fork or restore they add to the source's.
                         items:
                           maxLength: 253
                           type: string

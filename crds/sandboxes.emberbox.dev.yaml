@@ -338,26 +338,29 @@ spec:
                     minimum: 1
                     type: integer
               network:
-                description: A change applies at once. A fork or restore takes from its source whichever half it
-                  leaves out.
+                description: A change applies at once. A fork or restore has its source's ingress, unless it gives
+                  its own.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
                   egress:
                     description: 'What the guest may reach. The first that applies decides: the node''s deny list,
-                      allowOut, denyOut, allowInternetAccess.'
+                      allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
+                      out.'
                     type: object
                     x-kubernetes-validations: &id003
                     - fieldPath: .allowOut
                       message: 'domains restrict nothing while all else is allowed: set allowInternetAccess to false,
                         or add 0.0.0.0/0 to denyOut'
                       rule: '!has(self.allowOut) || !self.allowOut.exists(each, each.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$''))
-                        || !self.allowInternetAccess || (has(self.denyOut) && self.denyOut.exists(each, !each.contains('':'')))'
+                        || !has(self.allowInternetAccess) || !self.allowInternetAccess || (has(self.denyOut) &&
+                        self.denyOut.exists(each, !each.contains('':'')))'
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
-                        description: Whether an address that no list names may be reached.
-                        default: true
+                        description: Whether an address that no list names may be reached. Left out, it is false
+                          if allowOut does more than make exceptions to denyOut, and otherwise the source's, or
+                          true.
                         type: boolean
                       allowOut:
                         description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
@@ -373,7 +376,7 @@ spec:
                         maxItems: 256
                         type: array
                       denyOut:
-                        description: Addresses and ranges.
+                        description: Addresses and ranges. In a fork or restore they add to the source's.
                         items:
                           maxLength: 253
                           type: string
@@ -663,6 +666,13 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              nodeAhead:
+                description: Set while the node has a later version of this object than the API server. The annotation
+                  emberbox.dev/overrule-node takes this value.
+                type: string
+              revisionOffset:
+                description: Keeps what the node is told in order after it has been overruled.
+                type: integer
               phase:
                 description: Where the sandbox is in its life.
                 enum:
@@ -715,14 +725,16 @@ spec:
                 properties:
                   egress:
                     description: 'What the guest may reach. The first that applies decides: the node''s deny list,
-                      allowOut, denyOut, allowInternetAccess.'
+                      allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
+                      out.'
                     type: object
                     x-kubernetes-validations: *id003
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
-                        description: Whether an address that no list names may be reached.
-                        default: true
+                        description: Whether an address that no list names may be reached. Left out, it is false
+                          if allowOut does more than make exceptions to denyOut, and otherwise the source's, or
+                          true.
                         type: boolean
                       allowOut:
                         description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
@@ -734,7 +746,7 @@ spec:
                         maxItems: 256
                         type: array
                       denyOut:
-                        description: Addresses and ranges.
+                        description: Addresses and ranges. In a fork or restore they add to the source's.
                         items:
                           maxLength: 253
                           type: string
@@ -791,6 +803,34 @@ spec:
                   sandbox:
                     description: 'The Sandbox whose memory this one started with: the parent, or the parent''s source.'
                     type: string
+                  egress:
+                    description: The parent's rules at the time, which the spec's own are laid over.
+                    type: object
+                    x-kubernetes-validations: *id003
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      allowInternetAccess:
+                        description: Whether an address that no list names may be reached. Left out, it is false
+                          if allowOut does more than make exceptions to denyOut, and otherwise the source's, or
+                          true.
+                        type: boolean
+                      allowOut:
+                        description: IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com,
+                          on ports 80 and 443.
+                        items:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations: *id004
+                        maxItems: 256
+                        type: array
+                      denyOut:
+                        description: Addresses and ranges. In a fork or restore they add to the source's.
+                        items:
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations: *id005
+                        maxItems: 256
+                        type: array
               checkpoint:
                 description: While paused, the checkpoint that the sandbox will resume from.
                 required:
@@ -928,6 +968,9 @@ spec:
                     description: When the sandbox expired, if it has.
                     format: date-time
                     type: string
+              extensions:
+                description: How often a deadline that would stop or delete the sandbox has been put off.
+                type: integer
               hold:
                 description: What keeps the sandbox from following `spec.state`.
                 required:
@@ -947,13 +990,17 @@ spec:
                     - Paused
                     - Stopped
                     type: string
+              diskCappedAt:
+                description: The size that the disk stays at while its namespace's cap has no room for the spec's.
+                type: string
               stoppedForMaintenanceAt:
                 description: When its node's maintenance last cost it its memory. Setting `state` to Stopped clears
                   this.
                 format: date-time
                 type: string
               holdChanges:
-                description: How often `hold` has changed. With the generation, it orders what the node is told.
+                description: How often `hold` or `diskCappedAt` has changed. With the generation, it orders the
+                  node's requests.
                 type: integer
             default:
               observedGeneration: -1

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from emberbox_api import names
+from emberbox_api.deadline import RENEWED_UNTIL_ANNOTATION, WOKEN_FOR_DEFAULT_ANNOTATION
 from emberbox_api.durations import DURATION_ADVICE, MOMENT_PATTERN, cel_is_duration
 from emberbox_api.names import CONNECT_GROUP, FORK_VERB, GROUP, Kind, Maintenance
 from emberbox_api.network import Egress, Ingress, Network
@@ -67,7 +68,9 @@ def objects() -> Iterator[Json]:
         Kind.SANDBOX.plural,
         {
             names.EXPIRES_AT_ANNOTATION: (is_moment, moment_advice),
+            RENEWED_UNTIL_ANNOTATION: (is_moment, moment_advice),
             names.WOKEN_FOR_ANNOTATION: (cel_is_duration("VALUE"), DURATION_ADVICE),
+            WOKEN_FOR_DEFAULT_ANNOTATION: (cel_is_duration("VALUE"), DURATION_ADVICE),
         },
     )
     is_maintenance = f"VALUE in {[mode.value for mode in Maintenance]}"
@@ -82,6 +85,7 @@ def objects() -> Iterator[Json]:
             names.MAX_TTL_ANNOTATION: (cel_is_duration("VALUE"), DURATION_ADVICE),
             names.MAX_CPU_ANNOTATION: (f"VALUE.matches('{CPUS_PATTERN}')", "give whole CPUs, such as 16"),
             names.MAX_MEMORY_ANNOTATION: (cel_is_size("VALUE"), "give a number and a unit, such as 32Gi"),
+            names.MAX_DISK_ANNOTATION: (cel_is_size("VALUE"), "give a number and a unit, such as 500Gi"),
         },
     )
 
@@ -101,7 +105,7 @@ def _role(part_of: str, *rules: Json) -> Json:
 
 
 def _confined_gateway() -> Iterator[Json]:
-    """RBAC cannot grant a patch of three annotations, or a Sandbox that names no Secret."""
+    """RBAC cannot grant a patch of a few annotations, or a Sandbox that names no Secret."""
     copies = [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural]
     yield {
         "apiVersion": "rbac.authorization.k8s.io/v1",
@@ -113,6 +117,7 @@ def _confined_gateway() -> Iterator[Json]:
         ],
     }
     deadline = [names.EXPIRES_AT_ANNOTATION, names.WOKEN_AT_ANNOTATION, names.WOKEN_FOR_ANNOTATION]
+    deadline += [RENEWED_UNTIL_ANNOTATION, WOKEN_FOR_DEFAULT_ANNOTATION]
     same = [f"object.metadata.?{each} == oldObject.metadata.?{each}" for each in _GUARDED_METADATA]
     same += [
         f"{one}.metadata.?annotations.orValue({{}}).all(name, name in {deadline}"

@@ -12,7 +12,7 @@ from emberbox_api.names import Kind
 from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import ObjectName
 from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rules
-from emberbox_api.status import Metadata, Status
+from emberbox_api.status import Metadata, PlacedStatus
 from emberbox_api.stored import Compatibility, Digests
 from emberbox_api.workload import ONE_COMMAND
 
@@ -60,7 +60,7 @@ class CheckpointSpec(Model):
     """Delete the object this long after its capture."""
 
 
-class CheckpointStatus(Status):
+class CheckpointStatus(PlacedStatus):
     """What the checkpoint holds now."""
 
     phase: CheckpointPhase | None = None

@@ -1,6 +1,8 @@
 """What a sandbox may reach, who may reach it, and how fast its devices go."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Network, collapse_addresses
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
@@ -10,12 +12,27 @@ from emberbox_api.schema import Model, rule, rules
 from emberbox_api.sizes import size_schema
 
 ENTRY_LIMIT = 256
+INTERNAL_RANGES = [
+    IPv4Network(each)
+    for each in (
+        *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
+        # Clouds keep metadata and host services in these too.
+        *("192.0.0.0/24", "198.18.0.0/15", "168.63.129.16/32"),
+    )
+]
+"""A node's default deny list."""
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _LABEL_END = "([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?"
 ADDRESS_PATTERN = f"^({_OCTET}[.]){{3}}{_OCTET}(/(3[0-2]|[12]?[0-9]))?$"
 # The last label begins with a letter, so that a mistyped address is never taken for a name.
 DOMAIN_PATTERN = f"^([*][.])?([_a-zA-Z0-9]{_LABEL_END}[.])*[a-zA-Z]{_LABEL_END}$"
+
+
+def ranges_of(entries: Iterable[str]) -> list[IPv4Network]:
+    """The IPv4 addresses and ranges among the entries, merged."""
+    given = (IPv4Network(each, strict=False) for each in entries if re.fullmatch(ADDRESS_PATTERN, each))
+    return list(collapse_addresses(given))
 
 
 def _cel_is_address(value: str) -> str:
@@ -57,7 +74,8 @@ _Denied = Annotated[
 ]
 _DOMAINS_RESTRICT = rule(
     f"!has(self.allowOut) || !self.allowOut.exists(each, {_cel_is_domain('each')})"
-    " || !self.allowInternetAccess || (has(self.denyOut) && self.denyOut.exists(each, !each.contains(':')))",
+    " || !has(self.allowInternetAccess) || !self.allowInternetAccess"
+    " || (has(self.denyOut) && self.denyOut.exists(each, !each.contains(':')))",
     "domains restrict nothing while all else is allowed: set allowInternetAccess to false, or add 0.0.0.0/0"
     " to denyOut",
     ".allowOut",
@@ -78,16 +96,49 @@ class _Section(Model):
 
 class Egress(_Section):
     """What the guest may reach. The first that applies decides: the node's deny list, allowOut, denyOut,
-    allowInternetAccess."""
+    allowInternetAccess. A fork or restore inherits each field that it leaves out."""
 
     model_config = ConfigDict(json_schema_extra=rules(_DOMAINS_RESTRICT))
 
-    allow_internet_access: bool = True
-    """Whether an address that no list names may be reached."""
+    allow_internet_access: bool | None = None
+    """Whether an address that no list names may be reached. Left out, it is false if allowOut does more
+    than make exceptions to denyOut, and otherwise the source's, or true."""
     allow_out: Annotated[list[_Allowed], Field(max_length=ENTRY_LIMIT)] | None = None
     """IPv4 addresses and ranges, on any port. Domains, exact or as *.example.com, on ports 80 and 443."""
     deny_out: Annotated[list[_Denied], Field(max_length=ENTRY_LIMIT)] | None = None
-    """Addresses and ranges."""
+    """Addresses and ranges. In a fork or restore they add to the source's."""
+
+    def resolved(self, inherited: "Egress | None" = None) -> "Egress":
+        """These rules laid over a source's, with allowInternetAccess written out."""
+        rest = inherited or OPEN
+        deny_out = list(dict.fromkeys([*(rest.deny_out or ()), *(self.deny_out or ())]))
+        denied, is_open, allow_out = ranges_of(deny_out), self.allow_internet_access, self.allow_out
+        if is_open is None:
+            closes = allow_out is not None and not _are_exceptions(allow_out, denied)
+            is_open = bool(rest.allow_internet_access) and not closes
+        # With nothing denied a source's list has no effect, and the schema would refuse its domains.
+        if allow_out is None and (denied or not is_open):
+            allow_out = rest.allow_out
+        return self.model_copy(
+            update={
+                "allow_internet_access": is_open,
+                "allow_out": allow_out,
+                "deny_out": deny_out or self.deny_out,
+            }
+        )
+
+
+OPEN = Egress.model_construct(allow_internet_access=True)
+CLOSED = Egress.model_construct(allow_internet_access=False)
+
+
+def _are_exceptions(allow_out: list[str], denied: list[IPv4Network]) -> bool:
+    """Whether the list only opens parts of what is denied. A domain's addresses could be anywhere."""
+    return (
+        bool(allow_out)
+        and all(re.fullmatch(ADDRESS_PATTERN, entry) for entry in allow_out)
+        and all(any(each.subnet_of(other) for other in denied) for each in ranges_of(allow_out))
+    )
 
 
 class Ingress(_Section):
@@ -100,7 +151,7 @@ class Ingress(_Section):
 
 
 class Network(_Section):
-    """A change applies at once. A fork or restore takes from its source whichever half it leaves out."""
+    """A change applies at once. A fork or restore has its source's ingress, unless it gives its own."""
 
     egress: Egress | None = None
     ingress: Ingress | None = None
@@ -109,7 +160,7 @@ class Network(_Section):
         rest = inherited or Network()
         return self.model_copy(
             update={
-                "egress": self.egress or rest.egress or Egress(),
+                "egress": self.egress or rest.egress or OPEN,
                 "ingress": self.ingress or rest.ingress or Ingress(),
             }
         )

@@ -25,6 +25,8 @@ def rules() -> dict[str, dict[str, list[Json]]]:
                 granting(GROUP, [f"{plural}/status" for plural in _PLURALS], "patch"),
                 granting("", ["nodes"], "get", "list", "watch", "patch"),
                 granting("", ["namespaces"], "list", "watch"),
+                granting("discovery.k8s.io", ["endpointslices"], "list", "watch")
+                | {"resourceNames": ["kubernetes"]},
                 granting("", ["events"], "create"),
                 granting("", ["secrets", "configmaps"], "get"),
                 granting("apiregistration.k8s.io", ["apiservices"], "get", "patch")

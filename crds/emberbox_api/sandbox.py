@@ -9,10 +9,10 @@ from pydantic import ConfigDict, Field
 from emberbox_api.deadline import Deadline, Ttl
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
-from emberbox_api.network import Network
+from emberbox_api.network import Egress, Network
 from emberbox_api.schema import FIXED_SOURCE, NAME_LIMIT, NAME_PATTERN, Model, exactly_one, rule, rules
 from emberbox_api.sizes import cel_at_least
-from emberbox_api.status import Metadata, Reason, Status
+from emberbox_api.status import Metadata, PlacedStatus, Reason
 from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.workload import ONE_COMMAND
 
@@ -135,9 +135,11 @@ class Lineage(Model):
     parent: Parent
     sandbox: str | None = None
     """The Sandbox whose memory this one started with: the parent, or the parent's source."""
+    egress: Egress | None = None
+    """The parent's rules at the time, which the spec's own are laid over."""
 
 
-class SandboxStatus(Status):
+class SandboxStatus(PlacedStatus):
     """What the sandbox is now."""
 
     phase: Phase | None = None
@@ -163,11 +165,15 @@ class SandboxStatus(Status):
     expires_at: datetime | None = None
     """The deadline. It is set once the VM is up."""
     deadline: Deadline | None = None
+    extensions: int | None = None
+    """How often a deadline that would stop or delete the sandbox has been put off."""
     hold: Hold | None = None
+    disk_capped_at: str | None = None
+    """The size that the disk stays at while its namespace's cap has no room for the spec's."""
     stopped_for_maintenance_at: datetime | None = None
     """When its node's maintenance last cost it its memory. Setting `state` to Stopped clears this."""
     hold_changes: int | None = None
-    """How often `hold` has changed. With the generation, it orders what the node is told."""
+    """How often `hold` or `diskCappedAt` has changed. With the generation, it orders the node's requests."""
 
 
 class Sandbox(Model):

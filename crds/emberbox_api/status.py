@@ -25,6 +25,8 @@ class Reason(StrEnum):
     SOURCE_ON_OTHER_NODE = "SourceOnOtherNode"
     UNSCHEDULABLE = "Unschedulable"
     NODE_UNREACHABLE = "NodeUnreachable"
+    NODE_AHEAD = "NodeAhead"
+    NODE_OUTDATED = "NodeOutdated"
     NODE_SUSPENDED = "NodeSuspended"
     NODE_MAINTENANCE = "NodeMaintenance"
     EXPIRED = "Expired"
@@ -37,6 +39,8 @@ class Reason(StrEnum):
     NETWORK_INVALID = "NetworkInvalid"
     PROBE_PENDING = "ProbePending"
     QUOTA_EXCEEDED = "QuotaExceeded"
+    STORE_FULL = "StoreFull"
+    DISK_ERROR = "DiskError"
     CAPTURE_FAILED = "CaptureFailed"
     CHECKPOINT_CORRUPT = "CheckpointCorrupt"
     CHECKPOINT_INCOMPATIBLE = "CheckpointIncompatible"
@@ -83,6 +87,16 @@ class Status(Model):
     def holds(self, type: ConditionType) -> bool:
         condition = self.condition(type)
         return condition is not None and condition.status == "True"
+
+
+class PlacedStatus(Status):
+    """Of a kind that a node holds."""
+
+    node_ahead: str | None = None
+    """Set while the node has a later version of this object than the API server. The annotation
+    emberbox.dev/overrule-node takes this value."""
+    revision_offset: int | None = None
+    """Keeps what the node is told in order after it has been overruled."""
 
 
 class Owner(Model):

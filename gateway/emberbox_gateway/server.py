@@ -139,6 +139,8 @@ class Gateway:
         if asked not in list(Subresource):
             raise RefusalError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {asked}")
         sandbox = await reading
+        if request.query.get("uid") not in (None, sandbox.metadata.uid):
+            raise RefusalError(HTTPStatus.CONFLICT, f"Sandbox {name} was deleted, and another has its name.")
         if is_use:
             sandbox = await self._waking.awake(sandbox, ConditionType.RUNNING)
         async with await (await self._agents.of(sandbox)).stream(
@@ -149,7 +151,7 @@ class Gateway:
             )
             if not client.can_prepare(request):
                 # This is how a client learns whether it would be let in, and if not, why.
-                return web.json_response(_SUCCESS)
+                return web.json_response(_SUCCESS | {"details": {"uid": sandbox.metadata.uid}})
             await client.prepare(request)
             log.info("%r opens %s of %s/%s", user["user"], asked, namespace, name)
             with (

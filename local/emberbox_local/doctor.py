@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import textwrap
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -18,7 +19,7 @@ from emberbox_api.names import (
     VERSION,
     Kind,
 )
-from emberbox_api.status import ConditionType, Reason
+from emberbox_api.status import ConditionType, Reason, Status
 
 Finding = tuple[str, str | None]
 """What was checked, and what to mend if anything."""
@@ -26,6 +27,9 @@ Finding = tuple[str, str | None]
 _OLDEST_KUBERNETES = (1, 32)
 _INSTALL = "install or upgrade the chart"
 _NAMED_LIMIT = 5
+_MESSAGE_LIMIT = 160
+_LONG_WAIT = timedelta(minutes=5)
+_URGENT = (Reason.NODE_UNREACHABLE, Reason.NODE_OUTDATED, Reason.STORE_FULL)
 _AGENTS = "app.kubernetes.io/component=agent"
 
 
@@ -120,17 +124,29 @@ async def _gateway(kube: Kube, namespace: str) -> str | None:
 
 
 async def _sandboxes(kube: Kube, _: str) -> str | None:
-    stalled = [
-        f"{body['metadata']['namespace']}/{body['metadata']['name']} ({each['reason']})"
-        for body in await _list(kube, f"/apis/{GROUP}/{VERSION}/{Kind.SANDBOX.plural}")
-        for each in body["status"].get("conditions", ())
-        if each["type"] == ConditionType.STALLED
-        or (each["type"], each.get("reason")) == (ConditionType.READY, Reason.NODE_UNREACHABLE)
+    now = datetime.now(UTC)
+    stuck = [
+        f"{kind} {body['metadata']['namespace']}/{body['metadata']['name']} ({why})"
+        for kind in Kind
+        for body in await _list(kube, f"/apis/{GROUP}/{VERSION}/{kind.plural}")
+        if (why := why_stuck(body, now))
     ]
-    named = ", ".join(stalled[:_NAMED_LIMIT])
-    return (
-        f"{len(stalled)} need help, such as {named}: `kubectl describe sandbox` says why" if stalled else None
-    )
+    named = "; ".join(stuck[:_NAMED_LIMIT])
+    return f"{len(stuck)} need help, such as {named}. `kubectl describe` has the rest" if stuck else None
+
+
+def why_stuck(body: Json, now: datetime) -> str | None:
+    """Why an object needs a person, or what it has long been waiting for."""
+    status = Status.model_validate(body["status"])
+    if not (ready := status.condition(ConditionType.READY)):
+        is_old = now - datetime.fromisoformat(body["metadata"]["creationTimestamp"]) > _LONG_WAIT
+        return "the operator has not seen it" if is_old else None
+    why = textwrap.shorten(f"{ready.reason}: {ready.message}".removesuffix(": "), _MESSAGE_LIMIT)
+    if status.holds(ConditionType.STALLED) or ready.reason in _URGENT:
+        return why
+    waited = now - ready.last_transition_time
+    is_long = ready.status != "True" and waited > _LONG_WAIT
+    return f"for {waited // timedelta(minutes=1)} min, {why}" if is_long else None
 
 
 async def _node(kube: Kube, namespace: str, name: str, has_gateway: bool) -> str | None:

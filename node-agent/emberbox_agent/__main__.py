@@ -15,11 +15,13 @@ from aiohttp import web
 from prometheus_client import REGISTRY
 from pydantic import ValidationError
 
-from emberbox_agent.errors import SetupError
+from emberbox_agent.errors import AgentError, SetupError
 from emberbox_agent.lifecycle import shutdown, upkeep
+from emberbox_agent.lifecycle.deny_list import DenyList
 from emberbox_agent.lifecycle.gauges import Gauges
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.services import Services
+from emberbox_agent.lifecycle.store_guard import StoreGuard, end_stand_in
 from emberbox_agent.network import firewall
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import app
@@ -40,16 +42,23 @@ async def serve(settings: Settings) -> None:
     context = tls.server_context(settings.identity)
     node = Node(await Services.open(settings))
     await node.start()
+    guarding = asyncio.create_task(StoreGuard(node).run())
     loop.add_signal_handler(
         signal.SIGTERM, lambda: asyncio.run_coroutine_threadsafe(shutdown.terminate(node), loop)
     )
-    runner = web.AppRunner(app.create(node), access_log=None)
+    deny_list = DenyList(node)
+    runner = web.AppRunner(app.create(node, deny_list), access_log=None)
     await runner.setup()
     await web.TCPSite(runner, settings.address, settings.port, ssl_context=context).start()
     REGISTRY.register(Gauges(node))
     await telemetry.serve(settings.address, settings.metrics_port)
     log.info("listening on %s:%d", settings.address, settings.port)
-    await asyncio.gather(upkeep.run_for_ever(node), node.services.launcher.spares.keep(node.services.runtime))
+    await asyncio.gather(
+        guarding,
+        upkeep.run_for_ever(node),
+        deny_list.keep(),
+        node.services.launcher.spares.keep(node.services.runtime),
+    )
 
 
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
@@ -72,11 +81,12 @@ def main() -> None:
         telemetry.start_logging(settings.log_format)
         if sys.argv[2:]:
             firewall.remove(settings.cgroup_parent)
+            asyncio.run(end_stand_in(settings))
         else:
             asyncio.run(serve(settings))
     except ValidationError as error:
         sys.exit(f"emberbox-agent cannot start: in {sys.argv[1]}, {describe(error)}")
-    except (SetupError, ProgramError, OSError) as error:
+    except (SetupError, AgentError, ProgramError, OSError) as error:
         sys.exit(f"emberbox-agent cannot start: {error}")
 
 

@@ -12,7 +12,7 @@ from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
 from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, Kind
 from emberbox_api.streams import MESSAGE_LIMIT, Subresource
 from emberbox_node.tls import agent_hostname
-from emberbox_node.wire import DEFAULT_PORT, NODE_HEADER, Desired, Report, Secrets
+from emberbox_node.wire import DEFAULT_PORT, NODE_HEADER, ClusterAddresses, Desired, Report, Secrets
 
 _REPORT_LIMIT = 64 << 20
 STREAM_HEARTBEAT_SECONDS = 300
@@ -56,6 +56,10 @@ class AgentClient:
 
     async def give(self, uid: str, secrets: Secrets) -> None:
         await self._request("PUT", f"/sandboxes/{uid}/secrets", secrets.to_json())
+
+    async def deny(self, addresses: ClusterAddresses) -> None:
+        """Return once they hold for new VMs. Running ones follow at once."""
+        await self._request("PUT", "/cluster-addresses", addresses.to_json())
 
     async def delete(self, uid: str) -> bool:
         """Ask for a sandbox or checkpoint to be removed, and say whether it is gone."""

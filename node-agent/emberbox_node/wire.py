@@ -1,6 +1,7 @@
 """What the operator asks of an agent, and what the agent reports. Agents also store the requests."""
 
 from enum import StrEnum
+from ipaddress import IPv4Network
 from typing import Annotated
 
 from pydantic import ConfigDict, Field
@@ -26,6 +27,15 @@ Uid = Annotated[str, Field(pattern=f"^{UID_PATTERN}$")]
 def sandbox_id(uid: str) -> str:
     """Short enough to share one DNS label with a port."""
     return uid.replace("-", "")
+
+
+class Feature(StrEnum):
+    """What an agent may lack. It ignores fields that it does not know, so each new one needs a feature."""
+
+    STAMPS = "stamps"
+    """It keeps and reports `Desired.stamp`."""
+    CLUSTER_DENY = "clusterDeny"
+    """It takes `ClusterAddresses`."""
 
 
 class Size(Model):
@@ -60,6 +70,18 @@ class Source(Model):
     checkpoint: Uid | None = None
 
 
+class Stamp(Model):
+    """What a request was made from. After a restore of etcd, equal revisions can differ in content."""
+
+    generation: int
+    spec: str
+    """A digest of the object's spec."""
+    extensions: int = 0
+    """As in a Sandbox's status."""
+    request: str
+    """A digest of the rest of the request."""
+
+
 class Desired(Model):
     uid: Uid
     namespace: ObjectName
@@ -69,6 +91,10 @@ class Desired(Model):
     source: Source
     orphaned: bool = False
     """Its object has vanished. It stays at rest until that comes back, or someone collects it."""
+    stamp: Stamp | None = None
+
+    def asks_the_same_as(self, other: "Desired") -> bool:
+        return self.model_copy(update={"stamp": other.stamp}) == other
 
 
 class DesiredSandbox(Desired):
@@ -85,8 +111,8 @@ class DesiredSandbox(Desired):
     setup: list[str] | None = None
     """Given, even if empty, when the sandbox is there only to build a template."""
     setup_egress: Egress | None = None
-    networked: bool = False
-    """False if it was sent or stored by a release that drops `guest.network`. Nothing then leads out."""
+    networked: bool = True
+    """An agent of release 0.1.0 closes egress unless it is sent this. Later ones ignore it."""
 
     def size_at_boot(self, present: Size | None) -> Size:
         return self.size.at_boot(present, from_image=bool(self.source.image))
@@ -112,6 +138,12 @@ class Secrets(Model):
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
 
 
+class ClusterAddresses(Model):
+    """The cluster's own public addresses, which no guest may reach."""
+
+    ranges: list[IPv4Network] = Field(default_factory=list)
+
+
 class Problem(Model):
     reason: str
     message: str
@@ -126,6 +158,8 @@ class Observed(Desired):
     has_content: bool = False
     """True once the source has been pulled or copied."""
     problem: Problem | None = None
+    progress: str = ""
+    """What the step that is under way is doing, or waiting for."""
 
 
 class ObservedSandbox(Observed):
@@ -137,7 +171,6 @@ class ObservedSandbox(Observed):
     restarts: int = 0
     checkpoint: StoredCheckpoint | None = None
     needs: list[Need] = Field(default_factory=list)
-    progress: str = ""
     deferred: list[str] = Field(default_factory=list)
     """The fields of `guest` whose edits wait for the next cold boot."""
     has_command: bool = False
@@ -149,8 +182,6 @@ class ObservedSandbox(Observed):
     """True if it would take a step, but for its hold."""
     idle: bool = False
     network: Network | None = None
-    networked: bool | None = None
-    """As in the desired state. None from an agent that has no networking."""
     load: Size | None = None
     """What it takes of the node, or is about to take."""
 
@@ -173,3 +204,4 @@ class Report(Model):
     """By UID, what the node has and can say nothing about. Every report lists all of it."""
     removed: list[str] = Field(default_factory=list)
     capacity: Size
+    features: list[str] = Field(default_factory=list)

@@ -4,6 +4,7 @@ A sandbox is charged before its node is told to start it, and its status shows t
 finds the same charges.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -39,14 +40,14 @@ class Caps:
             lack = f"{from_mib(size.memory_mib)} of the {from_mib(limits.max_memory or 0)} of memory"
         else:
             return None
-        self._view.depend(key_of(sandbox), on=_key(namespace))
+        self._view.depend(key_of(sandbox), on=caps_key(namespace))
         return f"It needs {lack} that this namespace may run, and less is free. It starts when there is room."
 
     def charge(self, sandbox: Sandbox, size: Size) -> None:
         charges = self._charges_in(sandbox.metadata.namespace)
         before, charges[sandbox.metadata.uid] = charges.get(sandbox.metadata.uid), size
         if before and before != size:
-            self._view.changed(_key(sandbox.metadata.namespace))
+            self._view.changed(caps_key(sandbox.metadata.namespace))
 
     def lower(self, sandbox: Sandbox, size: Size) -> None:
         """One that was never let in gains nothing by having a VM."""
@@ -55,20 +56,26 @@ class Caps:
 
     def release(self, namespace: str, uid: str) -> None:
         if self._charges.get(namespace, {}).pop(uid, None):
-            self._view.changed(_key(namespace))
+            self._view.changed(caps_key(namespace))
 
     def stop_counting(self, namespace: str) -> None:
         self._charges.pop(namespace, None)
 
     def _charges_in(self, namespace: str) -> dict[str, Size]:
         if namespace not in self._charges:
-            charges = self._charges[namespace] = {}
-            for key in self._view.index.names():
-                if key[:2] == (Kind.SANDBOX, namespace) and (body := self._view.get(key)):
-                    with suppress(ValidationError):
-                        if _was_charged(sandbox := Sandbox.model_validate(body)):
-                            charges[sandbox.metadata.uid] = largest_size(sandbox, sandbox.status.resources)
+            self._charges[namespace] = {
+                each.metadata.uid: largest_size(each, each.status.resources)
+                for each in sandboxes_in(self._view, namespace)
+                if _was_charged(each)
+            }
         return self._charges[namespace]
+
+
+def sandboxes_in(view: View, namespace: str) -> Iterator[Sandbox]:
+    for key in view.index.names():
+        if key[:2] == (Kind.SANDBOX, namespace) and (body := view.get(key)):
+            with suppress(ValidationError):
+                yield Sandbox.model_validate(body)
 
 
 def _exceeds(cap: int | None, wanted: int, own: int, others: int) -> bool:
@@ -87,5 +94,5 @@ def _was_charged(sandbox: Sandbox) -> bool:
     )
 
 
-def _key(namespace: str) -> Key:
+def caps_key(namespace: str) -> Key:
     return Key("Caps", namespace, "")

@@ -43,10 +43,16 @@ class Controller:
     async def run(self) -> None:
         metrics.QUEUE_DEPTH.set_function(self._queue.depth)
         REGISTRY.register(metrics.Census(lambda: self.view.all_of(Kind.SANDBOX), self.fleet.reachability))
-        await asyncio.gather(self._queue.run(self._measured, _WORKERS), self._events.run())
+        await asyncio.gather(
+            self._serve(), self._events.run(), self.fleet.addresses.follow_api_server(self._kube)
+        )
 
     def forget(self, deleted: Json) -> None:
-        self._warden.caps.release(deleted["metadata"]["namespace"], deleted["metadata"]["uid"])
+        self._warden.release(deleted["metadata"]["namespace"], deleted["metadata"]["uid"])
+
+    async def _serve(self) -> None:
+        await self.fleet.addresses.is_complete.wait()
+        await self._queue.run(self._measured, _WORKERS)
 
     async def _measured(self, key: Key) -> None:
         telemetry.speak_of(*(node_key(key.namespace) if key.kind == HELD else key))
@@ -60,6 +66,8 @@ class Controller:
                 link = self.fleet.link(key.namespace)
                 await orphans.check(self._kube, self.view, self._events, link, key.name)
             elif key == node_key(key.name):
+                if (link := self.fleet.existing_link(key.name)) and link.up:
+                    await link.send_addresses()
                 await marks.update(self._kube, self.view, self.fleet, key.name)
             elif not (body := self.view.get(key)):
                 self._queue.add_at(key, None)

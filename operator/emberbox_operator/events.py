@@ -26,6 +26,8 @@ _LOOK_SECONDS = 0.2
 def _news_of_sandbox(before: Sandbox, after: Sandbox) -> Iterator[tuple[str, str, str]]:
     if (after.status.restarts or 0) > (before.status.restarts or 0):
         yield "Warning", "MemoryLost", "Its memory was lost. Booting from its disk, as onMemoryLoss allows."
+    if after.status.exit_code and after.status.exit_code != before.status.exit_code:
+        yield "Warning", "CommandFailed", f"The command exited with {after.status.exit_code}."
     was, now = (each.status.deadline and each.status.deadline.expired_at for each in (before, after))
     if now and not was:
         yield "Normal", Reason.EXPIRED, f"Its time is up. The action is {deadlines.action(after)}."

@@ -6,15 +6,17 @@ import aiohttp
 
 from emberbox_api.kube import Kube
 from emberbox_api.names import Maintenance
+from emberbox_api.network import Egress
 from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.status import Reason
 from emberbox_node.client import AgentClient
-from emberbox_node.wire import Size
-from emberbox_operator import placement
-from emberbox_operator.errors import BlockedError
+from emberbox_node.wire import Feature, Size
+from emberbox_operator import addresses, features, placement
+from emberbox_operator.addresses import Addresses
+from emberbox_operator.errors import BlockedError, SupersededError
 from emberbox_operator.index import Key
 from emberbox_operator.link import Link
-from emberbox_operator.objects import key_of, largest_size
+from emberbox_operator.objects import key_of, largest_size, own_egress
 from emberbox_operator.placement import NodeFacts
 from emberbox_operator.view import ANY_NODE, HELD, View, node_key
 
@@ -27,6 +29,7 @@ class Fleet:
         self._view = view
         self._session = session
         self._enqueue = enqueue
+        self.addresses = Addresses(on_change=self._notify_all)
         self._nodes: dict[str, NodeFacts] = {}
         self._links: dict[str, Link] = {}
         self._keys: dict[str, Key] = {}
@@ -34,6 +37,7 @@ class Fleet:
 
     def node_changed(self, name: str) -> None:
         self._enqueue(node_key(name))
+        self.addresses.set(name, addresses.of_node(self._view.get(node_key(name)) or {}))
         facts = self._facts(name)
         # A kubelet writes its Node often, and seldom anything that matters here.
         if facts == self._nodes.get(name):
@@ -52,6 +56,7 @@ class Fleet:
         if name not in self._links and (facts := self._facts(name)) and facts.address:
             self._links[name] = Link(
                 AgentClient(self._session, name, facts.address),
+                self.addresses,
                 on_change=lambda: self._notify(name),
                 on_report=lambda uid: self._reported(name, uid),
                 on_room=lambda: self._view.changed(ANY_NODE),
@@ -71,12 +76,28 @@ class Fleet:
         """Much follows from its absence, so the API server is asked and not only the view."""
         return bool(self._view.get(node_key(name)) or await self._kube.find(f"/api/v1/nodes/{name}"))
 
+    def holder(self, sandbox: Sandbox) -> str | None:
+        """The node that has it already. After a restore of etcd, its status may name none."""
+        if not sandbox.status.conditions:
+            return None
+        if any(not link.up and not link.error for link in self._links.values()):
+            self._view.depend(key_of(sandbox), on=ANY_NODE)
+            raise SupersededError
+        return next(
+            (name for name, link in self._links.items() if sandbox.metadata.uid in link.observed), None
+        )
+
+    def why_too_old(self, link: Link, egress: Egress | None) -> str | None:
+        return features.objection(self._needs(egress), link.features)
+
     def place(self, sandbox: Sandbox) -> str:
         """Choose a node for one that starts from an image, and count it there until its agent reports it."""
         for link in self._links.values():
             link.withdraw(sandbox.metadata.uid)
         size = largest_size(sandbox, None)
-        chosen = placement.choose(self._nodes, self._links, sandbox.spec, size)
+        chosen = placement.choose(
+            self._nodes, self._links, sandbox.spec, size, self._needs(own_egress(sandbox))
+        )
         if isinstance(chosen, str):
             self._view.depend(key_of(sandbox), on=ANY_NODE)
             raise BlockedError(Reason.UNSCHEDULABLE, chosen)
@@ -86,10 +107,14 @@ class Fleet:
         )
         return chosen.agent.node
 
-    def require_open(self, name: str, copy: Sandbox) -> None:
+    def require_open(self, name: str, copy: Sandbox, egress: Egress | None) -> None:
         """A copy has no choice of node, and waits there for room."""
         self._view.depend(key_of(copy), on=node_key(name))
-        if (facts := self._facts(name)) and (why := placement.objection(facts, copy.spec)):
+        facts, link = self._facts(name), self.link(name)
+        why = placement.objection(facts, copy.spec) if facts else None
+        if link and self._needs(egress):
+            why = why or (self.why_too_old(link, egress) if link.up else "out of reach")
+        if why:
             message = f"It must start on {name}, where its source is, and waits while that is {why}."
             raise BlockedError(Reason.UNSCHEDULABLE, message)
 
@@ -108,6 +133,9 @@ class Fleet:
         for link in self._links.values():
             link.close()
 
+    def _needs(self, egress: Egress | None) -> list[Feature]:
+        return features.needed(egress, self.addresses.public)
+
     def _facts(self, name: str) -> NodeFacts | None:
         return NodeFacts.of(node) if (node := self._view.get(node_key(name))) else None
 
@@ -119,3 +147,9 @@ class Fleet:
         self._enqueue(node_key(name))
         self._view.changed(node_key(name))
         self._view.changed(ANY_NODE)
+
+    def _notify_all(self) -> None:
+        for name, link in self._links.items():
+            self._enqueue(node_key(name))
+            if Feature.CLUSTER_DENY not in link.features:
+                self._notify(name)

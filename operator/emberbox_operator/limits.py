@@ -33,7 +33,7 @@ class Limits:
 
     @property
     def has_caps(self) -> bool:
-        return self.max_cpu is not None or self.max_memory is not None
+        return (self.max_cpu, self.max_memory, self.max_disk) != (None, None, None)
 
     def within(self, namespace: Json | None) -> Self:
         """The admission policy refuses a bad value. One that is there all the same is passed over."""

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from emberbox_api.names import Kind
 from emberbox_node.client import AgentCallError, AgentClient
-from emberbox_node.wire import Desired, Observed, Problem, Report, Size
+from emberbox_node.wire import ClusterAddresses, Desired, Feature, Observed, Problem, Report, Size
+from emberbox_operator.addresses import Addresses
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Link:
     def __init__(
         self,
         agent: AgentClient,
+        addresses: Addresses,
         on_change: Callable[[], None],
         on_report: Callable[[str], None],
         on_room: Callable[[], None],
@@ -34,6 +36,7 @@ class Link:
         self.error: str | None = None
         self.observed: dict[str, Observed] = {}
         self.unreadable: dict[str, Problem] = {}
+        self.features: set[str] = set()
         self.capacity = self.used = _NOTHING
         self._promised: set[str] = set()
         """UIDs that have been placed here and not yet reported."""
@@ -41,6 +44,9 @@ class Link:
         self._images: dict[str, float] = {}
         """Until when the node is thought to hold each."""
         self._sent: dict[str, Desired] = {}
+        self._addresses = addresses
+        self._denied: ClusterAddresses | None = None
+        self._denying = asyncio.Lock()
         self._on_change = on_change
         self._on_report = on_report
         self._on_room = on_room
@@ -64,6 +70,7 @@ class Link:
 
     async def send(self, kind: Kind, desired: Desired) -> None:
         """Nothing is sent twice while its report is on the way."""
+        await self.send_addresses()
         if self._sent.get(desired.uid) != desired:
             self._sent[desired.uid] = desired
             try:
@@ -71,6 +78,14 @@ class Link:
             except AgentCallError:
                 self._sent.pop(desired.uid, None)
                 raise
+
+    async def send_addresses(self) -> None:
+        async with self._denying:
+            if Feature.CLUSTER_DENY in self.features and self._denied is not (
+                public := self._addresses.public
+            ):
+                await self.agent.deny(public)
+                self._denied = public
 
     def close(self) -> None:
         self._task.cancel()
@@ -82,11 +97,13 @@ class Link:
                 async for report in self.agent.watch():
                     self._take(report)
                     delay = _FIRST_DELAY
-            except (AgentCallError, ValueError) as error:
+            except Exception as error:
+                if not isinstance(error, AgentCallError | ValueError):
+                    log.exception("cannot follow the agent on %s", self.agent.node)
                 # One dropped connection is not yet news: the next attempt usually succeeds.
                 if not self.up and not self.error:
                     log.warning("%s", error)
-                    self.error = str(error)
+                    self.error = str(error) or repr(error)
                     self._on_change()
                 self.up = False
             await asyncio.sleep(delay)
@@ -98,9 +115,12 @@ class Link:
         if not self.up:
             log.info("connected to the agent on %s", self.agent.node)
             removed |= self.observed.keys() - reported.keys()
-            self.up, self.error, self._sent = True, None, {}
+            self.up, self.error, self.features = True, None, set(report.features)
+            self._sent, self._denied = {}, None
             self._on_change()
         self.observed |= reported
+        if report.capacity.disk_mib > self.capacity.disk_mib:
+            self._on_room()
         self.unreadable, self.capacity = report.unreadable, report.capacity
         for uid in removed:
             self._note_image(self.observed.pop(uid, None), time.monotonic() + _IMAGE_GRACE)

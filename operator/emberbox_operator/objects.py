@@ -1,5 +1,7 @@
 """Reading Sandboxes and Checkpoints alike, and turning them into what an agent is asked for."""
 
+import hashlib
+import json
 import uuid
 from typing import TypeGuard
 
@@ -8,12 +10,13 @@ from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Json
 from emberbox_api.machine import EffectiveResources, Resources
 from emberbox_api.names import INDEX_LABEL, Kind
-from emberbox_api.sandbox import Phase, Sandbox, State
+from emberbox_api.network import CLOSED, ENTRY_LIMIT, OPEN, Egress, Network
+from emberbox_api.sandbox import Lineage, Parent, Phase, Sandbox, State
 from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
-from emberbox_node.wire import Desired, DesiredSandbox, Observed, ObservedSandbox, RequestedSize, Size, Source
+from emberbox_node.wire import Desired, DesiredSandbox, Observed, RequestedSize, Size, Source, Stamp
 from emberbox_operator.index import Key
 
 Object = Sandbox | Checkpoint
@@ -43,7 +46,20 @@ def resident_id(obj: Object) -> str:
 
 def revision_of(obj: Object) -> int:
     hold_changes = obj.status.hold_changes if isinstance(obj, Sandbox) else None
-    return obj.metadata.generation + (hold_changes or 0)
+    return obj.metadata.generation + (hold_changes or 0) + (obj.status.revision_offset or 0)
+
+
+def extensions_of(obj: Object) -> int:
+    return (obj.status.extensions or 0) if isinstance(obj, Sandbox) else 0
+
+
+def digest(content: Json) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def spec_digest(obj: Object) -> str:
+    """Without defaults, so that a release that adds a field changes no digest."""
+    return digest(obj.spec.model_dump(mode="json", exclude_defaults=True))
 
 
 def builder_key(template: Checkpoint) -> Key:
@@ -69,11 +85,36 @@ def can_be_copied(obj: Object) -> bool:
     return obj.status.phase in (Phase.RUNNING, Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
 
 
+def lineage_from(parent: Object) -> Lineage:
+    return Lineage(
+        parent=Parent(kind=parent.kind, name=parent.metadata.name, uid=parent.metadata.uid),
+        sandbox=parent.metadata.name if isinstance(parent, Sandbox) else parent.spec.source.sandbox,
+        egress=parent.status.network.egress if parent.status.network else None,
+    )
+
+
+def own_egress(sandbox: Sandbox) -> Egress | None:
+    """The spec's rules laid over the source's. None if the spec has none."""
+    network, lineage = sandbox.spec.network, sandbox.status.lineage
+    inherited = lineage.egress if lineage else None
+    return network.egress.resolved(inherited) if network and network.egress else None
+
+
+def denies_too_much(egress: Egress | None) -> bool:
+    return bool(egress and len(egress.deny_out or ()) > ENTRY_LIMIT)
+
+
+def _network(sandbox: Sandbox) -> Network | None:
+    egress, network = own_egress(sandbox), sandbox.spec.network
+    return network and network.model_copy(update={"egress": CLOSED if denies_too_much(egress) else egress})
+
+
 def has_network_pending(obj: Object) -> bool:
     """Whether its node has yet to take up a change, which a copy must inherit."""
-    if not isinstance(obj, Sandbox) or not obj.spec.network or not obj.status.network:
+    if not isinstance(obj, Sandbox) or not (present := obj.status.network):
         return False
-    return obj.spec.network.over(obj.status.network) != obj.status.network
+    inherited = (obj.status.lineage.egress or present.egress) if obj.status.lineage else OPEN
+    return (_network(obj) or Network()).over(Network(egress=inherited, ingress=present.ingress)) != present
 
 
 def has_had_content(obj: Object) -> bool:
@@ -87,12 +128,12 @@ def largest_size(sandbox: Sandbox, resources: EffectiveResources | None) -> Size
         present = Size(
             cpu=resources.cpu, memory_mib=to_mib(resources.memory), disk_mib=to_mib(resources.disk)
         )
-    at_boot = _requested_size(sandbox).at_boot(present, from_image=bool(sandbox.spec.source.image))
+    at_boot = requested_size(sandbox).at_boot(present, from_image=bool(sandbox.spec.source.image))
     sizes = [at_boot, present or at_boot]
     return Size(**{name: max(getattr(size, name) for size in sizes) for name in Size.model_fields})
 
 
-def _requested_size(sandbox: Sandbox) -> RequestedSize:
+def requested_size(sandbox: Sandbox) -> RequestedSize:
     resources = sandbox.spec.resources or Resources()
     return RequestedSize(
         cpu=resources.cpu,
@@ -114,27 +155,39 @@ def desired_state(obj: Object, parent: Object | None, builds: Template | None = 
             checkpoint=resident_id(parent) if isinstance(parent, Checkpoint) else None,
         ),
     )
-    if isinstance(obj, Checkpoint):
-        return desired
-    hold, ttl, index = obj.status.hold, obj.spec.ttl, obj.metadata.labels.get(INDEX_LABEL, "")
+    if isinstance(obj, Sandbox):
+        desired = _desired_sandbox(desired, obj, builds)
+    stamp = Stamp(
+        generation=obj.metadata.generation,
+        spec=spec_digest(obj),
+        extensions=extensions_of(obj),
+        request=digest(desired.to_json() | {"source": None}),
+    )
+    return desired.model_copy(update={"stamp": stamp})
+
+
+def _desired_sandbox(common: Desired, sandbox: Sandbox, builds: Template | None) -> DesiredSandbox:
+    spec, hold, index = sandbox.spec, sandbox.status.hold, sandbox.metadata.labels.get(INDEX_LABEL, "")
+    guest = {name: getattr(spec, name) for name in GuestSpec.model_fields} | {"network": _network(sandbox)}
+    size = requested_size(sandbox)
+    if capped_at := sandbox.status.disk_capped_at:
+        size = size.model_copy(update={"disk_mib": to_mib(capped_at)})
     return DesiredSandbox(
-        **dict(desired),
-        state=State.STOPPED if hold and hold.state is State.STOPPED else obj.spec.state,
-        size=_requested_size(obj),
-        on_memory_loss=obj.spec.on_memory_loss,
-        guest=GuestSpec(**{name: getattr(obj.spec, name) for name in GuestSpec.model_fields}),
-        has_pull_secrets=bool(obj.spec.image_pull_secrets),
+        **dict(common),
+        state=State.STOPPED if hold and hold.state is State.STOPPED else spec.state,
+        size=size,
+        on_memory_loss=spec.on_memory_loss,
+        guest=GuestSpec(**guest),
+        has_pull_secrets=bool(spec.image_pull_secrets),
         hold=hold,
-        idle_seconds=to_timedelta(ttl.idle).total_seconds() if ttl and ttl.idle else None,
+        idle_seconds=to_timedelta(spec.ttl.idle).total_seconds() if spec.ttl and spec.ttl.idle else None,
         index=int(index) if index.isdecimal() else 0,
         setup=(builds.setup or []) if builds else None,
-        setup_egress=builds.setup_egress if builds else None,
-        networked=True,
+        setup_egress=builds.setup_egress.resolved() if builds and builds.setup_egress else None,
     )
 
 
-def has_reached_node(desired: Desired, observed: Observed) -> bool:
+def has_reached_node(desired: Desired, observed: Observed, keeps_stamps: bool) -> bool:
     same_source = observed.has_content or observed.source == desired.source
-    # An agent that has been upgraded still holds what it made of the request before.
-    is_whole = not isinstance(observed, ObservedSandbox) or observed.networked is not False
-    return observed.revision == desired.revision and same_source and is_whole and not observed.orphaned
+    same_content = observed.stamp == desired.stamp or not keeps_stamps
+    return observed.revision == desired.revision and same_content and same_source and not observed.orphaned

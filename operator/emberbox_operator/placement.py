@@ -11,7 +11,8 @@ from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL, Maintenance
 from emberbox_api.sandbox import SandboxSpec, State
 from emberbox_api.sizes import from_mib
 from emberbox_node.client import agent_address
-from emberbox_node.wire import Size
+from emberbox_node.wire import Feature, Size
+from emberbox_operator import features
 from emberbox_operator.link import Link
 
 _IMAGE_BONUS = 0.05
@@ -57,7 +58,11 @@ def objection(node: NodeFacts, spec: SandboxSpec) -> str | None:
 
 
 def choose(
-    nodes: Mapping[str, NodeFacts], links: Mapping[str, Link], spec: SandboxSpec, size: Size
+    nodes: Mapping[str, NodeFacts],
+    links: Mapping[str, Link],
+    spec: SandboxSpec,
+    size: Size,
+    needs: list[Feature],
 ) -> Link | str:
     """The best node for a sandbox from an image, or why there is none."""
     objections: Counter[str] = Counter()
@@ -71,6 +76,8 @@ def choose(
             objections[why] += 1
         elif not link or not link.up:
             objections["out of reach"] += 1
+        elif why := features.objection(needs, link.features):
+            objections[why] += 1
         elif lack := _lack(link, size, runs=spec.state is not State.STOPPED):
             objections[f"short of {lack}"] += 1
         else:
@@ -80,9 +87,9 @@ def choose(
         return links[min(ranked)[-1]]
     if not objections:
         return f"No node takes sandboxes. Run an agent on one and label it {NODE_LABEL}=true."
-    needs = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
+    room = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
     causes = ", ".join(f"{count} {why}" for why, count in sorted(objections.items()))
-    return f"It needs a node with {needs} free, and starts when there is one. Nodes: {causes}."
+    return f"It needs a node with {room} free, and starts when there is one. Nodes: {causes}."
 
 
 def _untolerated(node: NodeFacts, spec: SandboxSpec) -> list[Json]:

@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Kube
-from emberbox_api.names import FINALIZER
+from emberbox_api.names import FINALIZER, SOURCE_UID_ANNOTATION
 from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
-from emberbox_node.wire import Desired, ObservedCheckpoint, ObservedSandbox, Problem
-from emberbox_operator import objects, secrets
+from emberbox_node.wire import Desired, Feature, ObservedCheckpoint, ObservedSandbox, Problem
+from emberbox_operator import objects, rollback, secrets
 from emberbox_operator.errors import BlockedError, BuildFailedError, SupersededError
 from emberbox_operator.fleet import Fleet
 from emberbox_operator.index import Key
@@ -49,8 +49,7 @@ class Reconciler:
             if obj.metadata.deletion_timestamp:
                 await self._finalize(obj)
             elif self._is_due_for_deletion(obj):
-                # By version, so that a new deadline that we have not seen yet saves it.
-                await self._writer.delete(key_of(obj), resourceVersion=obj.metadata.resource_version)
+                await self._delete_expired(obj)
             else:
                 await self._advance(obj)
         except BlockedError as blocked:
@@ -71,6 +70,7 @@ class Reconciler:
             # Committed first, so that an operator that dies now cannot place it a second time.
             obj = await self._write_status(obj, self._place(obj))
         link = self._link(obj)
+        await self._require_node_not_ahead(obj, link)
         observed = link.observed.get(resident_id(obj))
         if not observed and objects.has_had_content(obj):
             message = f"{link.agent.node} has no trace of it. Put that node's store back, or delete this."
@@ -78,14 +78,45 @@ class Reconciler:
 
         needs_source = not (observed and observed.has_content)
         found = Findings(node_of(obj), self._parent(obj) if needs_source else None, observed)
-        if not observed or not objects.has_reached_node(self._desired(obj, found), observed):
-            if isinstance(obj, Sandbox) and self._has_terms_to_commit(obj, found):
-                obj = await self._write_status(obj, found)
-            await link.send(obj.kind, self._desired(obj, found))
+        desired = self._desired(obj, found)
+        if not observed or not objects.has_reached_node(desired, observed, Feature.STAMPS in link.features):
+            await self._dispatch(obj, found, link)
             return
-        if isinstance(obj, Sandbox) and isinstance(observed, ObservedSandbox) and observed.needs:
-            await link.agent.give(obj.metadata.uid, await secrets.resolve(self._kube, obj, observed.needs))
+        if isinstance(obj, Sandbox) and isinstance(observed, ObservedSandbox):
+            if observed.needs:
+                await link.agent.give(obj.metadata.uid, await secrets.resolve(self._kube, obj, observed))
+            found = replace(found, obstacle=self._why_outdated(link, observed))
         await self._write_status(obj, found)
+
+    async def _dispatch(self, obj: Object, found: Findings, link: Link) -> None:
+        if isinstance(obj, Sandbox) and self._must_commit_first(obj, found):
+            obj = await self._write_status(obj, found)
+        await link.send(obj.kind, self._desired(obj, found))
+
+    async def _require_node_not_ahead(self, obj: Object, link: Link) -> None:
+        if not (observed := link.observed.get(resident_id(obj))):
+            return
+        if (status := rollback.next_status(obj, observed)) != obj.status:
+            await self._writer.set_status(obj, status)
+            raise SupersededError
+        if status.node_ahead:
+            raise rollback.stall(obj, observed)
+
+    def _why_outdated(self, link: Link, observed: ObservedSandbox) -> Problem | None:
+        if not (observed.settled and observed.has_vm and observed.network):
+            return None
+        if not (why := self._fleet.why_too_old(link, observed.network.egress)):
+            return None
+        return Problem(
+            reason=Reason.NODE_OUTDATED, message=f"{link.agent.node} is {why}. Upgrade that agent."
+        )
+
+    async def _delete_expired(self, obj: Object) -> None:
+        """Only the node can show that the deadline is not one that a restore of etcd has brought back."""
+        if (node := node_of(obj)) and await self._fleet.exists(node):
+            await self._require_node_not_ahead(obj, self._link(obj))
+        # By version, so that a new deadline that we have not seen yet saves it.
+        await self._writer.delete(key_of(obj), resourceVersion=obj.metadata.resource_version)
 
     async def _finalize(self, obj: Object) -> None:
         if FINALIZER not in obj.metadata.finalizers:
@@ -98,7 +129,7 @@ class Reconciler:
             if not await link.agent.delete(resident_id(obj)):
                 await self._write_status(obj, Findings(node, observed=link.observed.get(resident_id(obj))))
                 return
-        self._warden.caps.release(obj.metadata.namespace, obj.metadata.uid)
+        self._warden.release(obj.metadata.namespace, obj.metadata.uid)
         await self._writer.set_finalizers(
             obj, [name for name in obj.metadata.finalizers if name != FINALIZER]
         )
@@ -114,15 +145,20 @@ class Reconciler:
         return False
 
     def _place(self, obj: Object) -> Findings:
-        if parent := self._parent(obj):
-            node = node_of(parent)
-            if node and isinstance(obj, Sandbox):
-                self._fleet.require_open(node, obj)
-            return Findings(node, parent)
-        assert isinstance(obj, Sandbox)
-        if why := self._warden.why_over_cap(obj):
+        if isinstance(obj, Sandbox) and (holder := self._fleet.holder(obj)):
+            return Findings(holder)
+        parent = self._parent(obj)
+        if not isinstance(obj, Sandbox):
+            return Findings(node_of(parent) if parent else None, parent)
+        why = None if parent else self._warden.why_over_cap(obj)
+        if why := why or self._warden.why_no_disk(obj, parent.status.resources if parent else None):
             raise BlockedError(Reason.QUOTA_EXCEEDED, why)
-        return Findings(self._fleet.place(obj))
+        if not parent:
+            return Findings(self._fleet.place(obj))
+        if node := node_of(parent):
+            inherited, own = objects.lineage_from(parent).egress, obj.spec.network and obj.spec.network.egress
+            self._fleet.require_open(node, obj, own.resolved(inherited) if own else inherited)
+        return Findings(node, parent)
 
     def _parent(self, obj: Object) -> Object | None:
         if not (key := objects.source_key(obj)):
@@ -131,6 +167,12 @@ class Reconciler:
         body = self._view.get(key)
         if not body or (parent := objects.parse(body)).metadata.deletion_timestamp:
             message = f"There is no {key.kind} {key.name} in this namespace. This goes on once there is."
+            raise BlockedError(Reason.SOURCE_NOT_FOUND, message)
+        if obj.metadata.annotations.get(SOURCE_UID_ANNOTATION) not in (None, parent.metadata.uid):
+            message = (
+                f"{key.kind} {key.name} was deleted, and another has its name."
+                f" To copy that one, remove the annotation {SOURCE_UID_ANNOTATION}."
+            )
             raise BlockedError(Reason.SOURCE_NOT_FOUND, message)
         if not objects.can_be_copied(parent):
             needed = "Running or Paused" if isinstance(parent, Sandbox) else "Ready"
@@ -172,11 +214,14 @@ class Reconciler:
         template = self._templates.built_by(obj) if isinstance(obj, Sandbox) else None
         return objects.desired_state(obj, found.parent, template)
 
-    def _has_terms_to_commit(self, sandbox: Sandbox, found: Findings) -> bool:
-        """A hold is part of the revision, and a charge must outlast this operator."""
+    def _must_commit_first(self, sandbox: Sandbox, found: Findings) -> bool:
+        """What the node is told comes from the status, and a charge must outlast this operator."""
+        if self._terms(sandbox, found).differ_from_status(sandbox):
+            return True
+        if found.parent and objects.lineage_from(found.parent) != sandbox.status.lineage:
+            return True
         is_unseen = sandbox.status.observed_generation != sandbox.metadata.generation
-        hold = self._terms(sandbox, found).hold
-        return hold != sandbox.status.hold or (is_unseen and self._warden.limits(sandbox).has_caps)
+        return is_unseen and self._warden.limits(sandbox).has_caps
 
     def _terms(self, sandbox: Sandbox, found: Findings) -> Terms:
         observed = found.observed if isinstance(found.observed, ObservedSandbox) else None
@@ -197,7 +242,7 @@ class Reconciler:
         await self._write_status(obj, Findings(node, None, observed, obstacle, build_failed=is_final))
 
     async def _write_status(self, obj: Object, found: Findings) -> Object:
-        if isinstance(obj, Sandbox) and not obj.metadata.deletion_timestamp:
+        if isinstance(obj, Sandbox) and not obj.metadata.deletion_timestamp and not obj.status.node_ahead:
             found = replace(found, terms=self._terms(obj, found))
         status = next_status(obj, found, datetime.now(UTC))
         if isinstance(obj, Sandbox) and isinstance(status, SandboxStatus) and _can_wait(obj.status, status):
@@ -207,7 +252,7 @@ class Reconciler:
 
 def _can_wait(before: SandboxStatus, after: SandboxStatus) -> bool:
     """What is learnt halfway through a creation can go into the write at its end."""
-    urgent = ("conditions", "expires_at", "deadline", "hold")
+    urgent = ("conditions", "expires_at", "deadline", "hold_changes", "lineage")
     return before.phase is Phase.CREATING and all(
         getattr(before, each) == getattr(after, each) for each in urgent
     )

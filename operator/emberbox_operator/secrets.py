@@ -1,13 +1,13 @@
 """Reading the Secrets and ConfigMaps that a spec names, when its node asks. None is kept or watched."""
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from emberbox_api.kube import Json, Kube, KubeError, segment
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_api.workload import ValueFrom
-from emberbox_node.wire import SECRETS_LIMIT, Need, Problem, Secrets
+from emberbox_node.wire import SECRETS_LIMIT, Need, ObservedSandbox, Problem, Secrets
 
 _DOCKER_CONFIG, _OLD_DOCKER_CONFIG = ".dockerconfigjson", ".dockercfg"
 _MISSING = {"Secret": Reason.SECRET_NOT_FOUND, "ConfigMap": Reason.CONFIG_MAP_NOT_FOUND}
@@ -19,14 +19,14 @@ class UnresolvedError(Exception):
         self.problem = Problem(reason=reason, message=message, stalled=stalled)
 
 
-async def resolve(kube: Kube, sandbox: Sandbox, needs: Collection[Need]) -> Secrets:
-    spec, reader = sandbox.spec, _Reader(kube, sandbox.metadata.namespace)
+async def resolve(kube: Kube, sandbox: Sandbox, asking: ObservedSandbox) -> Secrets:
+    spec, needs, reader = sandbox.spec, asking.needs, _Reader(kube, sandbox.metadata.namespace)
     pull_secrets = spec.image_pull_secrets if Need.LOGINS in needs else None
     env = spec.env if Need.ENV in needs else None
     files = spec.files if Need.FILES in needs else None
     secrets = Secrets(
-        revision=sandbox.metadata.generation,
-        needs=list(needs),
+        revision=asking.revision,
+        needs=needs,
         logins=[await reader.login(each.name) for each in pull_secrets or ()],
         env=await reader.values({each.name: each.value_from for each in env or ()}),
         files=await reader.values({each.path: each.value_from for each in files or ()}),

@@ -6,11 +6,11 @@ from typing import Any
 
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, CheckpointStatus
 from emberbox_api.machine import EffectiveResources
-from emberbox_api.sandbox import Hold, Lineage, Parent, Phase, Sandbox, SandboxStatus, State
-from emberbox_api.sizes import from_mib
+from emberbox_api.network import ENTRY_LIMIT
+from emberbox_api.sandbox import Hold, Lineage, Phase, Sandbox, SandboxStatus, State
+from emberbox_api.sizes import from_mib, to_mib
 from emberbox_api.status import ConditionType, Reason, Status
 from emberbox_node.wire import (
-    DesiredSandbox,
     Observed,
     ObservedCheckpoint,
     ObservedSandbox,
@@ -18,8 +18,22 @@ from emberbox_node.wire import (
     sandbox_id,
 )
 from emberbox_operator.conditions import Truth, Verdict, progress, stamped
-from emberbox_operator.objects import Object, desired_state, revision_of
+from emberbox_operator.objects import (
+    Object,
+    denies_too_much,
+    lineage_from,
+    own_egress,
+    requested_size,
+    revision_of,
+)
 from emberbox_operator.terms import Terms
+
+_DENIES_TOO_MUCH = Problem(
+    reason=Reason.NETWORK_INVALID,
+    message=f"Its network is closed, since its denyOut and its source's have more than {ENTRY_LIMIT} entries"
+    " together. Shorten its own.",
+    stalled=True,
+)
 
 
 @dataclass(frozen=True)
@@ -57,11 +71,8 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
         "source": str(sandbox.spec.source),
         "node_name": found.node,
         "resources": found.resources(sandbox),
+        "lineage": _lineage(sandbox, found.parent, observed),
     }
-    if parent := found.parent:
-        named = Parent(kind=parent.kind, name=parent.metadata.name, uid=parent.metadata.uid)
-        origin = parent.metadata.name if isinstance(parent, Sandbox) else parent.spec.source.sandbox
-        changes["lineage"] = Lineage(parent=named, sandbox=origin)
     if observed and observed.size:
         changes |= {
             "image_digest": observed.image_digest,
@@ -75,8 +86,11 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
             "expires_at": terms.clock.expires_at,
             "deadline": terms.clock.deadline,
             "hold": terms.hold,
+            "disk_capped_at": terms.disk_capped_at,
         }
-        if terms.hold != sandbox.status.hold:
+        if _is_extension(sandbox, terms.clock.expires_at):
+            changes["extensions"] = (sandbox.status.extensions or 0) + 1
+        if terms.differ_from_status(sandbox):
             changes["hold_changes"] = (sandbox.status.hold_changes or 0) + 1
         changes["stopped_for_maintenance_at"] = _stopped_for_maintenance_at(sandbox, terms.hold, now)
     verdicts = [*_readiness(sandbox, found, observed, phase), _running(observed, phase)]
@@ -85,6 +99,22 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
     return sandbox.status.model_copy(
         update=changes | stamped(sandbox.metadata, sandbox.status, verdicts, now)
     )
+
+
+def _lineage(sandbox: Sandbox, parent: Object | None, observed: ObservedSandbox | None) -> Lineage | None:
+    if parent:
+        return lineage_from(parent)
+    lineage = sandbox.status.lineage
+    is_current = observed and observed.revision == revision_of(sandbox)
+    if lineage and is_current and observed and observed.network and not own_egress(sandbox):
+        # With no rules of its own it has exactly its source's, even if the status never had them.
+        return lineage.model_copy(update={"egress": observed.network.egress})
+    return lineage
+
+
+def _is_extension(sandbox: Sandbox, expires_at: datetime | None) -> bool:
+    ttl, before = sandbox.spec.ttl, sandbox.status.expires_at
+    return bool(ttl and not ttl.loses_nothing and before and expires_at and expires_at > before)
 
 
 def _stopped_for_maintenance_at(sandbox: Sandbox, hold: Hold | None, now: datetime) -> datetime | None:
@@ -101,12 +131,14 @@ def _readiness(
     if found.obstacle or not observed:
         return progress(found.obstacle, phase, False, "")
     if not (terms := found.terms):
-        return progress(observed.problem, phase, False, "")
+        return progress(observed.problem, phase, False, observed.progress)
     # The node is speaking of what it was asked for before.
-    if observed.revision != revision_of(sandbox) or terms.hold != sandbox.status.hold:
+    if observed.revision != revision_of(sandbox) or terms.differ_from_status(sandbox):
         return progress(None, "Updating", False, "")
     if not observed.settled:
         return progress(observed.problem, phase, False, observed.progress)
+    if denies_too_much(own_egress(sandbox)) and phase is Phase.RUNNING:
+        return progress(_DENIES_TOO_MUCH, phase, False, "")
     if not terms.hold or not (observed.held_back or terms.hold.state is State.STOPPED):
         return progress(None, phase, True, _remarks(sandbox, observed))
     if terms.hold.reason is Reason.EXPIRED:
@@ -128,12 +160,15 @@ def _sandbox_phase(sandbox: Sandbox, found: Findings, observed: ObservedSandbox 
 
 def _remarks(sandbox: Sandbox, observed: ObservedSandbox) -> str:
     """What a Ready sandbox's owner should still be told."""
-    desired, size, remarks = desired_state(sandbox, None), observed.size, []
-    assert isinstance(desired, DesiredSandbox)
-    deferred = ["resources"] if size and desired.size_at_boot(size) != size else []
+    asked, size, remarks = requested_size(sandbox), observed.size, []
+    at_boot = asked.at_boot(size, from_image=bool(sandbox.spec.source.image))
+    if size and (capped_at := sandbox.status.disk_capped_at):
+        at_boot = at_boot.model_copy(update={"disk_mib": to_mib(capped_at)})
+        remarks.append(f"The disk cannot grow past {capped_at} until this namespace's max-disk has room.")
+    deferred = ["resources"] if size and at_boot != size else []
     if fields := ", ".join(f"spec.{name}" for name in (*deferred, *observed.deferred)):
         remarks.append(f"Waiting for the next cold boot: {fields}. Set spec.state to Stopped, then Running.")
-    if size and desired.size.disk_mib and desired.size.disk_mib < size.disk_mib:
+    if size and asked.disk_mib and asked.disk_mib < size.disk_mib:
         remarks.append(
             f"The disk stays at its source's {from_mib(size.disk_mib)}, since a disk can only grow."
         )
@@ -172,7 +207,7 @@ def _of_checkpoint(checkpoint: Checkpoint, found: Findings, now: datetime) -> Ch
     reason = Phase.TERMINATING if checkpoint.metadata.deletion_timestamp else phase
     settled = reason is CheckpointPhase.READY
     remarks = f"Built again, because {before.rebuilt_because}." if settled and before.rebuilt_because else ""
-    verdicts = progress(problem, reason, settled, remarks)
+    verdicts = progress(problem, reason, settled, remarks or (observed.progress if observed else ""))
     return before.model_copy(update=changes | stamped(checkpoint.metadata, before, verdicts, now))
 
 
@@ -180,7 +215,11 @@ def _running(observed: ObservedSandbox | None, phase: Phase) -> Verdict:
     if phase is Phase.RUNNING and observed and observed.frozen:
         return ConditionType.RUNNING, "False", Reason.EXPIRED, "It is frozen until it can be paused."
     problem = observed.problem if observed else None
-    if phase is Phase.RUNNING and problem and problem.reason == Reason.GUEST_UNRESPONSIVE:
+    if (
+        phase is Phase.RUNNING
+        and problem
+        and problem.reason in (Reason.GUEST_UNRESPONSIVE, Reason.STORE_FULL)
+    ):
         return ConditionType.RUNNING, "False", problem.reason, ""
     truths: dict[Phase, Truth] = {Phase.RUNNING: "True", Phase.UNKNOWN: "Unknown"}
     return ConditionType.RUNNING, truths.get(phase, "False"), phase, ""

@@ -33,6 +33,7 @@ from pathlib import Path
 
 from emberbox_agent import __main__ as agent
 from emberbox_agent.images import isolation
+from emberbox_agent.lifecycle import store_guard
 from emberbox_agent.network import uplink
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model
@@ -153,6 +154,7 @@ def drop_needs_for_root():
     uplink.Network.install = lambda _: None
     uplink.Network.adopt = lambda _, inside: os.close(inside) or NoUplink()
     uplink.Network.create = lambda *_: asyncio.sleep(0, NoUplink())
+    store_guard.keep_stand_in = lambda _: asyncio.sleep(0)
     os.fchown = lambda *_: None
     jail.CGROUPS = CONTROL / "no-cgroups"
     jail.Jail._limit = jail.Jail.weigh_all = lambda *_: None

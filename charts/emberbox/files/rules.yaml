@@ -54,6 +54,15 @@ emberbox-operator:
     - list
     - watch
   - apiGroups:
+    - discovery.k8s.io
+    resources:
+    - endpointslices
+    verbs:
+    - list
+    - watch
+    resourceNames:
+    - kubernetes
+  - apiGroups:
     - ''
     resources:
     - events

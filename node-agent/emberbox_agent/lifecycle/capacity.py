@@ -1,4 +1,4 @@
-"""The CPU and memory that this node's VMs may have. Whatever the operator believes, this decides."""
+"""The CPU, memory and disk that this node's VMs may have. Whatever the operator believes, this decides."""
 
 import os
 from collections.abc import Callable, Collection
@@ -24,9 +24,17 @@ class Capacity:
         self.total = Size(
             cpu=int((given.cpu or os.cpu_count() or 1) * given.cpu_overcommit),
             memory_mib=int(memory * given.memory_overcommit) // MIB,
-            disk_mib=(settings.quotas.writable_disks or 1 << 40) // MIB,
+            disk_mib=0,
         )
+        self._settings = settings
         self._claimants = claimants
+
+    def follow_store(self, size: int) -> None:
+        """In whole GiB, so that the figure seldom changes."""
+        given, promised = self._settings.capacity, self._settings.quotas.writable_disks
+        if promised is None:
+            promised = int((max(size - given.reserved_disk, 0) >> 30 << 30) * given.disk_overcommit)
+        self.total = self.total.model_copy(update={"disk_mib": promised // MIB})
 
     def claim(self, claimant: Claimant, size: Size) -> None:
         """The message has no figure that changes, since each change would be a write to the API."""

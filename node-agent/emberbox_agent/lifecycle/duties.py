@@ -1,10 +1,9 @@
 """When a sandbox's chores are done, and what its record keeps of them. All run under the sandbox's lock."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from emberbox_agent.errors import StalledError
+from emberbox_agent.errors import AgentError, StalledError
 from emberbox_agent.guest.channel import GuestError, SilenceError
 from emberbox_agent.guest.process import Process
 from emberbox_agent.lifecycle import excerpts, workload
@@ -24,13 +23,17 @@ from emberbox_node.wire import DesiredSandbox
 _MEND = "Mend the spec, and set spec.state to Stopped and then Running."
 
 
+class _HookRun(NamedTuple):
+    vm: Vm
+    hooks: Hooks
+    task: asyncio.Task[None]
+
+
 class Duties:
-    def __init__(
-        self, sandbox: Resident[DesiredSandbox, SandboxRecord], mailbox: Mailbox, show: Callable[[str], None]
-    ) -> None:
+    def __init__(self, sandbox: Resident[DesiredSandbox, SandboxRecord], mailbox: Mailbox) -> None:
         self._sandbox = sandbox
         self._mailbox = mailbox
-        self._show = show
+        self._after_restore: _HookRun | None = None
         self._followed: tuple[Vm, asyncio.Task[int | None]] | None = None
 
     @property
@@ -92,8 +95,7 @@ class Duties:
                 await self._run_setup(chores)
                 await vm.govern(*self.rules)
             if hooks.after_restore and due in (Start.COPY, Start.RESUME):
-                hook = chores.run_hook("afterRestore", hooks.after_restore, hooks.timeout_seconds)
-                await self._sandbox.unless_woken(hook)
+                await self._run_after_restore(vm, hooks)
             if due is not Start.RESUME:
                 await chores.start_commands()
         except SilenceError:
@@ -116,8 +118,16 @@ class Duties:
     async def prepare_capture(self, vm: Vm) -> None:
         hooks = self._hooks
         if hooks.before_capture and not self._sandbox.record.due:
+            if vm.is_held:
+                raise AgentError(Reason.STORE_FULL, "Its hook cannot run while its node's store is full.")
             hook = self.chores(vm).run_hook("beforeCapture", hooks.before_capture, hooks.timeout_seconds)
-            await self._sandbox.unless_deleted(hook)
+            with self._sandbox.waiting_for("hooks.beforeCapture"):
+                await self._sandbox.unless_deleted(hook)
+
+    def abandon_hook(self) -> None:
+        """An afterRestore that is still going must not be captured, and go on beside the next one."""
+        if self._after_restore and self._after_restore.task.cancel():
+            self._after_restore = None
 
     async def follow_command(self, vm: Vm) -> None:
         if self._sandbox.record.exit_code is not None or not self.workload.commands:
@@ -132,6 +142,19 @@ class Duties:
     def _hooks(self) -> Hooks:
         return self.workload.hooks or Hooks()
 
+    async def _run_after_restore(self, vm: Vm, hooks: Hooks) -> None:
+        """The run outlasts the step, which begins again at each change. It is repeated only if it failed."""
+        assert hooks.after_restore
+        run = self._after_restore
+        if not run or run.vm is not vm or _must_repeat(run, hooks):
+            if run:
+                run.task.cancel()
+            hook = self.chores(vm).run_hook("afterRestore", hooks.after_restore, hooks.timeout_seconds)
+            run = self._after_restore = _HookRun(vm, hooks, asyncio.create_task(hook))
+        with self._sandbox.waiting_for("hooks.afterRestore"):
+            await self._sandbox.unless_woken(asyncio.wait([run.task]))
+        run.task.result()
+
     async def _write_files(self, chores: Chores) -> None:
         spec = self._sandbox.desired.guest
         unwritten = [] if self._sandbox.record.files_written else spec.files or []
@@ -144,13 +167,13 @@ class Duties:
         scripts = self._sandbox.desired.setup or []
         for number in range(self._sandbox.record.setup_done, len(scripts)):
             which = f"Setup step {number + 1} of {len(scripts)}"
-            self._show(f"{which} is running.")
+            self._sandbox.show(f"{which} is running.")
             try:
                 step = await chores.start_setup_step(number, scripts[number])
                 if exit_code := await self._sandbox.unless_woken(exit_code_of(step)):
                     raise await self._failure(which, step, exit_code)
             finally:
-                self._show("")
+                self._sandbox.show("")
             await self._sandbox.save(setup_done=number + 1)
             await step.release()
 
@@ -162,3 +185,8 @@ class Duties:
         lines = excerpts.last_lines(await kept_output(process), [*values, *files.values()])
         ending = f"Its last lines:\n{lines}" if lines else "It printed nothing."
         return StalledError(Reason.SETUP_FAILED, f"{what} exited with {exit_code}. {ending}")
+
+
+def _must_repeat(run: _HookRun, hooks: Hooks) -> bool:
+    """If it has failed, or if it is still going and the spec now has another command."""
+    return bool(run.task.exception()) if run.task.done() else run.hooks.after_restore != hooks.after_restore

@@ -1,7 +1,7 @@
 """The residents of this node: admitting them, removing them, and reporting on them."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,11 +14,13 @@ from emberbox_agent.lifecycle.quotas import Quotas
 from emberbox_agent.lifecycle.resident import DESIRED_FILE, Resident
 from emberbox_agent.lifecycle.sandbox import Sandbox
 from emberbox_agent.lifecycle.services import Services
-from emberbox_agent.store import durable, records
+from emberbox_agent.store import durable, records, usage
 from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.store.tombstones import Tombstones
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, DesiredSandbox, Report
+from emberbox_node.wire import Desired, DesiredSandbox, Feature, Report
+
+_WAITS_FOR_ROOM = (Reason.QUOTA_EXCEEDED, Reason.STORE_FULL)
 
 
 class OutdatedError(Exception):
@@ -28,8 +30,9 @@ class OutdatedError(Exception):
 class Node:
     def __init__(self, services: Services) -> None:
         self.services = services
-        self.quotas = Quotas(services, lambda: self.residents)
         self.capacity = Capacity(services.settings, lambda: self.sandboxes)
+        self.quotas = Quotas(services, self.capacity, lambda: self.residents)
+        self.is_short_of_room = False
         self.suspended = False
         self.unreadable: dict[str, UnreadableError] = {}
         self.kept_jails: list[str] = []
@@ -50,8 +53,27 @@ class Node:
     async def start(self) -> None:
         found = await adoption.take_over(self, self._tombstones)
         self.unreadable, self.kept_jails = found.unreadable, found.kept
+        await self.measure_store(found.residents.values())
         for resident in found.residents.values():
             self._admit(resident)
+
+    async def measure_store(self, residents: Iterable[Resident[Any, Any]]) -> None:
+        """Its size changes if it shares a filesystem, or if that is enlarged."""
+        layout, residents = self.services.layout, list(residents)
+        published = {
+            each.checkpoint.id: each.checkpoint.summary.bytes for each in residents if each.checkpoint
+        }
+
+        def size() -> int:
+            held = sum(published.values()) + sum(usage.allocated(each.directory) for each in residents)
+            return usage.size(layout.root, self.services.settings.data, held)
+
+        before = self.capacity.total
+        self.capacity.follow_store(await asyncio.to_thread(size))
+        if self.capacity.total != before:
+            self.room_changed()
+            for changed in self._watchers:
+                changed.set()
 
     async def put(self, desired: Desired) -> None:
         """A request that is late, repeated, or for something deleted changes nothing."""
@@ -134,6 +156,7 @@ class Node:
                     unreadable={uid: error.as_problem() for uid, error in self.unreadable.items()},
                     removed=[uid for uid in uids if uid not in self._residents],
                     capacity=self.capacity.total,
+                    features=list(Feature),
                 )
                 await changed.wait()
         finally:
@@ -156,7 +179,7 @@ class Node:
 
     def room_changed(self) -> None:
         for resident in self._residents.values():
-            is_refused = resident.problem and resident.problem.reason == Reason.QUOTA_EXCEEDED
+            is_refused = resident.problem and resident.problem.reason in _WAITS_FOR_ROOM
             if is_refused or resident.waits_for_room:
                 resident.waits_for_room = False
                 resident.wake()
@@ -166,15 +189,18 @@ class Node:
             raise OutdatedError(f"revision {desired.revision} is older than {resident.desired.revision}")
         if desired != resident.desired:
             await asyncio.to_thread(records.save, desired, resident.directory / DESIRED_FILE)
-            resident.want(desired)
+            if desired.asks_the_same_as(resident.desired):
+                resident.desired = desired
+                self.announce(desired.uid)
+            else:
+                resident.want(desired)
 
     async def _begin_removal(self, resident: Resident[Any, Any]) -> None:
         # A full disk must not prevent what would free it. The request that finds it gone writes this again.
         with suppress(OSError):
             await asyncio.to_thread(self._tombstones.add, resident.desired.uid)
         if not resident.deleted.is_set():
-            resident.deleted.set()
-            resident.wake()
+            resident.begin_removal()
 
     def _admit(self, resident: Resident[Any, Any]) -> None:
         async def live() -> None:

@@ -32,8 +32,10 @@ class Pin(Resident[Desired, PinRecord]):
         if self.record.checkpoint or self.desired.orphaned:
             await self.verify_if_due()
             return False
-        async with self.copying_source() as (checkpoint, network):
-            await self.save(checkpoint=checkpoint, network=network)
+        with self.waiting_for("its source to be captured"):
+            async with self.copying_source() as (checkpoint, network):
+                await self.node.quotas.require_room_to_keep(self)
+                await self.save(checkpoint=checkpoint, network=network)
         return True
 
     def require_content(self) -> None:

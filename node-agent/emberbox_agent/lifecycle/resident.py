@@ -10,8 +10,8 @@ ends there, and `tidy` clears it away; after a crash, the next agent's sweep doe
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -51,6 +51,7 @@ class Neighbours(Protocol):
     quotas: Quotas
     capacity: Capacity
     suspended: bool
+    is_short_of_room: bool
 
     def find(self, uid: str) -> "Resident[Any, Any] | None": ...
     def is_held(self, checkpoint_id: str) -> bool: ...
@@ -91,6 +92,8 @@ class Resident(ABC, Generic[D, R]):
         self._wake = asyncio.Event()
         self._record_unflushed = False
         self._recheck_due = False
+        self._progress = ""
+        self._long_waits: list[str] = []
         self._waiting_to_copy: set[Resident[Any, Any]] = set()
 
     def __str__(self) -> str:
@@ -140,6 +143,31 @@ class Resident(ABC, Generic[D, R]):
         self._wake.set()
         self.node.announce(self.desired.uid)
 
+    def begin_removal(self) -> None:
+        self.deleted.set()
+        self.wake()
+
+    def show(self, progress: str) -> None:
+        self._progress = progress
+        self.node.announce(self.desired.uid)
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """If the block takes long, the conditions say why. A quick one costs no write to the API server."""
+
+        def tell() -> None:
+            self._long_waits.append(what)
+            self.node.announce(self.desired.uid)
+
+        timer = asyncio.get_running_loop().call_later(self.services.settings.timeouts.quiet, tell)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if what in self._long_waits:
+                self._long_waits.remove(what)
+                self.node.announce(self.desired.uid)
+
     def recheck(self) -> None:
         self._recheck_due = True
         self.wake()
@@ -154,7 +182,9 @@ class Resident(ABC, Generic[D, R]):
         self._recheck_due = False
 
     def observed_fields(self) -> dict[str, Any]:
-        return {name: getattr(self.desired, name) for name in Desired.model_fields}
+        wait = f"It is waiting for {self._long_waits[-1]}." if self._long_waits else ""
+        asked = {name: getattr(self.desired, name) for name in Desired.model_fields}
+        return asked | {"progress": self._progress or wait}
 
     async def run(self) -> None:
         """Return when the resident has been deleted and nothing of it is left."""
@@ -168,7 +198,8 @@ class Resident(ABC, Generic[D, R]):
             try:
                 async with self._lock:
                     if self.deleted.is_set():
-                        return await self.remove()
+                        with self.waiting_for("its files to be removed"):
+                            return await self.remove()
                     async with self._tidied():
                         stepped = await self.step()
                 self.problem, delay = None, 0
@@ -178,7 +209,7 @@ class Resident(ABC, Generic[D, R]):
             except Exception as error:
                 problem, stepped = self._describe(error), False
                 # A request that came meanwhile may be the cure. It has woken us, and gets its own answer.
-                self.problem = problem if self.desired is pursued else None
+                self.problem = problem if self.desired.asks_the_same_as(pursued) else None
                 backoff = min(2 * delay or timeouts.first_retry, timeouts.longest_retry)
                 delay = (error.retry_after if isinstance(error, AgentError) else None) or backoff
             self.node.announce(self.desired.uid)
@@ -255,7 +286,7 @@ class Resident(ABC, Generic[D, R]):
                 raise AgentError(Reason.SOURCE_NOT_FOUND, f"The source {self.desired.name} is being deleted.")
             try:
                 async with self._tidied():
-                    with metrics.operation("capture"):
+                    with metrics.operation("capture"), self.waiting_for("its capture for a copy"):
                         checkpoint = await self.checkpoint_to_copy(asked_at)
                     # Our VM may have ended meanwhile, and then tidying would release it.
                     copier.held_checkpoints.add(checkpoint.id)
@@ -265,7 +296,8 @@ class Resident(ABC, Generic[D, R]):
 
     @asynccontextmanager
     async def _tidied(self) -> AsyncIterator[None]:
-        await self.tidy()
+        with self.waiting_for("its VM and its files to be checked"):
+            await self.tidy()
         try:
             yield
         finally:

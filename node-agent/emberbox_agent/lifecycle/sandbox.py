@@ -33,6 +33,26 @@ _SILENT_RESTORE_LIMIT = 3
 _SUSPENDED = Problem(
     reason=Reason.NODE_SUSPENDED, message="The node is going down. It goes on when it is back."
 )
+_HELD = Problem(
+    reason=Reason.STORE_FULL,
+    message="It is frozen, since its node's store is nearly full and a write could fail. Nothing is lost. It"
+    " goes on when there is room: delete sandboxes or Checkpoints on that node, or enlarge its disk.",
+)
+_NO_ROOM = "Its node's store is nearly full. It starts when there is room."
+_DISK_FAILED = (
+    "The guest has met an error on its disk, so recent writes may be lost and later ones may fail. Save what"
+    " you need, and check the node's disk. Then set spec.state to Stopped and then Running."
+)
+_WAITS = {
+    Step.FETCH: "its image, or for its source to be captured",
+    Step.BOOT: "its guest to boot",
+    Step.RESTORE: "its checkpoint to be verified and restored",
+    Step.SET_UP: "its files to be written and its command to start",
+    Step.PROBE: "its readiness probe",
+    Step.PAUSE: "its memory to be stored",
+    Step.STOP: "its guest to shut down",
+    Step.RECOVER: "its record to be saved",
+}
 _UNPROBED = Problem(reason=Reason.PROBE_PENDING, message="The readiness probe has not passed.")
 _LOST = (
     "The VM ended: the guest shut down or crashed, or the node restarted. The disk is kept. To boot from it,"
@@ -54,16 +74,16 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         super().__init__(node, directory, desired, record)
         self.vm: Vm | None = None
         self.mailbox = Mailbox(self)
-        self.duties = Duties(self, self.mailbox, self._show)
+        self.duties = Duties(self, self.mailbox)
         self.activity = Activity(lambda: node.announce(desired.uid))
         self.claimed: Size | None = None
         self._pause_failed = False
-        self._progress = ""
         self._disk = directory / "disk.ext4"
         self._under_way: Step | None = None
         self._last_capture_began = float("-inf")
         self._silent_restores = 0
         self._suspected: Vm | None = None
+        self._disk_failed_in: Vm | None = None
         self._just_adopted = bool(record.vm)
         self.claimed_disk_mib = record.machine.size.disk_mib if record.machine else 0
         if record.vm:
@@ -95,6 +115,8 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             life = Life.LOST
         step = self._under_way or self._next_step(life)
         problem = self.problem or (_UNPROBED if step is Step.PROBE else None)
+        if self._is_held and life in (Life.RUNNING, Life.STOPPING):
+            problem = _HELD
         has_further_to_go = bool(plan.next_step(life, self.desired.state, self._chore()))
         if self.node.suspended and not problem and has_further_to_go:
             problem = _SUSPENDED
@@ -112,7 +134,6 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             restarts=self.record.restarts,
             checkpoint=paused_in.summary if paused_in else None,
             needs=self.mailbox.needs,
-            progress=self._progress,
             deferred=workload.deferred(self.desired.guest, self.record.applied) if has_memory else [],
             has_command=bool(machine and machine.workload.commands),
             exit_code=self.record.exit_code,
@@ -122,7 +143,6 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             idle=self.activity.is_idle,
             load=self._load(step),
             network=self.duties.network if machine and is_governed else None,
-            networked=self.desired.networked,
         )
 
     def _load(self, step: Step | None) -> Size:
@@ -149,6 +169,30 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         hold = self.desired.hold
         return bool(self.vm and self._pause_failed and hold and hold.reason is Reason.EXPIRED)
 
+    @property
+    def _is_held(self) -> bool:
+        return bool(self.vm and self.vm.is_held)
+
+    def begin_removal(self) -> None:
+        super().begin_removal()
+        self.hold_changed()
+
+    def hold_changed(self) -> None:
+        # A step may be waiting for the frozen guest, and must not delay the deletion that would make room.
+        if self.vm and self.vm.is_held and self.deleted.is_set():
+            self.vm.process.signal_kill()
+        self.wake()
+
+    async def look_for_disk_errors(self) -> None:
+        vm = self.vm
+        if vm and not self._has_disk_errors and await asyncio.to_thread(vm.has_disk_errors):
+            self._disk_failed_in = vm
+            self.wake()
+
+    @property
+    def _has_disk_errors(self) -> bool:
+        return bool(self.vm and (self.vm is self._disk_failed_in or self.machine.disk_failed))
+
     def _restart_idle_clock(self) -> None:
         takes_commands = self.vm and not self.record.due
         self.activity.restart(self.desired.idle_seconds if takes_commands else None)
@@ -161,8 +205,14 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             # Rules that cannot be set must not keep a VM from ending.
             with suppress(AgentError, VmmError) if step in (Step.PAUSE, Step.STOP) else nullcontext():
                 await self.vm.govern(*self.duties.rules)
+        if self._is_held and step is not Step.PAUSE:
+            return False
+        if self.node.is_short_of_room and step in (Step.BOOT, Step.RESTORE):
+            raise AgentError(Reason.STORE_FULL, _NO_ROOM)
         if not step:
             self.duties.require_clear_rules()
+            if self._has_disk_errors:
+                raise StalledError(Reason.DISK_ERROR, _DISK_FAILED)
             await (self._knock_if_suspected(self.vm) if self.vm else self.verify_if_due())
             return False
         self._under_way = step
@@ -177,7 +227,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
                 Step.STOP: self._stop,
                 Step.RECOVER: self._recover,
             }[step]
-            with metrics.operation(step.name.lower()):
+            with metrics.operation(step.name.lower()), self.waiting_for(_WAITS[step]):
                 await take()
                 with metrics.stage("tidy"):
                     await self.tidy()
@@ -214,18 +264,14 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         may_not_start = self.desired.hold and not self.desired.hold.state
         return None if may_not_start and step in (Step.BOOT, Step.RESTORE) else step
 
-    def _show(self, progress: str) -> None:
-        self._progress = progress
-        self.node.announce(self.desired.uid)
-
     async def _pull(self) -> None:
         reference = self.desired.source.image
         assert reference
         secrets = await self.mailbox.ask([Need.LOGINS] if self.desired.has_pull_secrets else [])
         try:
-            image = await self.unless_deleted(self.services.images.get(reference, secrets.logins, self._show))
+            image = await self.unless_deleted(self.services.images.get(reference, secrets.logins, self.show))
         finally:
-            self._progress = ""
+            self.show("")
         machine = Machine(image=image, size=self.desired.size_at_boot(None), workload=Workload())
         self.node.quotas.claim_disk(self, machine.size.disk_mib)
         await self.save(life=Life.PREPARED, machine=machine, inherited=workload.of_image(image))
@@ -254,7 +300,9 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             await disks.create(self._disk, size.disk_mib, self.services.layout.scratch)
         disk_mib = await asyncio.to_thread(disks.grow, self._disk, size.disk_mib)
         size = size.model_copy(update={"disk_mib": disk_mib})
-        machine = changes["machine"] = changes["machine"].model_copy(update={"size": size})
+        machine = changes["machine"] = changes["machine"].model_copy(
+            update={"size": size, "disk_failed": False}
+        )
         vm = await starting.boot(self.services, self.desired, machine, self._disk, self.duties.rules)
         await self._run(vm, **changes)
 
@@ -302,6 +350,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         await self.save(life=life, vm=vm.record, maps_checkpoint=restored, baseline_known=True, **changes)
 
     async def _pause(self) -> None:
+        self.duties.abandon_hook()
         cut_short = self.record.pause_when_ready and bool(self._chore())
         try:
             checkpoint = await self._capture(keep_running=False)
@@ -319,7 +368,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         # When the node is going down, a refusal would cost the memory. Only a full disk can stop that pause.
         if not self.node.suspended:
             await self.node.quotas.reserve_capture(
-                self, self.machine.size.memory_mib, usage.allocated(self._disk)
+                self, self.machine.size.memory_mib, usage.allocated(self._disk), is_pause=not keep_running
             )
         if self.is_frozen:
             await self.vm.thaw()
@@ -329,6 +378,8 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             if not self._held_at_rest:
                 raise
             log.warning("%s: pausing it all the same: %s", self, error)
+        await self.look_for_disk_errors()
+        await self._note_disk_errors()
         machine = self.machine.model_copy(update={"workload": self.duties.workload})
         before = self.record.model_copy(update={"machine": machine})
         # The intent. Any snapshot moves the baseline, even one that is never published.
@@ -385,9 +436,15 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             await self._end_vm(f"the sandbox is {self.record.life}")
         if self.vm and self.record.life is Life.RUNNING:
             await (self.vm.freeze() if self.is_frozen else self._keep_running(self.vm))
+            await self._note_disk_errors()
         if self.claimed and not self.vm:
             self.claimed = None
             self.node.room_changed()
+
+    async def _note_disk_errors(self) -> None:
+        """The console goes with the VM, so the record must carry them over a pause."""
+        if self._has_disk_errors and not self.machine.disk_failed:
+            await self.save(machine=self.machine.model_copy(update={"disk_failed": True}))
 
     async def _keep_running(self, vm: Vm) -> None:
         try:

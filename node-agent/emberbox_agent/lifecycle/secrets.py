@@ -18,7 +18,8 @@ class Mailbox:
             return Secrets(revision=self._owner.desired.revision, needs=[])
         self._show(needs)
         try:
-            return await self._owner.unless_woken(self._answers.get())
+            with self._owner.waiting_for(f"the operator to send the values of its {' and '.join(needs)}"):
+                return await self._owner.unless_woken(self._answers.get())
         finally:
             self._show([])
 

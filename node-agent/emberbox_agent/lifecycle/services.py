@@ -9,7 +9,7 @@ from typing import Self
 from emberbox_agent.images.library import Library
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
-from emberbox_agent.store import extents, volume
+from emberbox_agent.store import extents, records, volume
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.checkpoints import Checkpoint, Checkpoints
 from emberbox_agent.store.layout import Layout
@@ -18,6 +18,7 @@ from emberbox_agent.store.trust import Trust
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
 from emberbox_agent.vmm.launcher import Launcher
+from emberbox_node.wire import ClusterAddresses
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,9 @@ class Services:
         if not (exact_holes := extents.has_exact_holes(layout.scratch)):
             log.warning("%s does not keep holes by page: every capture writes all memory", layout.root)
         network = Network(settings)
+        network.cluster = (
+            records.load(ClusterAddresses, layout.cluster_addresses) or ClusterAddresses()
+        ).ranges
         network.install()
         return cls(
             settings=settings,

@@ -25,12 +25,15 @@ def exit_now() -> NoReturn:
 
 
 async def terminate(node: Node) -> NoReturn:
-    if await _node_is_going_down():
-        log.info("the node is shutting down: pausing its sandboxes")
-        for failure in await node.suspend():
-            log.error("not paused: %s", failure)
-    # There may be no next agent to clear them away.
-    await node.services.launcher.spares.close()
+    try:
+        if await _node_is_going_down():
+            log.info("the node is shutting down: pausing its sandboxes")
+            for failure in await node.suspend():
+                log.error("not paused: %s", failure)
+        # There may be no next agent to clear them away.
+        await node.services.launcher.spares.close()
+    except Exception:
+        log.exception("cannot end in good order")
     exit_now()
 
 

@@ -1,4 +1,4 @@
-"""Looking after the node as a whole: its store, its firewall, and what depends on this host."""
+"""Looking after the node as a whole: its store, and what depends on this host."""
 
 import asyncio
 import logging
@@ -10,7 +10,6 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.sandbox import Sandbox
-from emberbox_agent.programs import ProgramError
 from emberbox_agent.store import usage
 from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.collection import ClockError, Needs, Survey
@@ -27,21 +26,7 @@ async def run_for_ever(node: Node) -> None:
     await asyncio.gather(
         _every(node, schedule.collect_every, "collected", lambda: collect(node, GcRequest())),
         _every(node, schedule.scrub_every, "scrubbed", lambda: scrub(node)),
-        _keep_network(node),
     )
-
-
-async def _keep_network(node: Node) -> None:
-    network = node.services.network
-    while True:
-        await asyncio.sleep(node.services.settings.network.repair_every)
-        before = network.forbidden
-        try:
-            await asyncio.to_thread(network.install)
-        except (OSError, ProgramError) as error:
-            log.error("cannot renew the node's network rules: %s", error)
-        for sandbox in node.sandboxes if network.forbidden != before else ():
-            sandbox.wake()
 
 
 async def collect(node: Node, request: GcRequest) -> GcReport:

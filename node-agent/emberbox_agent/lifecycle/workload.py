@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from emberbox_agent.errors import StalledError
-from emberbox_agent.network.policy import CLOSED
 from emberbox_agent.store.manifest import Image, Launch, Workload
-from emberbox_api.network import Egress, Network, RateLimits
+from emberbox_api.network import CLOSED, Egress, Network, RateLimits
 from emberbox_api.status import Reason
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import DesiredSandbox, Need
@@ -71,7 +70,7 @@ def at_present(started: Workload, inherited: Workload, spec: GuestSpec) -> Workl
 def rules(present: Workload, desired: DesiredSandbox, setup_done: int) -> Rules:
     is_in_setup = setup_done < len(desired.setup or ())
     egress = (desired.setup_egress if is_in_setup else None) or (present.network and present.network.egress)
-    if not egress or not desired.networked or unknown_network_fields(present, desired):
+    if not egress or unknown_network_fields(present, desired):
         egress = CLOSED
     return Rules(egress, present.rate_limits or RateLimits())
 

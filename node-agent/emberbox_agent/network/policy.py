@@ -1,12 +1,10 @@
 """One sandbox's egress rules together with its node's, in the form that the ruleset and the proxy use."""
 
 import re
-from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
-from emberbox_api.network import ADDRESS_PATTERN, DOMAIN_PATTERN, Egress
+from emberbox_api.network import DOMAIN_PATTERN, Egress, ranges_of
 
-CLOSED = Egress(allow_internet_access=False)
 _EVERYTHING = IPv4Network("0.0.0.0/0")
 _LONGEST_NAME = 253
 
@@ -16,8 +14,9 @@ class Policy:
         """`forbidden` is the node's deny list."""
         self.egress = egress
         self.forbidden = forbidden
-        self.allowed = _ranges(egress.allow_out or ())
-        self.denied = _ranges(egress.deny_out or ()) if egress.allow_internet_access else [_EVERYTHING]
+        # Only what has been parsed as an address ever gets into a ruleset.
+        self.allowed = ranges_of(egress.allow_out or ())
+        self.denied = ranges_of(egress.deny_out or ()) if egress.allow_internet_access else [_EVERYTHING]
         self.domains = {each.lower() for each in egress.allow_out or () if re.fullmatch(DOMAIN_PATTERN, each)}
         self.is_closed = list(collapse_addresses(self.denied + forbidden)) == [_EVERYTHING]
 
@@ -34,12 +33,6 @@ class Policy:
         labels = host.split(".")
         wildcards = (".".join(("*", *labels[start:])) for start in range(1, len(labels)))
         return not self.domains.isdisjoint((host, *wildcards))
-
-
-def _ranges(entries: Iterable[str]) -> list[IPv4Network]:
-    """Only what has been parsed as an address ever gets into a ruleset."""
-    given = (IPv4Network(each, strict=False) for each in entries if re.fullmatch(ADDRESS_PATTERN, each))
-    return list(collapse_addresses(given))
 
 
 def _has(ranges: list[IPv4Network], address: IPv4Address) -> bool:

@@ -13,13 +13,13 @@ from ipaddress import IPv4Interface, IPv4Network, collapse_addresses
 from emberbox_agent.errors import AgentError
 from emberbox_agent.network import firewall, flows, links, listeners, namespace, refusals, resolver, rulesets
 from emberbox_agent.network.listeners import Listeners
-from emberbox_agent.network.policy import CLOSED, Policy
+from emberbox_agent.network.policy import Policy
 from emberbox_agent.network.proxy import Proxy
 from emberbox_agent.network.refusals import Refusal, Refusals
 from emberbox_agent.network.rulesets import NODE_PREFIX, UPLINK
 from emberbox_agent.programs import ProgramError, run_here
 from emberbox_agent.settings import Settings
-from emberbox_api.network import Egress
+from emberbox_api.network import CLOSED, Egress
 from emberbox_api.status import Reason
 
 _NEVER = [*map(IPv4Network, ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3")), namespace.TAP_INTERFACE.network]
@@ -41,13 +41,16 @@ class Network:
         self._owner = settings.cgroup_parent
         self._turn = 0
         self._choosing = threading.Lock()
+        self.cluster: list[IPv4Network] = []
+        """The cluster's public addresses, as the operator last gave them."""
         self.forbidden: list[IPv4Network] = []
         self.upstream = resolver.upstream(self._settings.resolvers)
 
     def install(self) -> None:
         """Again and again, since other programs reload firewalls, and the node's addresses change."""
         given, own = self._settings, map(IPv4Network, links.addresses())
-        forbidden = list(collapse_addresses([*_NEVER, given.pool, *given.deny, *given.also_deny, *own]))
+        listed = [*_NEVER, given.pool, *given.deny, *given.also_deny]
+        forbidden = list(collapse_addresses([*listed, *own, *self.cluster]))
         firewall.install(self._owner, forbidden)
         self.forbidden, self.upstream = forbidden, resolver.upstream(given.resolvers)
 

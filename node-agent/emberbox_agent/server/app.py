@@ -9,29 +9,41 @@ from pydantic import ValidationError
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle import upkeep
+from emberbox_agent.lifecycle.deny_list import DenyList
 from emberbox_agent.lifecycle.node import Node, OutdatedError
 from emberbox_agent.lifecycle.sandbox import Sandbox
+from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import streams
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import GATEWAY, OPERATOR
 from emberbox_api.schema import describe
 from emberbox_api.streams import Subresource
 from emberbox_node import tls
-from emberbox_node.wire import NODE_HEADER, SECRETS_LIMIT, UID_PATTERN, Desired, DesiredSandbox, Secrets
+from emberbox_node.wire import (
+    NODE_HEADER,
+    SECRETS_LIMIT,
+    UID_PATTERN,
+    ClusterAddresses,
+    Desired,
+    DesiredSandbox,
+    Secrets,
+)
 
 _NODE = web.AppKey("node", Node)
+_DENY_LIST = web.AppKey("deny_list", DenyList)
 _HEARTBEAT_SECONDS = 300
 
 
-def create(node: Node) -> web.Application:
+def create(node: Node, deny_list: DenyList) -> web.Application:
     app = web.Application(middlewares=[_translate_errors], client_max_size=2 * SECRETS_LIMIT)
-    app[_NODE] = node
+    app[_NODE], app[_DENY_LIST] = node, deny_list
     uid = "{uid:" + UID_PATTERN + "}"
     for caller, method, path, handler in (
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _give),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
+        (OPERATOR, "PUT", "/v1/cluster-addresses", _deny),
         (OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
@@ -67,7 +79,7 @@ async def _translate_errors(request: web.Request, handler: Handler) -> web.Strea
         raise web.HTTPBadRequest(text=describe(error)) from error
     except OutdatedError as error:
         raise web.HTTPConflict(text=str(error)) from error
-    except (AgentError, OSError) as error:
+    except (AgentError, OSError, ProgramError) as error:
         raise web.HTTPServiceUnavailable(text=str(error)) from error
 
 
@@ -87,6 +99,11 @@ async def _give(request: web.Request) -> web.StreamResponse:
     sandbox = request.app[_NODE].find(request.match_info["uid"])
     if isinstance(sandbox, Sandbox):
         sandbox.mailbox.deliver(secrets)
+    return web.json_response({})
+
+
+async def _deny(request: web.Request) -> web.StreamResponse:
+    await request.app[_DENY_LIST].set_cluster(ClusterAddresses.model_validate_json(await request.read()))
     return web.json_response({})
 
 

@@ -17,6 +17,10 @@ class Layout:
         self.jails = root / "jails"
         self.scratch = root / "scratch"
 
+    @property
+    def cluster_addresses(self) -> Path:
+        return self.root / "cluster-addresses.json"
+
     def create(self) -> None:
         """Make the directories, and drop whatever an earlier agent left unfinished."""
         durable.remove(self.scratch)

@@ -51,6 +51,8 @@ class Machine(Model):
     image: Image
     size: Size
     workload: Workload
+    disk_failed: bool = False
+    """The guest has met a disk error since its cold boot, which its memory remembers."""
 
 
 class Runtime(Model):

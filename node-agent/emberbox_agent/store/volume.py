@@ -7,9 +7,14 @@ from pathlib import Path
 
 from emberbox_agent import programs
 from emberbox_agent.errors import SetupError
-from emberbox_agent.store import durable, extents
+from emberbox_agent.store import durable, extents, usage
 
 log = logging.getLogger(__name__)
+
+# mkfs.xfs would turn on all that it knows, and it can be years newer than the node's kernel. Linux 5.10, the
+# oldest that Firecracker supports, has every feature of this set.
+_POOL_FEATURES = "options=/usr/share/xfsprogs/mkfs/lts_5.15.conf"
+_BARS_JAILS = {"nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
 
 
 def lock(data: Path) -> None:
@@ -26,7 +31,7 @@ def lock(data: Path) -> None:
 
 
 async def mount_store(data: Path, pool_gib: int) -> Path:
-    store, pool = data / "store", data / "pool.xfs"
+    store, pool = data / "store", data / usage.POOL
     durable.make_directory(store)
     if pool.exists():
         # Failing here is right: an empty store in its place would look like a node that lost everything.
@@ -34,6 +39,11 @@ async def mount_store(data: Path, pool_gib: int) -> Path:
             await _mount(pool, store)
     elif pool_gib and not any(store.iterdir()) and not extents.has_reflinks(store):
         await _try_new_pool(pool, pool_gib, store)
+    if barring := [name for name, flag in _BARS_JAILS.items() if os.statvfs(store).f_flag & flag]:
+        raise SetupError(
+            f"{store} is mounted {' and '.join(barring)}, so it cannot hold a VM's jail: remount it without"
+            " that, or give the agent another data directory"
+        )
     if not extents.has_reflinks(store):
         log.warning("%s has no reflinks: pause and fork copy whole files, which is slower", store)
     return store
@@ -44,7 +54,7 @@ async def _try_new_pool(pool: Path, gib: int, store: Path) -> None:
         with durable.replacement(pool) as staged:
             durable.write_new(staged, b"")
             os.truncate(staged, gib << 30)
-            await programs.run("mkfs.xfs", "-q", "-m", "reflink=1", staged)
+            await programs.run("mkfs.xfs", "-q", "-c", _POOL_FEATURES, staged)
         await _mount(pool, store)
     except (programs.ProgramError, OSError) as error:
         pool.unlink(missing_ok=True)

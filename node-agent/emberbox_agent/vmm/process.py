@@ -57,10 +57,13 @@ class Process:
     async def wait(self, timeout: float) -> bool:
         return bool((await asyncio.wait([self.exited], timeout=timeout))[0])
 
-    async def kill(self, timeout: float) -> None:
+    def signal_kill(self) -> None:
         if not self.exited.done():
             with suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+
+    async def kill(self, timeout: float) -> None:
+        self.signal_kill()
         if not await self.wait(timeout):
             raise TimeoutError(f"process {self.id.pid} is still there {timeout:g} s after SIGKILL")
 
@@ -85,3 +88,10 @@ def expose_to_oom_killer(pid: int) -> None:
     """A kubelet shields the agent, and a VMM would inherit that."""
     if int(Path("/proc/self/oom_score_adj").read_text()) < 0:
         Path(f"/proc/{pid}/oom_score_adj").write_text("0")
+
+
+def written(pid: int) -> int:
+    """The bytes of files that it has dirtied, or 0 once it has gone."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return int(Path(f"/proc/{pid}/io").read_text().partition("\nwrite_bytes:")[2].split()[0])
+    return 0

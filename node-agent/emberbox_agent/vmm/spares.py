@@ -14,7 +14,7 @@ from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.vmm import console
 from emberbox_agent.vmm.jail import Jail
 from emberbox_agent.vmm.vm import Vm
-from emberbox_api.network import Egress
+from emberbox_api.network import OPEN, Egress
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Spares:
         self._prepare, self._give_up = prepare, give_up
         self._ready: list[Berth] = []
         self._count = settings.spares.count
-        self._egress = Egress()
+        self._egress = OPEN
         self._asked = asyncio.Event()
         self._refilling = asyncio.Lock()
 

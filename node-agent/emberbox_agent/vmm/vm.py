@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from emberbox_agent import metrics
 from emberbox_agent.guest import machine
@@ -14,7 +15,7 @@ from emberbox_agent.network.uplink import Uplink
 from emberbox_agent.settings import Timeouts
 from emberbox_agent.store.assembly import Snapshot
 from emberbox_agent.store.manifest import Runtime
-from emberbox_agent.vmm import api, console, jail
+from emberbox_agent.vmm import api, console, jail, process
 from emberbox_agent.vmm.api import Firecracker
 from emberbox_agent.vmm.jail import Jail
 from emberbox_agent.vmm.process import Process, ProcessId
@@ -22,6 +23,11 @@ from emberbox_api.network import Egress, RateLimits
 from emberbox_api.schema import Model
 
 log = logging.getLogger(__name__)
+
+# The first is Firecracker's, and the others are the guest kernel's.
+_DISK_ERROR = re.compile(
+    rb"Failed to execute \w+ virtio block request|I/O error, dev vd[ab]|EXT4-fs error \(device vdb"
+)
 
 
 class VmRecord(Model):
@@ -48,6 +54,10 @@ class Vm:
         self.channel = Channel(lambda: its_jail.dial(jail.VSOCK), timeouts)
         self.readers = Readers(self.channel, timeouts.reattach)
         self.maybe_frozen = False
+        self.is_held = False
+        """Frozen for want of room in the store. That is apart from `freeze` and `thaw`, and outlasts them."""
+        self._must_stay_frozen = False
+        self._switching = asyncio.Lock()
         self._just_snapshotted = False
         self._frozen_at: float | None = None
         self._timeouts = timeouts
@@ -75,21 +85,47 @@ class Vm:
             self.jail.empty_file(api.STATE, self.record.uid) as state,
             self.jail.empty_file(api.MEMORY, self.record.uid) as memory,
         ):
-            await self.freeze()
-            with metrics.stage("snapshot"):
-                await self.api.snapshot(diff)
-            self._just_snapshotted = True
+            async with self._switching:
+                self._must_stay_frozen = True
+                await self._freeze()
+                with metrics.stage("snapshot"):
+                    await self.api.snapshot(diff)
+                self._just_snapshotted = True
             yield Snapshot(state, memory, diff)
 
     async def freeze(self) -> None:
+        async with self._switching:
+            self._must_stay_frozen = True
+            await self._freeze()
+
+    async def thaw(self) -> None:
+        """Safe to repeat, whatever became of earlier requests."""
+        async with self._switching:
+            self._must_stay_frozen = False
+            await self._thaw_unless_needed()
+
+    async def follow_hold(self) -> None:
+        """After a change of `is_held`. It takes no sandbox's lock, since a step may be what writes."""
+        async with self._switching:
+            await (self._freeze() if self.is_held else self._thaw_unless_needed())
+
+    def written(self) -> int:
+        """The bytes that the VMM has written to files so far."""
+        return process.written(self.record.process.pid)
+
+    def has_disk_errors(self) -> bool:
+        with suppress(OSError):
+            return bool(_DISK_ERROR.search(self.console()))
+        return False
+
+    async def _freeze(self) -> None:
         self.maybe_frozen, self._just_snapshotted = True, False
         self._frozen_at = self._frozen_at or time.monotonic()
         self.channel.hold()
         await self.api.freeze()
 
-    async def thaw(self) -> None:
-        """Safe to repeat, whatever became of earlier requests."""
-        if not self.maybe_frozen:
+    async def _thaw_unless_needed(self) -> None:
+        if not self.maybe_frozen or self._must_stay_frozen or self.is_held:
             return
         certain, self._just_snapshotted = self._just_snapshotted, False
         try:
@@ -121,8 +157,13 @@ class Vm:
             if self.alive:
                 log.warning("jail %s: no answer to the request to shut down: %s", self.jail.id, error)
         self.channel.close("the sandbox was stopped")
-        if not await self.process.wait(grace + self._timeouts.guest):
-            log.warning("jail %s: the guest did not shut down, so unflushed writes are lost", self.jail.id)
+        left = grace + self._timeouts.guest
+        while left > 0:
+            if await self.process.wait(step := min(left, 1)):
+                return
+            # Time during which it is held is not the guest's to use.
+            left -= 0 if self.is_held else step
+        log.warning("jail %s: the guest did not shut down, so unflushed writes are lost", self.jail.id)
 
     async def destroy(self) -> None:
         await self.process.kill(self._timeouts.vmm)

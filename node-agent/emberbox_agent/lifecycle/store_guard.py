@@ -1,0 +1,131 @@
+"""Keeping guests from filling the store, where each one's next write would fail and could ruin its disk.
+
+Disks are sparse, so more is promised than there is. The last of the store is a reserve. While less than that
+is free, running guests share a quarter of it, and one that has written its share is frozen. If half of it
+goes all the same, to some other program, all are frozen. They go on when there is room.
+"""
+
+import asyncio
+import logging
+import sys
+from contextlib import suppress
+
+from emberbox_agent.lifecycle import stand_in
+from emberbox_agent.lifecycle.node import Node
+from emberbox_agent.lifecycle.sandbox import Sandbox
+from emberbox_agent.settings import Settings
+from emberbox_agent.store import usage
+from emberbox_agent.vmm import process
+from emberbox_agent.vmm.api import VmmError
+from emberbox_agent.vmm.vm import Vm
+from emberbox_api.sizes import from_bytes
+from emberbox_node.requirements import CGROUPS
+
+log = logging.getLogger(__name__)
+
+_FASTEST_FILL = 8 << 30
+"""In bytes a second. It sets how soon to look again."""
+_SHORTEST_REST, _LONGEST_REST = 0.05, 0.25
+_SURVEY_SECONDS = 5
+
+
+def is_short(free: int, reserve: int, was_short: bool) -> bool:
+    """A shortage ends well above where it began, so that guests are not frozen and thawed in turn."""
+    return free < (reserve + reserve // 4 if was_short else reserve)
+
+
+def must_hold(free: int, reserve: int, written: int, guests: int) -> bool:
+    """During a shortage. `written` is by this guest, since that began."""
+    return free < reserve // 2 or written > reserve // 4 // guests
+
+
+class StoreGuard:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._settings = node.services.settings
+        self._reserve = self._settings.capacity.reserved_disk
+        self._written_before: dict[Vm, int] = {}
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            await self._look(tasks)
+            tasks.create_task(keep_stand_in(self._node))
+            tasks.create_task(self._survey())
+            while True:
+                rest = (await self._look(tasks) - self._reserve) / _FASTEST_FILL
+                await asyncio.sleep(min(max(rest, _SHORTEST_REST), _LONGEST_REST))
+
+    async def _look(self, tasks: asyncio.TaskGroup) -> int:
+        """Return the free space."""
+        node = self._node
+        free = await asyncio.to_thread(usage.free, node.services.layout.root, self._settings.data)
+        was_short, node.is_short_of_room = (
+            node.is_short_of_room,
+            is_short(free, self._reserve, node.is_short_of_room),
+        )
+        if node.is_short_of_room != was_short:
+            log.warning(
+                "the store has %s: %s free", "room again" if was_short else "run short", from_bytes(free)
+            )
+            self._written_before = {}
+            node.room_changed()
+        if node.is_short_of_room or was_short:
+            running = [(each, each.vm) for each in node.sandboxes if each.vm and each.vm.alive]
+            for sandbox, vm in running:
+                written = (so_far := vm.written()) - self._written_before.setdefault(vm, so_far)
+                holds = node.is_short_of_room and must_hold(free, self._reserve, written, len(running))
+                if holds != vm.is_held:
+                    vm.is_held = holds
+                    tasks.create_task(_follow_hold(sandbox, vm))
+        return free
+
+    async def _survey(self) -> None:
+        while True:
+            await asyncio.sleep(_SURVEY_SECONDS)
+            await self._node.measure_store(self._node.residents)
+            for sandbox in self._node.sandboxes:
+                await sandbox.look_for_disk_errors()
+
+
+async def _follow_hold(sandbox: Sandbox, vm: Vm) -> None:
+    sandbox.hold_changed()
+    try:
+        await vm.follow_hold()
+    except VmmError as error:
+        # The next look tries a freeze again, and the sandbox's own task a thaw.
+        log.warning("%s: %s", sandbox, error)
+        vm.is_held = False
+        sandbox.hold_changed()
+
+
+async def keep_stand_in(node: Node) -> None:
+    settings = node.services.settings
+    own = CGROUPS / f"{settings.cgroup_parent}-stand-in"
+    arguments = (
+        node.services.layout.root,
+        CGROUPS / settings.cgroup_parent,
+        str(settings.capacity.reserved_disk // 2),
+    )
+    while True:
+        await end_stand_in(settings)
+        waiting = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", stand_in.__name__, settings.data, *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        own.mkdir(exist_ok=True)
+        (own / "cgroup.procs").write_text(str(waiting.pid))
+        log.error("the store's stand-in guard exited with %d: starting another", await waiting.wait())
+        await asyncio.sleep(_SURVEY_SECONDS)
+
+
+async def end_stand_in(settings: Settings) -> None:
+    for id in await asyncio.to_thread(list, process.started_with(stand_in.__name__, str(settings.data))):
+        await process.Process(id).kill(settings.timeouts.vmm)
+    with suppress(FileNotFoundError):
+        (CGROUPS / settings.cgroup_parent / "cgroup.freeze").write_text("0")
+    # It stays busy for a moment after its last process has exited, and is harmless.
+    with suppress(OSError):
+        (CGROUPS / f"{settings.cgroup_parent}-stand-in").rmdir()
