@@ -125,3 +125,12 @@ def test_the_checkpoint_that_a_pause_replaces_is_not_held_against_it(agent, room
     uid = roomy()
     for state in (State.PAUSED, State.RUNNING, State.PAUSED):
         assert agent.change(uid, state).phase == state
+
+
+def test_the_quota_never_refuses_the_pause_of_a_namespace_s_only_sandbox(agent, roomy):
+    limit(agent, namespaceCheckpoints="2Mi", nodeCheckpoints="2Mi")
+    uid = roomy()
+    for state in (State.PAUSED, State.RUNNING, State.PAUSED):
+        assert agent.change(uid, state).phase == state
+    refused = agent.problem(agent.request_pin(uid), "QuotaExceeded")
+    assert "namespace default may use 2Mi" in refused.problem.message

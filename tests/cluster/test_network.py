@@ -18,6 +18,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 CLOSED = {"allowInternetAccess": False}
+OPEN = {"allowInternetAccess": True}
 PRIVATE = {"allowPublicTraffic": False, "autoResume": False}
 
 
@@ -35,8 +36,12 @@ def answer_to(tenant, body):
             "accepted",
         ),
         ({"egress": {"allowOut": ["example.com"], **CLOSED}, "ingress": {}}, "accepted"),
-        ({"egress": {"allowOut": ["example.com"]}}, "set allowInternetAccess to false"),
-        ({"egress": {"allowOut": ["example.com"], "denyOut": ["::/0"]}}, "set allowInternetAccess to false"),
+        ({"egress": {"allowOut": ["example.com"]}}, "accepted"),
+        ({"egress": {"allowOut": ["example.com"], **OPEN}}, "set allowInternetAccess to false"),
+        (
+            {"egress": {"allowOut": ["example.com"], "denyOut": ["::/0"], **OPEN}},
+            "set allowInternetAccess to false",
+        ),
         ({"egress": {"denyOut": ["example.com"]}}, "a domain cannot be denied"),
         ({"egress": {"denyOut": ["192.0.2.256"]}}, "give an address"),
         ({"egress": {"denyOut": ["192.0.2.0/24 }; flush ruleset"]}}, "give an address"),
@@ -111,6 +116,30 @@ def test_a_copy_inherits_the_rules_that_its_source_has_now(cluster, tenant):
     network = tenant.wait("fork", "Running")["status"]["network"]
     assert network == {"egress": CLOSED, "ingress": PRIVATE | {"allowPublicTraffic": True}}
     assert [json.loads(line) for log in logs for line in log.read_text().splitlines()] == [CLOSED] * 2
+
+
+def test_an_allow_list_closes_the_rest_and_a_copy_opens_only_what_it_names(tenant):
+    def in_force(name):
+        return tenant.wait(name, "Running")["status"]["network"]["egress"]
+
+    listed, denied = {"allowOut": ["example.com"]}, {"denyOut": ["192.0.2.1"]}
+    tenant.sandbox("dev", network={"egress": listed})
+    assert tenant.get("dev")["spec"]["network"]["egress"] == listed
+    assert in_force("dev") == CLOSED | listed
+    tenant.checkpoint("kept", "dev")
+    tenant.sandbox("fork", {"sandbox": "dev"}, network={"egress": denied})
+    tenant.sandbox("opened", {"checkpoint": "kept"}, network={"egress": OPEN})
+    tenant.sandbox("plain", {"checkpoint": "kept"})
+    tenant.kubectl("delete", "sandbox/dev", "checkpoint/kept")
+    assert (in_force("fork"), in_force("opened")) == (CLOSED | listed | denied, OPEN)
+    tenant.patch("plain", network={"egress": denied})
+    assert in_force("plain") == CLOSED | listed | denied
+
+    many = [f"203.0.113.{number}" for number in range(256)]
+    tenant.apply(
+        manifest("Sandbox", "full", source={"sandbox": "fork"}, network={"egress": {"denyOut": many}})
+    )
+    assert tenant.wait("full", "NetworkInvalid")["status"]["network"]["egress"] == CLOSED
 
 
 def ask(cluster, headers, path="/"):

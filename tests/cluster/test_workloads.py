@@ -40,6 +40,7 @@ def test_a_command_runs_at_each_cold_boot_and_its_exit_code_shows(tenant):
     assert ready_message(tenant.set_state("dev", "Running")) == ""
     eventually(lambda: tenant.get("dev")["status"].get("exitCode") == 3)
     assert (condition(tenant.get("dev"), "Completed")["reason"], guest.sh("printenv A")) == ("Failed", "b")
+    eventually(lambda: ("CommandFailed", "The command exited with 3.") in tenant.events("dev"))
 
 
 def test_a_copy_adds_to_what_it_inherits_and_needs_no_ancestor_for_it(tenant):

@@ -121,7 +121,7 @@ class Guest:
         self._vmm.start()
 
     def allow(self, **egress):
-        self._rig.call(self.uplink.enforce(Egress.model_validate(egress)))
+        self._rig.call(self.uplink.enforce(Egress.model_validate({"allowInternetAccess": True} | egress)))
 
     def refusals(self):
         return [str(each).partition(" ")[2] for each in self._rig.call(self.uplink.refusals())]

@@ -195,7 +195,7 @@ def test_no_packet_slips_through_between_two_policies(rig):
     guest = rig.guest(denyOut=[B])
     with guest.open(socket.SOCK_DGRAM) as sender:
         for turn in range(20):
-            egress = Egress(deny_out=[B]) if turn % 2 else Egress(allow_internet_access=False)
+            egress = Egress(deny_out=[B]).resolved() if turn % 2 else Egress(allow_internet_access=False)
             changing = rig.begin(guest.uplink.enforce(egress))
             while not changing.done():
                 sender.sendto(b"x", (B, 7000))
@@ -289,7 +289,7 @@ def test_200_cycles_leave_nothing(rig):
     before = look()
     for number in range(200):
         uplink = rig.call(rig.network.create(0))
-        rig.call(uplink.enforce(Egress(allow_out=["a.example.com"], deny_out=["0.0.0.0/0"])))
+        rig.call(uplink.enforce(Egress(allow_out=["a.example.com"], deny_out=["0.0.0.0/0"]).resolved()))
         # A namespace takes its veth devices with it, so this one shows when that has ended.
         shell(
             rig.world,

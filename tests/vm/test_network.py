@@ -100,7 +100,7 @@ def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene)
     tenant.set_state("dev", "Running")
     judge("dev")
     tenant.sandbox("fork", {"sandbox": "dev"}, network={"ingress": {"autoResume": True}})
-    assert tenant.get("fork")["status"]["network"]["egress"] == POLICY | {"allowInternetAccess": True}
+    assert tenant.get("fork")["status"]["network"]["egress"] == POLICY | {"allowInternetAccess": False}
     judge("fork")
 
     download = tenant.sdk("dev").spawn(f"wget -qO /dev/shm/drip http://{OPEN}/drip")
@@ -120,6 +120,25 @@ def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene)
     assert world.seen() == []
 
 
+def test_an_allow_list_a_fork_s_rules_and_the_cluster_s_own_addresses_hold_for_real_packets(scene):
+    tenant, source, _ = scene
+
+    def reached(name):
+        script = f"for host in {OPEN} {B}; do echo $host | nc $host 7000; done 2>/dev/null"
+        return tenant.sdk(name).run(script).stdout.split()
+
+    tenant.sandbox("dev", source, network={"egress": {"allowOut": [OPEN]}})
+    tenant.sandbox("fork", {"sandbox": "dev"}, network={"egress": {"denyOut": [A]}})
+    assert reached("dev") == reached("fork") == [OPEN]
+    status = {"addresses": [{"type": "ExternalIP", "address": OPEN}]}
+    tenant.request("POST", "/api/v1/nodes", {"metadata": {"name": "elsewhere"}, "status": status})
+    try:
+        eventually(lambda: reached("dev") == [])
+    finally:
+        tenant.kubectl("delete", "node", "elsewhere")
+    eventually(lambda: reached("dev") == [OPEN])
+
+
 @pytest.mark.long
 def test_a_template_s_setup_has_rules_of_its_own_from_its_first_instruction(scene):
     tenant, _, world = scene
@@ -128,7 +147,7 @@ def test_a_template_s_setup_has_rules_of_its_own_from_its_first_instruction(scen
         **BUSYBOX,
         "resources": SMALL,
         "setup": [fetch],
-        "setupEgress": {"allowOut": [A], "allowInternetAccess": False},
+        "setupEgress": {"allowOut": [A]},
         "command": ["sh", "-c", f"{fetch}; touch /done"],
         "readinessProbe": {"exec": {"command": ["test", "-e", "/done"]}},
         "network": {"egress": {"denyOut": [A]}},

@@ -155,6 +155,8 @@ def test_a_pause_onto_a_full_volume_leaves_it_running_and_a_later_one_is_right(n
         node.unsuspend()
         assert "No space left on device" in failure
         tenant.patch("dev", state="Paused")
+        assert tenant.wait("dev", "StoreFull")["status"]["phase"] == "Running"
+        node.run(f"truncate -s -3G {filler}")
         assert tenant.wait("dev", "QuotaExceeded")["status"]["phase"] == "Running"
         guest.remember("later", "kept")
     finally:

@@ -11,9 +11,9 @@ from emberbox_agent.store import durable, extents, usage
 
 log = logging.getLogger(__name__)
 
-# mkfs.xfs would turn on all that it knows, and it can be years newer than the node's kernel. Linux 5.10, the
-# oldest that Firecracker supports, has every feature of this set.
-_POOL_FEATURES = "options=/usr/share/xfsprogs/mkfs/lts_5.15.conf"
+# mkfs.xfs can be years newer than the node's kernel. Linux 5.10, the oldest that Firecracker supports, cannot
+# mount a filesystem with any of these.
+_LATER_FEATURES = {"nrext64": "-i", "exchange": "-i", "parent": "-n", "metadir": "-m"}
 _BARS_JAILS = {"nodev": os.ST_NODEV, "noexec": os.ST_NOEXEC}
 
 
@@ -54,7 +54,10 @@ async def _try_new_pool(pool: Path, gib: int, store: Path) -> None:
         with durable.replacement(pool) as staged:
             durable.write_new(staged, b"")
             os.truncate(staged, gib << 30)
-            await programs.run("mkfs.xfs", "-q", "-c", _POOL_FEATURES, staged)
+            # It refuses an option that it does not know, so it is first asked what it would turn on.
+            planned = (await programs.run("mkfs.xfs", "-N", staged)).decode()
+            off = [f"{flag}{name}=0" for name, flag in _LATER_FEATURES.items() if f"{name}=1" in planned]
+            await programs.run("mkfs.xfs", "-q", "-m", "reflink=1", *off, staged)
         await _mount(pool, store)
     except (programs.ProgramError, OSError) as error:
         pool.unlink(missing_ok=True)

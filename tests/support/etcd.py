@@ -1,0 +1,37 @@
+"""Backing up and restoring the real etcd."""
+
+import os
+import shutil
+import signal
+
+from emberbox_local import manifests
+from emberbox_local.downloads import control_plane
+
+
+def back_up(cluster):
+    etcd, directory = cluster.premises.daemon("etcd"), cluster.premises.directory
+    os.kill(etcd.pid, signal.SIGSTOP)
+    try:
+        shutil.copytree(directory / "etcd", directory / "etcd-backup")
+    finally:
+        os.kill(etcd.pid, signal.SIGCONT)
+
+
+def restore(cluster, *options, before_operator=lambda: None):
+    """`options` are the operator's."""
+    plane, directory = cluster.control_plane, cluster.premises.directory
+    plane.stop()
+    shutil.rmtree(directory / "etcd")
+    (directory / "etcd-backup").rename(directory / "etcd")
+    plane.start(control_plane.programs())
+    plane.kubectl("delete", "leases", "--all", f"--namespace={manifests.NAMESPACE}")
+    before_operator()
+    plane.start_operator(*options)
+
+
+def overrule(tenant, name, kind="sandbox"):
+    """By the command that the message gives."""
+    stalled = next(
+        each for each in tenant.get(name, kind)["status"]["conditions"] if each["type"] == "Stalled"
+    )
+    tenant.kubectl(*stalled["message"].partition("kubectl -n ")[2].split()[1:])

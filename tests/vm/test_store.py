@@ -1,0 +1,118 @@
+"""Real guests on a store that runs out of room, and a capture under the VMM's memory limit."""
+
+from contextlib import contextmanager
+
+from tests.support import nodes
+from tests.support.nodes import agent_pid, restart_agent
+from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.waiting import eventually
+
+RESERVE_MIB = 2048
+KEEP_WRITING = "while :; do date > /tick; sync; sleep 0.2; done"
+
+
+def free_mib(node):
+    return int(node.run(f"df -BM --output=avail {node.store} | tail -n 1").strip(" M\n"))
+
+
+@contextmanager
+def filler(node):
+    """Yield a function that takes all but that many MiB of the store."""
+    directory = node.store / "filler"
+    node.run(f"mkdir {directory}")
+
+    def leave(mib):
+        node.run(f"sync; fallocate -l {free_mib(node) - mib}M $(mktemp -p {directory})")
+
+    try:
+        yield leave
+    finally:
+        node.run(f"rm -r {directory}")
+
+
+def vms_are_frozen(node):
+    return node.run(f"cat /sys/fs/cgroup/{node.cgroup}/cgroup.freeze").strip() == "1"
+
+
+def test_a_guest_that_fills_the_store_is_held_and_nobody_loses_a_write(node, tenant, source):
+    neighbour = tenant.sandbox("neighbour", source)
+    tenant.sandbox("hog", BUSYBOX, resources=SMALL | {"disk": "4Gi"})
+    with filler(node) as leave:
+        leave(RESERVE_MIB + 16)
+        # Its share of the reserve is 256 MiB.
+        filling = tenant.sdk("hog").spawn("dd if=/dev/zero of=/big bs=4M count=90 oflag=direct && sync")
+        held = tenant.wait("hog", "StoreFull")
+        assert condition(held, "Running")["status"] == "False"
+        neighbour.sh("echo during > /during; sync")
+        tenant.apply(manifest("Sandbox", "late", source=source))
+        assert "starts when there is room" in condition(tenant.wait("late", "StoreFull"), "Ready")["message"]
+        tenant.wait("neighbour", "Running")
+
+        # Another program takes the rest.
+        writing = tenant.sdk("neighbour").spawn(KEEP_WRITING)
+        leave(RESERVE_MIB // 4)
+        tenant.wait("neighbour", "StoreFull")
+        leave(1)
+        tenant.kubectl("delete", "sandbox", "late")
+    for name in ("hog", "neighbour"):
+        tenant.wait(name, "Running")
+    assert filling.wait().exit_code == 0
+    writing.kill()
+    assert neighbour.sh(
+        "echo 3 > /proc/sys/vm/drop_caches; cat /during; dmesg | grep -c 'error.*vdb' || true"
+    ) == ("during\n0")
+
+
+def test_the_store_is_guarded_while_no_agent_runs(node, tenant, source):
+    guest = tenant.sandbox("dev", source)
+    tenant.sdk("dev").spawn(KEEP_WRITING)
+    with filler(node) as leave:
+        # Stopped, so that only the stand-in can see the store fill.
+        node.run(f"kill -STOP {agent_pid(node)}")
+        leave(RESERVE_MIB // 4)
+        assert not vms_are_frozen(node)
+        node.run(f"kill -KILL {agent_pid(node)}")
+        eventually(lambda: vms_are_frozen(node))
+        restart_agent(node)
+        tenant.wait("dev", "StoreFull")
+        eventually(lambda: not vms_are_frozen(node))
+    tenant.wait("dev", "Running")
+    assert guest.sh("dmesg | grep -c 'error.*vdb' || true") == "0"
+
+
+def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, source):
+    tenant.sandbox("dev", source)
+    tenant.sdk("dev").spawn(
+        "while :; do dd if=/dev/zero of=/file$((n=n+1)) bs=1M count=2 conv=fsync; sleep 1; done"
+    )
+    (vmm,) = node.vmm_pids()
+    # With both guards out of the way.
+    node.run(f"kill -STOP {(agent := agent_pid(node))}")
+    try:
+        with filler(node) as leave:
+            leave(2)
+            eventually(lambda: node.run(f"grep -a 'block request' /proc/{vmm}/fd/1 || true"), 120)
+    finally:
+        node.run(f"kill -CONT {agent}")
+    assert condition(tenant.wait("dev", "DiskError"), "Running")["status"] == "True"
+    tenant.set_state("dev", "Paused")
+    tenant.patch("dev", state="Running")
+    tenant.wait("dev", "DiskError")
+    tenant.set_state("dev", "Stopped")
+    tenant.set_state("dev", "Running")
+
+
+def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant):
+    guest = tenant.sandbox("dev", BUSYBOX, resources=SMALL | {"memory": "384Mi"})
+    guest.sh("mount -o remount,size=100% /dev/shm; dd if=/dev/zero of=/dev/shm/all bs=4M count=78")
+    guest.remember("value", "kept")
+    (vmm,) = node.vmm_pids()
+    cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
+    assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 360 << 20
+    # A capture that fails makes the next one a Full.
+    node.run(f"mkdir {node.store}/scratch/{(id := tenant.get('dev')['status']['id'])}-1")
+    tenant.checkpoint("kept", "dev")
+    assert nodes.manifest(node, f"{id}-2")["snapshotType"] == "Full"
+    events = dict(line.split() for line in node.run(f"cat {cgroup}/memory.events").splitlines())
+    assert (int(events["max"]) > 0, events["oom"]) == (True, "0"), "the limit was met, and nothing was killed"
+    assert guest.recall("value") == "kept"
