@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from emberbox_agent.errors import AgentError, SetupError
 from emberbox_agent.lifecycle import shutdown, upkeep
 from emberbox_agent.lifecycle.deny_list import DenyList
-from emberbox_agent.lifecycle.gauges import Gauges
+from emberbox_agent.lifecycle.gauges import Gauges, SandboxGauges
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.services import Services
 from emberbox_agent.lifecycle.store_guard import StoreGuard, end_stand_in
@@ -51,7 +51,8 @@ async def serve(settings: Settings) -> None:
     await runner.setup()
     await web.TCPSite(runner, settings.address, settings.port, ssl_context=context).start()
     REGISTRY.register(Gauges(node))
-    await telemetry.serve(settings.address, settings.metrics_port)
+    private = telemetry.Private(SandboxGauges(node), settings.metrics_token_file)
+    await telemetry.serve(settings.address, settings.metrics_port, private)
     log.info("listening on %s:%d", settings.address, settings.port)
     await asyncio.gather(
         guarding,

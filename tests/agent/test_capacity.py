@@ -43,7 +43,7 @@ def test_only_what_fits_runs_and_the_next_starts_when_there_is_room(agent, capac
 @pytest.mark.parametrize("cause", ["quota", "snapshot"])
 def test_an_expired_sandbox_that_cannot_be_paused_is_frozen_until_it_is_woken(agent, cause):
     if cause == "quota":
-        agent.restart(quotas={"keepFree": "64Mi", "namespaceCheckpoints": "1Mi"})
+        agent.restart(quotas={"keepFree": "1000Ti"})
     else:
         (agent.node.vmm_faults / "snapshot").touch()
     dev = agent.sandbox()

@@ -13,7 +13,7 @@ from emberbox_agent.store import assembly, checkpoints, durable
 from emberbox_agent.store.assembly import Base
 from emberbox_agent.store.checkpoints import Checkpoint
 from emberbox_agent.store.manifest import CheckpointRef, Provenance
-from emberbox_agent.vmm import working_set
+from emberbox_agent.vmm import runtime, working_set
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.network import RateLimits
@@ -32,6 +32,7 @@ async def capture(
     memory_base, disk_base = await asyncio.to_thread(_bases, services, before)
     # After a cold boot there is no base, and a Diff is relative to zeros.
     diff = services.diff_snapshots and before.baseline_known and bool(memory_base or not before.checkpoint)
+    diff = diff and runtime.writes_sound_diffs(vm.record.runtime)
     provenance = Provenance(
         sandbox_uid=who.uid,
         sandbox_name=who.name,
