@@ -14,6 +14,7 @@ from tests.support.greetings import ACCESS_DENIED, client_hello, get
 from tests.support.waiting import eventually
 
 A, B, INSIDE, NODE = "203.0.113.10", "203.0.113.20", "198.51.100.7", "192.0.2.1"
+ABSENT_OR_INTERNAL = "the node's deny list, or there is no such name"
 NAMES = ["A.example.com", "*.wild.example", "inside.example.com", "node.example.com"]
 
 
@@ -88,13 +89,27 @@ def test_anything_else_is_refused_and_reaches_nobody(rig, guest):
 
 def test_an_allowed_name_on_the_node_s_deny_list_is_refused(rig, guest):
     for name in ("inside.example.com", "node.example.com"):
-        assert b"only addresses on the node's deny list" in guest.says(A, 80, get(name))
+        assert b"has no address outside the node's deny list" in guest.says(A, 80, get(name))
         assert guest.says(A, 443, client_hello(name)) == ACCESS_DENIED
         assert look_up(guest, name) == "NXDOMAIN"
     with pytest.raises(ConnectionRefusedError):
         guest.says(INSIDE, 80, get("a.example.com"))
     assert connections(rig) == []
-    assert "tls inside.example.com refused by the node's deny list (x1)" in guest.refusals()
+    assert f"tls inside.example.com refused by {ABSENT_OR_INTERNAL} (x1)" in guest.refusals()
+
+
+def test_an_internal_name_looks_like_one_that_does_not_exist(rig):
+    closed, open = rig.guest(allowOut=["*.example.com"], allowInternetAccess=False), rig.guest()
+
+    def all_that_is_told(name):
+        told = [
+            closed.says(A, 80, get(name)).decode(),
+            *(look_up(open, name, each) for each in ("A", "TXT", "MX")),
+        ]
+        told += [each for guest in (closed, open) for each in guest.refusals() if name in each]
+        return repr(told).replace(name, "NAME")
+
+    assert all_that_is_told("inside.example.com") == all_that_is_told("absent.example.com")
 
 
 @pytest.mark.parametrize(

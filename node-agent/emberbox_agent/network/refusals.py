@@ -8,6 +8,7 @@ from emberbox_agent.network import firewall
 from emberbox_agent.network.rulesets import BY_LIMIT, BY_NODE, BY_POLICY, REFUSAL_SECONDS
 
 ON_DENY_LIST = "the node's deny list"
+ABSENT_OR_INTERNAL = f"{ON_DENY_LIST}, or there is no such name"
 NOT_ALLOWED = "spec.network.egress"
 
 _NAME_LIMIT = 256
@@ -28,18 +29,21 @@ class Refusal:
 
 class Refusals:
     def __init__(self) -> None:
-        self._names: dict[tuple[str, str], Refusal] = {}
+        self._by_cause: dict[str, dict[str, Refusal]] = {}
+        """Apart, so that a flood of one kind pushes out no other."""
 
     def note(self, protocol: str, name: str, by: str) -> None:
         """The guest chose the name, and a terminal will show it."""
         what = f"{protocol} {ascii(name)[1:-1][:_SHOWN_LENGTH]}"
-        before = self._names.pop((what, by), None)
-        self._names[what, by] = Refusal(time.time(), before.count + 1 if before else 1, what, by)
-        if len(self._names) > _NAME_LIMIT:
-            del self._names[next(iter(self._names))]
+        names = self._by_cause.setdefault(by, {})
+        before = names.pop(what, None)
+        names[what] = Refusal(time.time(), before.count + 1 if before else 1, what, by)
+        if len(names) > _NAME_LIMIT:
+            del names[next(iter(names))]
 
     def recent(self) -> list[Refusal]:
-        return [each for each in self._names.values() if each.last > time.time() - REFUSAL_SECONDS]
+        since = time.time() - REFUSAL_SECONDS
+        return [each for names in self._by_cause.values() for each in names.values() if each.last > since]
 
 
 def of_packets() -> list[Refusal]:

@@ -1,8 +1,11 @@
-"""A guest's DNS server. No query is passed on: the node asks anew, with nothing but the name and the type."""
+"""A guest's DNS server. No query is passed on, and no answer: the node asks anew, and writes its own.
+
+An answer has records of the name and type that were asked for, and no aliases, authority or additional section.
+"""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from ipaddress import IPv4Address
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 
 import dns.asyncresolver
 import dns.exception
@@ -11,6 +14,7 @@ import dns.message
 import dns.name
 import dns.nameserver
 import dns.opcode
+import dns.rdatatype
 import dns.resolver
 import dns.rrset
 from dns.rcode import Rcode
@@ -18,8 +22,9 @@ from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
 from emberbox_agent.network.policy import Policy
-from emberbox_agent.network.refusals import NOT_ALLOWED, ON_DENY_LIST, Refusals
+from emberbox_agent.network.refusals import ABSENT_OR_INTERNAL, NOT_ALLOWED, Refusals
 from emberbox_agent.network.rulesets import DNS_PORT
+from emberbox_agent.network.visibility import TYPES, Visibility
 
 QUERY_LIMIT = 1232
 _LOOKUP_SECONDS = 8
@@ -79,13 +84,11 @@ class Resolver:
 
     async def addresses(self, host: str, protocol: str) -> tuple[list[str], int]:
         """Those that are not on the node's deny list, and for how long they hold."""
-        found = await self._ask(host, RdataType.A)
-        given = [str(each) for each in found.rrset or ()]
-        usable = [each for each in given if not self._policy().forbids(IPv4Address(each))]
-        if given and not usable:
-            self._refusals.note(protocol, host, ON_DENY_LIST)
-            raise UnresolvedError(Rcode.NXDOMAIN, f"{host} has only addresses on {ON_DENY_LIST}")
-        return usable, found.chaining_result.minimum_ttl
+        async with self._lookup(host) as visible:
+            usable, ttl = await visible.addresses(dns.name.from_text(host))
+        if not usable:
+            raise self._absent(host, protocol)
+        return list(map(str, usable)), ttl
 
     async def _records(self, name: dns.name.Name, type: RdataType) -> list[dns.rrset.RRset]:
         policy, host = self._policy(), name.to_text(omit_final_dot=True).lower()
@@ -93,25 +96,37 @@ class Resolver:
             self._refusals.note("dns", host, NOT_ALLOWED)
             # musl takes REFUSED for silence, and waits.
             raise UnresolvedError(Rcode.NXDOMAIN, "not allowed")
-        if type is RdataType.A:
+        # A closed sandbox could spell out a secret in types.
+        if policy.is_closed:
+            if type is not RdataType.A:
+                return []
             addresses, ttl = await self.addresses(host, "dns")
-            return [dns.rrset.from_text_list(name, ttl, RdataClass.IN, type, addresses)] if addresses else []
-        # IPv6 leads nowhere, and a closed sandbox could spell out a secret in types.
-        if type is RdataType.AAAA or policy.is_closed:
+            return [dns.rrset.from_text_list(name, ttl, RdataClass.IN, type, addresses)]
+        if dns.rdatatype.is_metatype(type):
+            raise UnresolvedError(Rcode.SERVFAIL, "not a type of record")
+        # Such as AAAA, since IPv6 leads nowhere.
+        if type is not RdataType.A and type not in TYPES:
             return []
-        return (await self._ask(host, type)).response.answer
+        async with self._lookup(host) as visible:
+            found = await visible.records(name.canonicalize(), type)
+        if not found:
+            raise self._absent(host, "dns")
+        records, ttl = found
+        return [dns.rrset.from_rdata_list(name, ttl, records)] if records else []
 
-    async def _ask(self, host: str, type: RdataType) -> dns.resolver.Answer:
+    def _absent(self, host: str, protocol: str) -> UnresolvedError:
+        """Neither the guest nor its owner, who reads the refusals, may learn that an internal name exists."""
+        self._refusals.note(protocol, host, ABSENT_OR_INTERNAL)
+        return UnresolvedError(Rcode.NXDOMAIN, f"{host} has no address outside the node's deny list")
+
+    @asynccontextmanager
+    async def _lookup(self, host: str) -> AsyncIterator[Visibility]:
         if self._lookups.locked():
-            # With no name, or a flood of them would push out what the policy refused.
+            # With no name, or a flood of them would fill the list.
             self._refusals.note("dns", "lookup", f"the limit of {_LOOKUPS_AT_ONCE} at once")
             raise UnresolvedError(Rcode.SERVFAIL, f"{_LOOKUPS_AT_ONCE} lookups are under way")
         try:
-            async with self._lookups:
-                return await self._upstream().resolve(
-                    dns.name.from_text(host), type, raise_on_no_answer=False
-                )
-        except dns.resolver.NXDOMAIN as error:
-            raise UnresolvedError(Rcode.NXDOMAIN, f"there is no host {host}") from error
-        except dns.exception.DNSException as error:
+            async with self._lookups, asyncio.timeout(_LOOKUP_SECONDS):
+                yield Visibility(self._upstream(), self._policy())
+        except (dns.exception.DNSException, TimeoutError) as error:
             raise UnresolvedError(Rcode.SERVFAIL, f"the node cannot resolve {host}") from error
