@@ -1,6 +1,6 @@
 """A guest's DNS server. No query is passed on, and no answer: the node asks anew, and writes its own.
 
-An answer has records of the name and type that were asked for, and no aliases, authority or additional section.
+An answer has only records of the name and type that were asked for: no aliases, and no other section.
 """
 
 import asyncio

@@ -1,8 +1,8 @@
 """Which names and records a guest may see, of all that the node's resolvers know.
 
 A name is public if it has an address outside the node's deny list. One with no address, such as
-`_dmarc.example.com`, is public if its zone has a name server with such an address. Any other must look exactly
-like a name that does not exist, also where a record points to it: a guest's owner can publish records too.
+`_dmarc.example.com`, is public if its zone has a name server with such an address. Any other must look like
+a name that does not exist, also where a record points to it, since a guest's owner can publish records too.
 """
 
 from collections.abc import Iterator
