@@ -218,7 +218,7 @@ class Reconciler:
         """What the node is told comes from the status, and a charge must outlast this operator."""
         if self._terms(sandbox, found).differ_from_status(sandbox):
             return True
-        if found.parent and objects.lineage_from(found.parent) != sandbox.status.lineage:
+        if found.lineage(sandbox) != sandbox.status.lineage:
             return True
         is_unseen = sandbox.status.observed_generation != sandbox.metadata.generation
         return is_unseen and self._warden.limits(sandbox).has_caps

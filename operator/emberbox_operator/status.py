@@ -7,7 +7,7 @@ from typing import Any
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, CheckpointStatus
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.network import ENTRY_LIMIT
-from emberbox_api.sandbox import Hold, Lineage, Phase, Sandbox, SandboxStatus, State
+from emberbox_api.sandbox import Hold, Lineage, Parent, Phase, Sandbox, SandboxStatus, State
 from emberbox_api.sizes import from_mib, to_mib
 from emberbox_api.status import ConditionType, Reason, Status
 from emberbox_node.wire import (
@@ -25,6 +25,7 @@ from emberbox_operator.objects import (
     own_egress,
     requested_size,
     revision_of,
+    source_key,
 )
 from emberbox_operator.terms import Terms
 
@@ -57,6 +58,22 @@ class Findings:
             )
         return (self.parent or obj).status.resources
 
+    def lineage(self, sandbox: Sandbox) -> Lineage | None:
+        if self.parent:
+            return lineage_from(self.parent)
+        lineage, observed, source = sandbox.status.lineage, self.observed, source_key(sandbox)
+        if not source or not isinstance(observed, ObservedSandbox) or not observed.network:
+            return lineage
+        if not lineage:
+            # A restore of etcd has lost it. The rules in force take its place, so that nothing opens.
+            uid = observed.source.sandbox or observed.source.checkpoint or ""
+            parent = Parent.model_validate({"kind": source.kind, "name": source.name, "uid": uid})
+            return Lineage(parent=parent, egress=observed.network.egress)
+        if observed.revision == revision_of(sandbox) and not own_egress(sandbox):
+            # With no rules of its own it has exactly its source's, even if the status never had them.
+            return lineage.model_copy(update={"egress": observed.network.egress})
+        return lineage
+
 
 def next_status(obj: Object, found: Findings, now: datetime) -> Status:
     return _of_sandbox(obj, found, now) if isinstance(obj, Sandbox) else _of_checkpoint(obj, found, now)
@@ -71,7 +88,7 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
         "source": str(sandbox.spec.source),
         "node_name": found.node,
         "resources": found.resources(sandbox),
-        "lineage": _lineage(sandbox, found.parent, observed),
+        "lineage": found.lineage(sandbox),
     }
     if observed and observed.size:
         changes |= {
@@ -99,17 +116,6 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
     return sandbox.status.model_copy(
         update=changes | stamped(sandbox.metadata, sandbox.status, verdicts, now)
     )
-
-
-def _lineage(sandbox: Sandbox, parent: Object | None, observed: ObservedSandbox | None) -> Lineage | None:
-    if parent:
-        return lineage_from(parent)
-    lineage = sandbox.status.lineage
-    is_current = observed and observed.revision == revision_of(sandbox)
-    if lineage and is_current and observed and observed.network and not own_egress(sandbox):
-        # With no rules of its own it has exactly its source's, even if the status never had them.
-        return lineage.model_copy(update={"egress": observed.network.egress})
-    return lineage
 
 
 def _is_extension(sandbox: Sandbox, expires_at: datetime | None) -> bool:

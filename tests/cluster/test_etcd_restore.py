@@ -22,6 +22,9 @@ def test_an_older_etcd_destroys_nothing_and_shows_nothing_untrue(cluster, tenant
     tenant.checkpoint("kept", "untouched")
     tenant.apply(manifest("Sandbox", "placed", source=BUSYBOX, resources=SMALL, nodeSelector={"late": "yes"}))
     tenant.wait("placed", "Unschedulable")
+    only_denies = {"egress": {"denyOut": ["192.0.2.1"]}}
+    tenant.apply(manifest("Sandbox", "copied", source={"sandbox": "closed"}, network=only_denies))
+    tenant.wait("copied", "SourceNotFound")
     tenant.patch("kept", "checkpoint", deleteAfter="1h")
     tenant.wait("kept", "Ready", "checkpoint")
 
@@ -38,6 +41,9 @@ def test_an_older_etcd_destroys_nothing_and_shows_nothing_untrue(cluster, tenant
 
     tenant.kubectl("label", "node", "node-2", "late=yes")
     tenant.wait("placed", "Running")
+    tenant.sandbox("closed", network={"egress": {"allowInternetAccess": False}})
+    rules = tenant.wait("copied", "Running")["status"]["network"]
+    tenant.kubectl("delete", "sandbox", "closed")
     tenant.set_state("started", "Running")
     guests |= {name: tenant.guest(name) for name in ("started", "placed")}
     for name, guest in guests.items():
@@ -56,6 +62,7 @@ def test_an_older_etcd_destroys_nothing_and_shows_nothing_untrue(cluster, tenant
         assert f"It is {phase} there" in condition(stalled, "Stalled")["message"]
     tenant.wait("kept", "NodeAhead", "checkpoint")
     tenant.wait("untouched", "Running")
+    assert tenant.wait("copied", "Running")["status"]["network"] == rules
     assert tenant.wait("placed", "Running")["status"]["nodeName"] == "node-2"
 
     for state in ("Paused", "Stopped", "Running"):
