@@ -15,6 +15,7 @@ from emberbox_api.sandbox import State
 
 FORK_LIMIT = 100
 _SHARED_FOR = "1h"
+_DURATIONS = ("duration", "defaultDuration")
 
 
 class ForkOptions(TypedDict, total=False):
@@ -23,9 +24,9 @@ class ForkOptions(TypedDict, total=False):
     """In seconds, in place of the duration that the source has. With 0 they have no `ttl`."""
 
 
-async def source(objects: Objects, name: str) -> Json:
+def source(found: Json) -> Json:
     """A manifest may wait for its source. For someone who is waiting, such a source is a mistake."""
-    found = await objects.get(Kind.SANDBOX, name)
+    name = found["metadata"]["name"]
     if found["spec"]["state"] == State.STOPPED:
         raise EmberboxError(f"Sandbox {name} is Stopped and has no memory to copy: resume it first")
     return found
@@ -39,7 +40,8 @@ def forks(parent: Json | None, name: str, names: Sequence[str | None], options: 
         raise EmberboxError(f"the count must be from 1 to {FORK_LIMIT}")
     ttl = parent["spec"].get("ttl") if parent else None
     if (seconds := options.get("ttl")) is not None:
-        ttl = (ttl or {}) | duration if (duration := as_ttl(seconds)) else None
+        rest = {field: value for field, value in (ttl or {}).items() if field not in _DURATIONS}
+        ttl = rest | duration if (duration := as_ttl(seconds)) else None
     children = []
     for index, child_name in enumerate(names):
         place = {INDEX_LABEL: str(index)} if len(names) > 1 else {}
@@ -63,7 +65,7 @@ async def fork(
 
     async def start(child: Json, origin: Json) -> Json | EmberboxError:
         try:
-            on_created(created := await objects.create(child | {"spec": child["spec"] | {"source": origin}}))
+            on_created(created := await objects.create(_specs.copying(child, origin)))
             laggards.add(uid := created["metadata"]["uid"])
             started = await objects.wait_until_ready(created)
             laggards.remove(uid)
@@ -73,19 +75,17 @@ async def fork(
 
     name = parent["metadata"]["name"]
     if len(children) == 1:
-        return [await start(children[0], {"sandbox": name})]
+        return [await start(children[0], parent)]
     if not objects.waits:
         raise EmberboxError(
             "several forks share a Checkpoint that is deleted when they run, so this must wait"
         )
     manifest = _specs.copy(Kind.CHECKPOINT, None, name)
     manifest["spec"]["deleteAfter"] = _SHARED_FOR
-    shared = await objects.create(manifest)
+    shared = await objects.create(_specs.copying(manifest, parent))
     try:
         await objects.wait_until_ready(shared)
-        return await asyncio.gather(
-            *(start(each, {"checkpoint": shared["metadata"]["name"]}) for each in children)
-        )
+        return await asyncio.gather(*(start(each, shared) for each in children))
     finally:
         if not (laggards and keeps_laggards):
             with suppress(ApiError):

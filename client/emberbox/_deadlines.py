@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
-from emberbox._objects import Objects
-from emberbox.config import DEFAULT_TTL
+from emberbox._objects import Objects, require_same
+from emberbox.config import DEFAULT_TTL, DefaultSeconds
 from emberbox.errors import ApiError, EmberboxError, NotReadyError
 from emberbox_api.deadline import ExpiryAction
 from emberbox_api.durations import LONGEST, to_timedelta
@@ -28,7 +28,8 @@ def checked(seconds: float) -> float:
 
 
 def as_ttl(seconds: float | None) -> Json | None:
-    return {"duration": f"{math.ceil(checked(seconds))}s"} if seconds else None
+    field = "defaultDuration" if isinstance(seconds, DefaultSeconds) else "duration"
+    return {field: f"{math.ceil(checked(seconds))}s"} if seconds else None
 
 
 def require_time(ttl: float | None) -> None:
@@ -52,19 +53,18 @@ async def wake(objects: Objects, body: Json, ttl: float | None, at_least: float 
         same = {"uid": body["metadata"]["uid"]}
         body = await objects.patch(name, {"metadata": same, "spec": {"state": State.RUNNING}})
     if ttl:
-        body = await objects.move_deadline(name, wakeForSeconds=ttl)
+        body = await _move(objects, body, wakeForSeconds=ttl, isDefault=isinstance(ttl, DefaultSeconds))
     elif is_expired and not is_at_rest:
-        body = await objects.move_deadline(name, wake=True)
+        body = await _move(objects, body, wake=True)
     body = await objects.wait_until_ready(body, ConditionType.RUNNING)
     if is_expired and not ttl and "ttl" not in body["spec"] and "expiresAt" not in body["status"]:
         return await wake(objects, body, DEFAULT_TTL)
     return body
 
 
-async def replace(objects: Objects, name: str, seconds: float) -> Json:
-    before = await objects.get(Kind.SANDBOX, name)
+async def replace(objects: Objects, before: Json, seconds: float) -> Json:
     try:
-        return await objects.wait_until_ready(await objects.move_deadline(name, seconds=checked(seconds)))
+        return await objects.wait_until_ready(await _move(objects, before, seconds=checked(seconds)))
     except (ApiError, NotReadyError) as error:
         is_gone = error.status == HTTPStatus.NOT_FOUND if isinstance(error, ApiError) else not error.reason
         if is_gone and not seconds and before["spec"].get("ttl", {}).get("action") == ExpiryAction.DELETE:
@@ -72,8 +72,8 @@ async def replace(objects: Objects, name: str, seconds: float) -> Json:
         raise
 
 
-async def extend(objects: Objects, name: str, seconds: float) -> Json:
-    body = await objects.move_deadline(name, atLeastSeconds=checked(seconds))
+async def extend(objects: Objects, body: Json, seconds: float) -> Json:
+    body = await _move(objects, body, atLeastSeconds=checked(seconds))
     return await objects.wait_until_ready(body, ConditionType.RUNNING)
 
 
@@ -81,7 +81,7 @@ async def extend(objects: Objects, name: str, seconds: float) -> Json:
 async def kept_awake(
     objects: Objects, name: str, warn: Callable[[str], None], first: float = 0
 ) -> AsyncIterator[None]:
-    """Keep its deadline ahead by its own duration, up to the default. At the start, by `first` at least."""
+    """Keep even a chosen deadline ahead, by its duration up to the default. At the start, by `first` too."""
     rest: float | None = None
 
     async def renew(at_least: float) -> None:
@@ -91,7 +91,7 @@ async def kept_awake(
             span = min(_duration(body) or DEFAULT_TTL, DEFAULT_TTL)
             rest = min(span / _RENEWALS_IN_A_SPAN, _LONGEST_REST)
             if "expiresAt" in body["status"]:
-                await objects.move_deadline(name, atLeastSeconds=max(span, at_least))
+                await _move(objects, body, atLeastSeconds=max(span, at_least))
         except ApiError as error:
             # Whatever else is wrong, the shell itself finds out.
             if error.status == HTTPStatus.FORBIDDEN:
@@ -111,6 +111,14 @@ async def kept_awake(
         keeping.cancel()
 
 
+async def _move(objects: Objects, body: Json, **request: float) -> Json:
+    name, uid = body["metadata"]["name"], body["metadata"]["uid"]
+    moved = await objects.move_deadline(name, uid=uid, **request)
+    require_same(name, uid, moved["metadata"]["uid"])
+    return moved
+
+
 def _duration(body: Json) -> float | None:
-    duration = body["spec"].get("ttl", {}).get("duration")
+    ttl = body["spec"].get("ttl", {})
+    duration = ttl.get("duration") or ttl.get("defaultDuration")
     return to_timedelta(duration).total_seconds() if duration else None

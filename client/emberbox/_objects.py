@@ -4,11 +4,12 @@ import asyncio
 import math
 from collections.abc import Callable
 from contextlib import aclosing
-from typing import Self
+from http import HTTPStatus
+from typing import Any, Self
 
 from emberbox import _api
 from emberbox.config import Config
-from emberbox.errors import NotReadyError
+from emberbox.errors import ApiError, NotReadyError
 from emberbox_api.deadline import Deadline
 from emberbox_api.kube import MERGE_PATCH, Json, Kube, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
@@ -62,7 +63,7 @@ class Objects:
                 "PATCH", self._path(Kind.SANDBOX, name) + self._as_us(dry_run), patch, MERGE_PATCH
             )
 
-    async def move_deadline(self, name: str, **request: float) -> Json:
+    async def move_deadline(self, name: str, **request: Any) -> Json:
         """Return the Sandbox as it is afterwards."""
         path = resource_path(Kind.SANDBOX, self.namespace, name, CONNECT_GROUP)
         with _api.translated():
@@ -138,6 +139,11 @@ class Objects:
 
     def _as_us(self, dry_run: bool) -> str:
         return f"?fieldManager={self.field_manager}&fieldValidation=Strict" + "&dryRun=All" * dry_run
+
+
+def require_same(name: str, uid: str, found: str) -> None:
+    if found != uid:
+        raise ApiError(HTTPStatus.CONFLICT, f"Sandbox {name} was deleted, and another has its name")
 
 
 def _current_readiness(body: Json) -> Condition | None:

@@ -7,7 +7,7 @@ from emberbox._deadlines import as_ttl
 from emberbox.config import DEFAULT_TTL
 from emberbox.errors import EmberboxError
 from emberbox_api.kube import Json
-from emberbox_api.names import API_VERSION, Kind
+from emberbox_api.names import API_VERSION, SOURCE_UID_ANNOTATION, Kind
 from emberbox_api.schema import NAME_LIMIT
 
 Command = str | Sequence[str]
@@ -27,7 +27,8 @@ class SandboxOptions(TypedDict, total=False):
     user: str | None
     working_dir: str | None
     ttl: float | None
-    """Seconds from each start until it is paused: 300 by default, and never with 0 or None."""
+    """Seconds from each start until it is paused, even while in use. With 0 or None it never is.
+    If this is left out, it is paused once it has not been used for 300 s."""
     labels: Mapping[str, str] | None
     spec: Json | None
     """Any other fields, as a manifest has them."""
@@ -65,6 +66,16 @@ def sandbox(name: str | None, options: SandboxOptions) -> Json:
 
 def copy(kind: Kind, name: str | None, source: str, labels: Mapping[str, str] | None = None) -> Json:
     return manifest(kind, name, source, {"source": {"sandbox": source}}, labels)
+
+
+def copying(manifest: Json, source: Json) -> Json:
+    """Point a copy at this very object. The operator finds a source by name, and will take no namesake."""
+    about = source["metadata"]
+    annotations = manifest["metadata"].get("annotations", {}) | {SOURCE_UID_ANNOTATION: about["uid"]}
+    return manifest | {
+        "metadata": manifest["metadata"] | {"annotations": annotations},
+        "spec": manifest["spec"] | {"source": {source["kind"].lower(): about["name"]}},
+    }
 
 
 def _given(**fields: object) -> Json:

@@ -121,7 +121,9 @@ class Forwarding:
 
 
 class Sandbox:
-    """Naming one makes no request. As a context manager, it deletes the sandbox if it was what created it."""
+    """Naming one makes no request. From its first use on, it means that sandbox and never a namesake.
+
+    As a context manager, it deletes the sandbox if it was what created it."""
 
     def __init__(self, name: str, config: Config | None = None) -> None:
         self._twin = AsyncSandbox(name, config)

@@ -3,8 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-DEFAULT_TTL = 300
-"""In seconds, for a sandbox that is not made from a manifest."""
+
+class DefaultSeconds(int):
+    """A `ttl` that the user did not choose. Use renews such a deadline, so it never ends work."""
+
+
+DEFAULT_TTL: int = DefaultSeconds(300)
+"""For a sandbox that is not made from a manifest."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,12 +11,13 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self, Unpack
+from urllib.parse import urlencode
 
 from aiohttp import ClientWebSocketResponse
 
 from emberbox import _api, _copies, _deadlines, _specs, _stream, _transfer
 from emberbox._copies import ForkOptions
-from emberbox._objects import Objects
+from emberbox._objects import Objects, require_same
 from emberbox._specs import Command, SandboxOptions
 from emberbox._stream import Connection
 from emberbox._tree import Count
@@ -40,7 +41,9 @@ _COMPLAINT_LIMIT = 1000
 
 
 class AsyncSandbox:
-    """Naming one makes no request. As a context manager, it deletes the sandbox if it was what created it."""
+    """Naming one makes no request. From its first use on, it means that sandbox and never a namesake.
+
+    As a context manager, it deletes the sandbox if it was what created it."""
 
     def __init__(self, name: str, config: Config | None = None) -> None:
         self.name = name
@@ -77,9 +80,7 @@ class AsyncSandbox:
         return [cls._of(body, config) for body in await objects.list(Kind.SANDBOX, selector)]
 
     async def status(self) -> SandboxStatus:
-        return SandboxStatus.model_validate(
-            (await (await self._objects()).get(Kind.SANDBOX, self.name))["status"]
-        )
+        return SandboxStatus.model_validate((await self._read(await self._objects()))["status"])
 
     async def pause(self) -> None:
         await self._set_state(State.PAUSED)
@@ -90,14 +91,16 @@ class AsyncSandbox:
         await _deadlines.resume(objects, await self._read(objects), ttl)
 
     async def set_timeout(self, seconds: float) -> None:
-        """Replace its deadline with one that far from now. It wakes an expired sandbox."""
-        await self._read(objects := await self._objects())
-        await _deadlines.replace(objects, self.name, seconds)
+        """Replace its deadline with one that far from now. It wakes an expired sandbox.
+
+        Use does not renew the new deadline."""
+        objects = await self._objects()
+        await _deadlines.replace(objects, await self._read(objects), seconds)
 
     async def refresh(self, seconds: float = DEFAULT_TTL) -> None:
         """Leave a running sandbox at least that long."""
-        await self._read(objects := await self._objects())
-        await _deadlines.extend(objects, self.name, seconds)
+        objects = await self._objects()
+        await _deadlines.extend(objects, await self._read(objects), seconds)
 
     async def stop(self) -> None:
         await self._set_state(State.STOPPED)
@@ -111,13 +114,14 @@ class AsyncSandbox:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
         else:
+            self._bind(uid)
             await objects.wait_until_gone(Kind.SANDBOX, self.name, uid)
 
     async def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> list[Self]:
         """Copies of one moment, credentials included. If one does not start, all are deleted."""
         warnings.warn(COPIED_CREDENTIALS, CopiedCredentialsWarning, stacklevel=2)
         children: list[Self] = []
-        parent = await _copies.source(objects := await self._objects(), self.name)
+        parent = _copies.source(await self._read(objects := await self._objects()))
         manifests = _copies.forks(parent, self.name, [None] * min(count, _copies.FORK_LIMIT + 1), options)
         try:
             outcomes = await _copies.fork(
@@ -137,8 +141,8 @@ class AsyncSandbox:
     async def checkpoint(self, name: str | None = None) -> str:
         """Return the name of the Checkpoint, which has the sandbox's credentials too."""
         warnings.warn(COPIED_CREDENTIALS, CopiedCredentialsWarning, stacklevel=2)
-        await _copies.source(objects := await self._objects(), self.name)
-        created = await objects.create(_specs.copy(Kind.CHECKPOINT, name, self.name))
+        parent = _copies.source(await self._read(objects := await self._objects()))
+        created = await objects.create(_specs.copying(_specs.copy(Kind.CHECKPOINT, name, self.name), parent))
         return str((await objects.wait_until_ready(created))["metadata"]["name"])
 
     async def run(
@@ -233,9 +237,7 @@ class AsyncSandbox:
     async def forward(self, port: int, local_port: int = 0, *, address: str = "127.0.0.1") -> AsyncForwarding:
         """Listen here, on any free port by default, until the result is closed."""
         _stream.opening(port=port)
-        objects = await self._objects()
-        with _api.translated():
-            await objects.kube.request("GET", self._path(objects, Subresource.PORT_FORWARD))
+        await self._probe(Subresource.PORT_FORWARD)
         connect = partial(self._connect, Subresource.PORT_FORWARD, port=port, owned=True)
         return await AsyncForwarding(connect, self._warn)._listen(address, local_port)
 
@@ -243,9 +245,10 @@ class AsyncSandbox:
         """What an HTTP client needs to reach its ports through the gateway: `url(port)` and `token`."""
         await self._read(objects := await self._objects())
         with _api.translated():
-            return Admission.model_validate(
-                await objects.kube.request("POST", self._path(objects, "token"), {})
-            )
+            answer = await objects.kube.request("POST", self._path(objects, "token"), {})
+            # If the name is still this sandbox's, it was so when the token was made.
+            await self._read(objects)
+            return Admission.model_validate(answer)
 
     async def __aenter__(self) -> Self:
         return self
@@ -265,9 +268,19 @@ class AsyncSandbox:
 
     async def _read(self, objects: Objects) -> Json:
         body = await objects.get(Kind.SANDBOX, self.name)
-        if self._uid not in (None, body["metadata"]["uid"]):
-            raise ApiError(HTTPStatus.CONFLICT, f"Sandbox {self.name} was deleted, and another has its name")
+        self._bind(body["metadata"]["uid"])
         return body
+
+    def _bind(self, uid: str) -> None:
+        self._uid = self._uid or uid
+        require_same(self.name, self._uid, uid)
+
+    async def _probe(self, subresource: Subresource) -> None:
+        """Ask whether a stream would be let in. That tells the UID, and takes no right to read the object."""
+        objects = await self._objects()
+        with _api.translated():
+            answer = await objects.kube.request("GET", self._path(objects, subresource))
+        self._bind(answer["details"]["uid"])
 
     async def _discard(self) -> None:
         with suppress(EmberboxError):
@@ -275,9 +288,9 @@ class AsyncSandbox:
 
     async def _set_state(self, state: State) -> None:
         objects, same = await self._objects(), {"uid": self._uid} if self._uid else {}
-        await objects.wait_until_ready(
-            await objects.patch(self.name, {"metadata": same, "spec": {"state": state}})
-        )
+        written = await objects.patch(self.name, {"metadata": same, "spec": {"state": state}})
+        self._bind(written["metadata"]["uid"])
+        await objects.wait_until_ready(written)
 
     def _transfer(self, direction: str, path: str, user: str | None) -> _transfer.Connect:
         return partial(
@@ -285,7 +298,8 @@ class AsyncSandbox:
         )
 
     def _path(self, objects: Objects, subresource: str) -> str:
-        return f"{resource_path(Kind.SANDBOX, objects.namespace, self.name, CONNECT_GROUP)}/{subresource}"
+        path = f"{resource_path(Kind.SANDBOX, objects.namespace, self.name, CONNECT_GROUP)}/{subresource}"
+        return f"{path}?{urlencode({'uid': self._uid})}" if self._uid else path
 
     async def _dial(self, subresource: Subresource) -> ClientWebSocketResponse:
         objects = await self._objects()
@@ -293,8 +307,15 @@ class AsyncSandbox:
             return await objects.kube.websocket(self._path(objects, subresource), MESSAGE_LIMIT)
 
     async def _connect(self, subresource: Subresource, **fields: Any) -> Connection:
-        first = _stream.opening(uid=self._uid, **fields)
-        return await Connection(partial(self._dial, subresource), first, self.config.wait, self._warn).start()
+        first = _stream.opening(**fields)
+        if not self._uid and (first.processes or first.signal):
+            # The answers to these do not name their sandbox.
+            await self._probe(subresource)
+        first = first.model_copy(update={"uid": self._uid})
+        connection = Connection(partial(self._dial, subresource), first, self.config.wait, self._warn)
+        if opened := (await connection.start()).opened:
+            self._uid = self._uid or opened.uid
+        return connection
 
     def _warn(self, message: str) -> None:
         (self.config.on_progress or log.warning)(f"{self.name}: {message}")

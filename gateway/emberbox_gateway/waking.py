@@ -1,4 +1,5 @@
-"""`autoResume`: use wakes an expired sandbox, and keeps it awake.
+"""`autoResume`: use wakes an expired sandbox, and keeps it awake. Without that, use renews only a
+default deadline.
 
 However many callers there are, each sandbox has at most one task that wakes it and one that renews its
 deadline. Several gateways may each ask; the operator still resumes it once.
@@ -22,6 +23,7 @@ from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.status import ConditionType, Reason
 from emberbox_gateway import deadline
 from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.renewal import Renewer
 
 _RENEWALS_IN_A_SPAN = 3
 
@@ -88,9 +90,13 @@ class Waking:
         self._wakers: dict[tuple[str, ConditionType], asyncio.Task[Sandbox]] = {}
         self._keepers: dict[str, tuple[_Kept, asyncio.Task[None]]] = {}
         self._users: Counter[str] = Counter()
+        self._renewer = Renewer(kube)
 
     async def awake(self, sandbox: Sandbox, condition: ConditionType) -> Sandbox:
         """Return it as it is then. One that may not or cannot be woken comes back not running."""
+        if sandbox.status.hold and not _has_expired(sandbox):
+            # A client that waits out its node's maintenance keeps asking, and its command is still wanted.
+            self._renewer.note_use(sandbox)
         awaited = sandbox.status.condition(condition)
         is_warming = awaited and awaited.reason == Reason.PROBE_PENDING
         if not _resumes_by_itself(sandbox) or (
@@ -104,6 +110,12 @@ class Waking:
 
     @contextmanager
     def kept_awake(self, sandbox: Sandbox) -> Iterator[None]:
+        """Every route into a guest holds this for as long as it is in use."""
+        with self._renewer.in_use(sandbox), self._kept_by_auto_resume(sandbox):
+            yield
+
+    @contextmanager
+    def _kept_by_auto_resume(self, sandbox: Sandbox) -> Iterator[None]:
         if not _resumes_by_itself(sandbox) or not sandbox.status.expires_at:
             yield
             return
@@ -128,9 +140,8 @@ class Waking:
                     if _has_come_to(sandbox, condition) or is_stuck or not _resumes_by_itself(sandbox):
                         return sandbox
                     if _has_expired(sandbox):
-                        await deadline.move(
-                            self._kube, about.namespace, about.name, DeadlineRequest(wake=True)
-                        )
+                        request = DeadlineRequest(wake=True, uid=about.uid)
+                        await deadline.move(self._kube, about.namespace, about.name, request)
         except TimeoutError:
             message = f"Sandbox {about.name} has not woken within {self._patience:g} s."
             raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, message) from None
@@ -141,7 +152,7 @@ class Waking:
         try:
             while kept.is_used and _resumes_by_itself(kept.sandbox):
                 kept.is_used = bool(self._users[about.uid])
-                renewal = DeadlineRequest(at_least_seconds=_span(kept.sandbox))
+                renewal = DeadlineRequest(at_least_seconds=_span(kept.sandbox), uid=about.uid)
                 with suppress(RefusalError, KubeError):
                     kept.sandbox = await deadline.move(self._kube, about.namespace, about.name, renewal)
                 await kept.until_renewal()

@@ -1,12 +1,16 @@
 """Expiry and waking, through manifests, the plugin and the SDK."""
 
+import asyncio
 import json
 import time
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
+from mcp import Client
 
-from emberbox import ApiError, Sandbox
+from emberbox import ApiError, EmberboxError, Sandbox, mcp_server
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
@@ -135,7 +139,7 @@ def test_the_defaults_of_the_plugin_and_the_sdk_and_what_forks_get(tenant):
     dev, endless = Sandbox.create("dev", **small), Sandbox.create("endless", ttl=None, **small)
     assert (seconds_left(tenant, "dev"), seconds_left(tenant, "endless")) == (about(300), None)
     written = tenant.kubectl("sandbox", "start", "a", "--image=a", "--dry-run=client", "-o", "json")
-    assert json.loads(written)["spec"]["ttl"] == {"duration": "300s"}
+    assert json.loads(written)["spec"]["ttl"] == {"defaultDuration": "300s"}
 
     tenant.patch("dev", ttl={"duration": "1h", "action": "Stop"})
     dev.set_timeout(50)
@@ -147,6 +151,80 @@ def test_the_defaults_of_the_plugin_and_the_sdk_and_what_forks_get(tenant):
         "0",
         "1",
     ]
+
+
+def is_renewable(tenant, name):
+    return "renewsFor" in tenant.get(name)["status"]["deadline"]
+
+
+def test_a_deadline_is_renewable_unless_someone_chose_it(tenant):
+    dev = Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config)
+    forks = [*dev.fork(), *dev.fork(ttl=300)]
+    assert [is_renewable(tenant, each.name) for each in (dev, *forks)] == [True, True, False]
+    for step, left, expected in [
+        (lambda: dev.refresh(900), 900, True),
+        (lambda: dev.refresh(600), 900, True),
+        (lambda: dev.set_timeout(100), 100, False),
+        (dev.refresh, 300, False),
+        (lambda: (expire(tenant, "dev"), dev.resume()), 300, True),
+        (lambda: dev.resume(300), 300, False),
+        (lambda: (tenant.patch("dev", ttl={"duration": "1h"}), tenant.wait("dev", "Running")), 3600, False),
+        (lambda: (tenant.patch("dev", ttl=None), expire(tenant, "dev"), dev.resume()), 300, True),
+    ]:
+        step()
+        assert (seconds_left(tenant, "dev"), is_renewable(tenant, "dev")) == (about(left), expected)
+
+
+def test_the_defaults_of_mcp_are_renewable(tenant):
+    async def story():
+        async with Client(mcp_server.server(tenant.config)) as client:
+            tenant.sandbox("origin")
+            tenant.checkpoint("origin", "origin")
+            for tool, arguments, expected in [
+                ("create_sandbox", {"name": "a", "checkpoint": "origin"}, True),
+                ("resume_sandbox", {"sandbox": "a", "ttl": 900}, False),
+                ("resume_sandbox", {"sandbox": "a"}, True),
+            ]:
+                assert not (await client.call_tool(tool, arguments)).is_error
+                assert is_renewable(tenant, "a") is expected
+            forked = await client.call_tool("fork_sandbox", {"sandbox": "origin"})
+            assert is_renewable(tenant, forked.structured_content["names"][0])
+
+    asyncio.run(story())
+
+
+def test_use_renews_a_namespace_s_default_and_no_deadline_that_was_chosen(tenant):
+    tenant.sandbox("plain", ttl={})
+    tenant.sandbox("chosen", ttl={"duration": "1h"})
+    tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/default-ttl=4s")
+    tenant.patch("chosen", ttl={"duration": "4s"})
+    until = time.monotonic() + 7
+    while time.monotonic() < until:
+        tenant.guest("plain").run("true")
+        with suppress(EmberboxError):
+            Sandbox("chosen", replace(tenant.config, wait=1)).run("true")
+        time.sleep(0.2)
+    ended = datetime.now(UTC)
+    assert ["Expired" in dict(tenant.events(name)) for name in ("plain", "chosen")] == [False, True]
+    expired_at = datetime.fromisoformat(tenant.wait("plain", "Expired")["status"]["expiresAt"])
+    assert 2 < (expired_at - ended).total_seconds() < 6
+
+
+def test_a_client_that_waits_out_maintenance_keeps_a_default_deadline_off(tenant):
+    tenant.sandbox("dev", ttl={"defaultDuration": "1h"})
+    node = tenant.get("dev")["status"]["nodeName"]
+    tenant.kubectl("annotate", "node", node, "emberbox.dev/maintenance=Pause")
+    try:
+        tenant.wait("dev", "NodeMaintenance")
+        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-ttl=4s")
+        until = time.monotonic() + 6
+        while time.monotonic() < until:
+            with pytest.raises(ApiError, match="maintenance"):
+                tenant.sdk("dev").run("true")
+            time.sleep(0.2)
+    finally:
+        tenant.kubectl("annotate", "node", node, "emberbox.dev/maintenance-")
+    tenant.wait("dev", "Running")
 
 
 def test_connect_wakes_it_and_leaves_it_five_minutes(tenant):

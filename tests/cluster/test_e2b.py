@@ -299,6 +299,39 @@ def test_a_list_does_not_open_a_closed_template(key, template):
     assert Sandbox.create(network={"deny_out": ["192.0.2.1"]}).get_info().allow_internet_access is False
 
 
+def test_an_allow_list_neither_closes_nor_opens(tenant, call):
+    def is_open(made):
+        (body,) = [each for each in tenant.list() if each["status"]["id"] == made["sandboxID"]]
+        return [body[part]["network"]["egress"]["allowInternetAccess"] for part in ("spec", "status")]
+
+    lists = {"allowOut": ["192.0.2.1"]}
+    for name, expected in (("open", True), ("closed", False)):
+        tenant.sandbox(name, network={"egress": {"allowInternetAccess": expected, "allowOut": ["192.0.2.9"]}})
+        tenant.checkpoint(name, name)
+        assert (
+            is_open(call("POST", "/sandboxes", {"templateID": name, "network": lists})[1]) == [expected] * 2
+        )
+        _, plain = call("POST", "/sandboxes", {"templateID": name})
+        for rules in (lists, {"denyOut": ["192.0.2.2"]}, {}):
+            assert call("PUT", f"/sandboxes/{plain['sandboxID']}/network", rules)[0] == 204
+            assert is_open(plain) == [expected] * 2
+        assert call("GET", f"/sandboxes/{plain['sandboxID']}")[1]["network"]["allowOut"] == []
+    assert is_open(call("POST", "/sandboxes-cold", COLD | {"network": lists})[1]) == [True] * 2
+
+
+def test_a_cold_sandbox_pauses_at_its_time_out_unless_told_otherwise(tenant, call):
+    for more in ({}, {"autoPause": False}):
+        assert call("POST", "/sandboxes-cold", COLD | {"timeout": 1} | more)[0] == 201
+    eventually(lambda: [each["status"]["phase"] for each in tenant.list()] == ["Paused"], 20)
+
+
+def test_a_fork_has_its_source_s_time_out_unless_it_is_given_one(tenant, key, template):
+    parent = Sandbox.create(timeout=900)
+    for (child,), seconds in ((parent.fork(), 900), (parent.fork(timeout=60), 60)):
+        ttl = tenant.get(child.get_info().name)["spec"]["ttl"]
+        assert ttl == {"duration": f"{seconds}s", "action": "Delete"}
+
+
 def test_each_fork_succeeds_or_fails_alone(tenant, call, template):
     parent = Sandbox.create(metadata={"job": "7"})
     assert parent.get_info().allow_internet_access is False

@@ -101,7 +101,7 @@ def test_a_dry_run_changes_nothing_and_its_manifest_can_be_applied(tenant):
         "source": BUSYBOX,
         "resources": {"cpu": 2},
         "command": ["exit", "0"],
-        "ttl": {"duration": "300s"},
+        "ttl": {"defaultDuration": "300s"},
     }
     tenant.kubectl("apply", "-f", "-", input=text)
     tenant.wait("dev", "Running")

@@ -12,6 +12,7 @@ import pytest
 
 import emberbox
 from emberbox import ApiError, AsyncSandbox, CommandError, CopiedCredentialsWarning, NotReadyError, Sandbox
+from emberbox._objects import Objects
 from emberbox_api import login
 from tests.doubles.node import write_script
 from tests.support.tenant import BUSYBOX, SMALL
@@ -81,16 +82,74 @@ def test_what_does_not_start_is_explained_and_not_left_behind(tenant):
     assert names(tenant) == []
 
 
+USES = {
+    "status": (),
+    "resume": (),
+    "set_timeout": (900,),
+    "refresh": (),
+    "fork": (),
+    "checkpoint": (),
+    "run": ("true",),
+    "exec": ("true",),
+    "spawn": ("true",),
+    "processes": (),
+    "logs": (),
+    "upload": (__file__, "/a"),
+    "download": ("/a",),
+    "write_file": ("/a", "a"),
+    "read_file": ("/a",),
+    "forward": (80,),
+    "admission": (),
+    "pause": (),
+    "stop": (),
+}
+
+
+@pytest.mark.filterwarnings("ignore::emberbox.CopiedCredentialsWarning")
 def test_a_handle_never_reaches_a_namesake(tenant):
-    first = Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config)
+    others = {"create", "get", "find", "process", "delete"}
+    assert {each for each in dir(Sandbox) if not each.startswith("_")} == USES.keys() | others
+    handles = [first := Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config)]
+    for method in ("status", "run", "processes", "forward", "admission", "refresh", "pause"):
+        handles.append(named := tenant.sdk("dev"))
+        result = getattr(named, method)(*USES[method])
+        if method == "forward":
+            result.close()
     first.delete()
-    tenant.sandbox("dev")
-    with pytest.raises(emberbox.StreamError, match="was deleted"):
-        first.run("true")
-    with pytest.raises(ApiError, match=r"(?i)uid"):
-        first.pause()
-    first.delete()
-    assert tenant.get("dev")["status"]["phase"] == "Running"
+    # Any use that reached this one would wake it.
+    tenant.sandbox("dev", network={"ingress": {"autoResume": True}})
+    tenant.sdk("dev").set_timeout(0)
+    namesake = tenant.wait("dev", "Expired")
+
+    for method, arguments in USES.items():
+        with pytest.raises(ApiError, match=r"was deleted|(?i:uid)"):
+            getattr(first, method)(*arguments)
+    for handle in handles:
+        with pytest.raises(ApiError, match="was deleted"):
+            handle.process("0" * 12).kill()
+        handle.delete()
+    assert (tenant.get("dev"), names(tenant)) == (namesake, ["sandbox.emberbox.dev/dev"])
+
+
+@pytest.mark.filterwarnings("ignore::emberbox.CopiedCredentialsWarning")
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [("fork", ()), ("fork", (2,)), ("checkpoint", ()), ("set_timeout", (0,)), ("admission", ())],
+)
+def test_a_namesake_that_comes_in_the_middle_of_a_call_is_left_alone(tenant, monkeypatch, method, arguments):
+    first, get = Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config), Objects.get
+
+    async def get_and_be_overtaken(*given):
+        monkeypatch.undo()
+        found = await get(*given)
+        tenant.kubectl("delete", "sandbox", "dev")
+        tenant.sandbox("dev", hooks={"beforeCapture": ["sh", "-c", "echo captured > /notes"]})
+        return found
+
+    monkeypatch.setattr(Objects, "get", get_and_be_overtaken)
+    with pytest.raises(emberbox.EmberboxError, match="another has its name"):
+        getattr(first, method)(*arguments)
+    assert tenant.sdk("dev").run("cat /notes").exit_code == 1
 
 
 @pytest.mark.parametrize("name", ["Sandbox", "Process", "Forwarding"])

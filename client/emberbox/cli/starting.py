@@ -56,7 +56,8 @@ async def start(
 ) -> int:
     """Create a sandbox, or start one that exists, and open a shell.
 
-    A new one is paused 300 s after each start, unless a shell is attached. --ttl 0 gives it no ttl."""
+    A new one is paused once it has not been used for 300 s. With --ttl it is paused that long after each
+    start, unless a shell is attached. --ttl 0 gives it no ttl."""
     from emberbox import _specs
     from emberbox._objects import Objects
 
@@ -126,7 +127,9 @@ async def fork(
     if bool(child) == bool(count):
         raise EmberboxError("give either --as CHILD or --count N")
     marks = pairs("--label", labels)
-    parent = None if dry is DryRun.CLIENT else await _copies.source(await Objects.of(config), name)
+    parent = None
+    if dry is not DryRun.CLIENT:
+        parent = _copies.source(await (await Objects.of(config)).get(Kind.SANDBOX, name))
     children = _copies.forks(parent, name, [child] * (count or 1), {"labels": marks, "ttl": ttl})
     errors: list[str] = []
     if dry is DryRun.SERVER:
@@ -154,10 +157,11 @@ async def checkpoint(
 
     body = _specs.copy(Kind.CHECKPOINT, called, name, pairs("--label", labels))
     if dry is not DryRun.CLIENT:
-        await _copies.source(objects := await Objects.of(config), name)
-        body = await objects.create(body, dry is DryRun.SERVER)
-        if dry is DryRun.NONE:
-            body = await objects.wait_until_ready(body)
+        parent = _copies.source(await (objects := await Objects.of(config)).get(Kind.SANDBOX, name))
+        if dry is DryRun.SERVER:
+            body = await objects.create(body, dry_run=True)
+        else:
+            body = await objects.wait_until_ready(await objects.create(_specs.copying(body, parent)))
     _report_copies([body], f"captured from {name}", output, dry, config)
 
 

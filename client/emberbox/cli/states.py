@@ -70,11 +70,12 @@ async def resume(
 
 @command("timeout")
 async def timeout(config: Config, name: Name, seconds: _Seconds, output: Output = None) -> None:
-    """Replace a sandbox's deadline, with a later one or a sooner."""
+    """Replace a sandbox's deadline, with a later one or a sooner. It holds even while a command runs."""
     from emberbox import _deadlines
     from emberbox._objects import Objects
 
-    _report_deadline(await _deadlines.replace(await Objects.of(config), name, seconds), output, config)
+    body = await (objects := await Objects.of(config)).get(Kind.SANDBOX, name)
+    _report_deadline(await _deadlines.replace(objects, body, seconds), output, config)
 
 
 @command("refresh")
@@ -83,7 +84,8 @@ async def refresh(config: Config, name: Name, seconds: _Seconds, output: Output 
     from emberbox import _deadlines
     from emberbox._objects import Objects
 
-    _report_deadline(await _deadlines.extend(await Objects.of(config), name, seconds), output, config)
+    body = await (objects := await Objects.of(config)).get(Kind.SANDBOX, name)
+    _report_deadline(await _deadlines.extend(objects, body, seconds), output, config)
 
 
 def _report_deadline(body: Json, output: options.Format | None, config: Config) -> None:

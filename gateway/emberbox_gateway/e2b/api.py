@@ -22,6 +22,7 @@ from emberbox_api.names import (
     TEMPLATE_ANNOTATION,
     Kind,
 )
+from emberbox_api.network import Egress
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.status import ConditionType
@@ -105,23 +106,23 @@ class Api:
 
     async def _create(self, request: web.Request, tenant: Tenant) -> web.Response:
         new = await bodies.read(request, asked.FromTemplate)
+        is_open = True
         if template := await tenant.find(Kind.CHECKPOINT, new.template_id):
             size = template["status"].get("resources", {})
             fixed = (None, size.get("cpu")), (None, size and to_mib(size["memory"]))
             if new.cpu_count not in fixed[0] or new.memory_mb not in fixed[1]:
                 raise errors.unsupported("a size that differs from the template's")
             source = {"checkpoint": new.template_id}
-            if new.allow_internet_access is None and (new.network.allow_out or new.network.deny_out):
-                # A list replaces the template's whole section, and must not open a closed one.
+            if new.allow_internet_access is None and new.has_lists:
+                # A list must not open a closed template.
                 status = (await tenant.wait_until_ready(template))["status"]
                 is_open = status.get("network", {}).get("egress", {}).get("allowInternetAccess", True)
-                new = new.model_copy(update={"allow_internet_access": is_open})
         elif new.template_id == BASE_TEMPLATE and self._base_image:
             source = {"image": self._base_image}
         else:
             message = f"There is no Checkpoint {new.template_id!r} in the namespace {tenant.namespace}."
             raise RefusalError(HTTPStatus.NOT_FOUND, message)
-        return await self._start(request, tenant, new.spec(source), new.metadata)
+        return await self._start(request, tenant, new.spec(source, is_open), new.metadata)
 
     async def _create_cold(self, request: web.Request, tenant: Tenant) -> web.Response:
         new = await bodies.read(request, asked.FromImage)
@@ -189,32 +190,33 @@ class Api:
             if request.path.endswith("/resume"):
                 raise RefusalError(HTTPStatus.CONFLICT, "The sandbox is running already.")
             await tenant.wait_until_ready(body, ConditionType.RUNNING)
-            return self._show(
-                await _deadlines.extend(tenant, sandbox.metadata.name, connect.timeout), HTTPStatus.OK
-            )
+            return self._show(await _deadlines.extend(tenant, body, connect.timeout), HTTPStatus.OK)
         if not connect.memory:
             body = await tenant.change(sandbox, state=State.STOPPED)
         return self._show(await _deadlines.resume(tenant, body, connect.timeout), HTTPStatus.CREATED)
 
     async def _set_timeout(self, request: web.Request, tenant: Tenant) -> web.Response:
         seconds = (await bodies.read(request, asked.SetTimeout)).timeout
-        await _deadlines.replace(tenant, (await self._running(request, tenant))[1].metadata.name, seconds)
+        await _deadlines.replace(tenant, (await self._running(request, tenant))[0], seconds)
         return _done()
 
     async def _refresh(self, request: web.Request, tenant: Tenant) -> web.Response:
         seconds = (await bodies.read(request, asked.Refresh)).duration
-        await _deadlines.extend(tenant, (await self._running(request, tenant))[1].metadata.name, seconds)
+        await _deadlines.extend(tenant, (await self._running(request, tenant))[0], seconds)
         return _done()
 
     async def _set_network(self, request: web.Request, tenant: Tenant) -> web.Response:
         rules = await bodies.read(request, asked.NetworkUpdate)
         _, sandbox = await self._running(request, tenant)
         is_open = rules.allow_internet_access
+        if is_open is None:
+            # It stays as it is. The spec comes first, since the status may be behind a change.
+            written = (sandbox.spec.network and sandbox.spec.network.egress) or Egress()
+            is_open = written.resolved(shown.egress(sandbox)).allow_internet_access
+        # An empty allowOut, since a copy would inherit one that is left out.
         egress = {
-            "allowInternetAccess": shown.egress(sandbox).allow_internet_access
-            if is_open is None
-            else is_open,
-            "allowOut": rules.allow_out,
+            "allowInternetAccess": is_open,
+            "allowOut": rules.allow_out or [],
             "denyOut": rules.deny_out,
         }
         await tenant.change(sandbox, network={"egress": egress})
@@ -235,9 +237,9 @@ class Api:
 
     async def _fork(self, request: web.Request, tenant: Tenant) -> web.Response:
         fork = await bodies.read(request, asked.Fork)
-        _, sandbox = await self._named(request, tenant)
-        parent = await _copies.source(tenant, name := sandbox.metadata.name)
-        children = _copies.forks(parent, name, [None] * fork.count, {"ttl": fork.timeout})
+        body, sandbox = await self._named(request, tenant)
+        parent = _copies.source(body)
+        children = _copies.forks(parent, sandbox.metadata.name, [None] * fork.count, {"ttl": fork.timeout})
         handed_down = {TEMPLATE_ANNOTATION: shown.template(sandbox)}
         if metadata := sandbox.metadata.annotations.get(METADATA_ANNOTATION):
             handed_down[METADATA_ANNOTATION] = metadata
@@ -264,10 +266,10 @@ class Api:
         snapshot = await bodies.read(request, asked.Snapshot)
         if not snapshot.memory:
             raise errors.unsupported("a snapshot without memory")
-        about = (await self._named(request, tenant))[1].metadata
-        await _copies.source(tenant, about.name)
-        labels = {SNAPSHOT_OF_LABEL: sandbox_id(about.uid)}
-        created = await tenant.create(_specs.copy(Kind.CHECKPOINT, snapshot.name, about.name, labels))
+        body, sandbox = await self._named(request, tenant)
+        labels = {SNAPSHOT_OF_LABEL: sandbox_id(sandbox.metadata.uid)}
+        manifest = _specs.copy(Kind.CHECKPOINT, snapshot.name, sandbox.metadata.name, labels)
+        created = await tenant.create(_specs.copying(manifest, _copies.source(body)))
         try:
             await tenant.wait_until_ready(created)
         except BaseException:

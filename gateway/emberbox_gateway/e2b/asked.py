@@ -5,13 +5,14 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from emberbox.config import DEFAULT_TTL
 from emberbox_api.deadline import ExpiryAction
 from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model, Text
 
 METADATA_LIMIT = 64 << 10
+_DEFAULT_TIMEOUT = 300
+"""As on E2B, use does not renew it."""
 
 _Seconds = Annotated[int, Field(ge=0, le=LONGEST.total_seconds(), strict=True)]
 _Timeout = Annotated[_Seconds, Field(ge=1)]
@@ -72,7 +73,7 @@ class _AutoResume(Asked):
 class _New(Asked):
     lacking = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
 
-    timeout: _Timeout = DEFAULT_TTL
+    timeout: _Timeout = _DEFAULT_TIMEOUT
     cpu_count: _Count | None = None
     memory_mb: Annotated[_Count | None, Field(alias="memoryMB")] = None
     auto_pause: bool = False
@@ -97,13 +98,21 @@ class _New(Asked):
     def _resumes(self) -> bool:
         return self.auto_resume if isinstance(self.auto_resume, bool) else self.auto_resume.enabled
 
+    @property
+    def has_lists(self) -> bool:
+        return bool(self.network.allow_out or self.network.deny_out)
+
     def resources(self) -> Json:
         return _given(cpu=self.cpu_count, memory=self.memory_mb and f"{self.memory_mb}Mi")
 
-    def spec(self, source: Json) -> Json:
+    def spec(self, source: Json, source_is_open: bool = True) -> Json:
         action = ExpiryAction.PAUSE if self.auto_pause_memory else ExpiryAction.STOP
+        is_open = self.allow_internet_access
+        if is_open is None and self.has_lists:
+            # In E2B's API a list closes nothing, whereas in a spec allowOut alone does.
+            is_open = source_is_open
         egress = _given(
-            allowInternetAccess=self.allow_internet_access,
+            allowInternetAccess=is_open,
             allowOut=self.network.allow_out,
             denyOut=self.network.deny_out,
         )
@@ -126,6 +135,8 @@ class FromTemplate(_New):
 
 class FromImage(_New):
     image: str
+    auto_pause: bool = True
+    """This route is AgentENV's, and so is this default."""
     disk_size_mb: Annotated[_Count | None, Field(alias="diskSizeMB")] = None
 
     def resources(self) -> Json:
@@ -135,7 +146,7 @@ class FromImage(_New):
 class Connect(Asked):
     lacking = ("cpuCount", "memoryMB", "autoPause")
 
-    timeout: _Timeout = DEFAULT_TTL
+    timeout: _Timeout = _DEFAULT_TIMEOUT
     memory: bool = True
 
 
@@ -149,11 +160,12 @@ class SetTimeout(Asked):
 
 
 class Refresh(Asked):
-    duration: _Seconds = DEFAULT_TTL
+    duration: _Seconds = _DEFAULT_TIMEOUT
 
 
 class Fork(Asked):
-    timeout: _Timeout = 15
+    timeout: _Timeout | None = None
+    """Left out, each copy has its source's `ttl`."""
     count: Annotated[int, Field(ge=1, le=100)] = 1
 
 

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from emberbox_api.deadline import ExpiryAction
 from emberbox_api.kube import Json
 from emberbox_api.names import METADATA_ANNOTATION, TEMPLATE_ANNOTATION
-from emberbox_api.network import Egress
+from emberbox_api.network import OPEN, Egress
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_gateway.entrance import Entrance
@@ -31,8 +31,9 @@ def state(sandbox: Sandbox) -> str:
 
 
 def egress(sandbox: Sandbox) -> Egress:
-    sections = (each.egress for each in (sandbox.spec.network, sandbox.status.network) if each)
-    return next(filter(None, sections), Egress())
+    """The status comes first, since it has what is inherited and what the spec leaves unsaid."""
+    sections = (each.egress for each in (sandbox.status.network, sandbox.spec.network) if each)
+    return next(filter(None, sections), OPEN)
 
 
 def template(sandbox: Sandbox) -> str | None:
