@@ -31,6 +31,9 @@ spec:
     - name: Current
       type: integer
       jsonPath: .status.replicas
+    - name: Up-To-Date
+      type: integer
+      jsonPath: .status.updatedReplicas
     - name: Available
       type: integer
       jsonPath: .status.readyReplicas
@@ -74,7 +77,8 @@ spec:
                 minimum: 0
                 type: integer
               template:
-                description: What each child should be. A change reaches the children that exist.
+                description: What each child should be. A change reaches the children that exist, in the fields
+                  that changed.
                 required:
                 - spec
                 type: object
@@ -728,6 +732,10 @@ spec:
                 x-kubernetes-list-type: map
               replicas:
                 description: The children that exist.
+                default: 0
+                type: integer
+              updatedReplicas:
+                description: Those that have been given the present template.
                 default: 0
                 type: integer
               readyReplicas:

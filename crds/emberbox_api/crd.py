@@ -47,6 +47,7 @@ def definitions() -> list[Json]:
     counts = {
         "Desired": ".spec.replicas",
         "Current": ".status.replicas",
+        "Up-To-Date": ".status.updatedReplicas",
         "Available": ".status.readyReplicas",
         "Failed": ".status.failedReplicas",
     }

@@ -26,7 +26,7 @@ class ChildMetadata(Model):
 
 
 class ChildTemplate(Model):
-    """What each child should be. A change reaches the children that exist."""
+    """What each child should be. A change reaches the children that exist, in the fields that changed."""
 
     metadata: ChildMetadata | None = None
     spec: SandboxSpec
@@ -54,6 +54,8 @@ class SandboxSetStatus(Status):
 
     replicas: int = 0
     """The children that exist."""
+    updated_replicas: int = 0
+    """Those that have been given the present template."""
     ready_replicas: int = 0
     """Those that are Ready, and as the template says."""
     failed_replicas: int = 0

@@ -49,7 +49,12 @@ class Sets:
         )
         problems = {name: problem for name, problem in zip(names, outcomes, strict=True) if problem}
         obstacle = no_origin if set(names) - owned.keys() else None
-        status = _status(group, len(owned), problems, obstacle)
+        # Read anew, with what was just written.
+        shaped = (
+            self._view.get(Key(Kind.SANDBOX, group.metadata.namespace, name)) for name in owned.keys() & names
+        )
+        updated = sum(mould.has_reached(child) for child in shaped if child)
+        status = _status(group, len(owned), updated, problems, obstacle)
         if origin and group.spec.template.spec.source.sandbox and self._view.get(origin):
             status = status.model_copy(update={"checkpoint": origin.name})
         await self._writer.set_status(group, status)
@@ -99,16 +104,26 @@ class Sets:
         try:
             async with self._turns:
                 if child:
-                    with suppress(SupersededError):
-                        version = child["metadata"]["resourceVersion"]
-                        await self._writer.patch(key, version, mould.changes(child, index))
+                    child = await self._update(key, child, mould, index)
                 elif may_create:
                     # The name may turn out to be a stranger's.
                     self._view.depend(key_of(group), on=key)
                     await self._writer.create(key, group, mould.spec, **mould.marks(index))
         except KubeError as error:
             return _refusal(error)
-        return _PENDING
+        return children.why_not_ready(child) if child and mould.has_reached(child) else _PENDING
+
+    async def _update(self, key: Key, child: Json, mould: Mould, index: int) -> Json:
+        """Return the child as it is afterwards."""
+        version = child["metadata"]["resourceVersion"]
+        with suppress(SupersededError):
+            if mould.needs_managed_fields(child):
+                # The index leaves them out. An empty patch returns this very version, whole.
+                child = await self._writer.patch(key, version, {})
+            return await self._writer.patch(
+                key, child["metadata"]["resourceVersion"], mould.changes(child, index)
+            )
+        return child
 
     async def _remove(self, child: Json) -> None:
         if "deletionTimestamp" not in (metadata := child["metadata"]):
@@ -135,7 +150,7 @@ def _is_refusal(problem: Problem | None) -> bool:
 
 
 def _status(
-    group: SandboxSet, existing: int, problems: dict[str, Problem], obstacle: Problem | None
+    group: SandboxSet, existing: int, updated: int, problems: dict[str, Problem], obstacle: Problem | None
 ) -> SandboxSetStatus:
     wanted = group.spec.replicas
     failed = {name: problem for name, problem in problems.items() if children.is_failure(problem)}
@@ -152,6 +167,7 @@ def _status(
     return SandboxSetStatus(
         **conditions.stamped(group.metadata, group.status, verdicts, datetime.now(UTC)),
         replicas=existing,
+        updated_replicas=updated,
         ready_replicas=wanted - len(problems),
         failed_replicas=len(failed),
         failures=[

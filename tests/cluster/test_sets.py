@@ -1,9 +1,11 @@
 """SandboxSet."""
 
+import hashlib
 import json
 
 import pytest
 
+from emberbox_api.names import OPERATOR, SET_TEMPLATE_ANNOTATION
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
 from tests.support.waiting import eventually
 
@@ -30,7 +32,7 @@ def test_all_children_come_from_one_capture_even_later_ones(tenant):
     status = wait(tenant)
     assert (status["replicas"], status["readyReplicas"], status["failedReplicas"]) == (3, 3, 0)
     assert [each["metadata"]["name"] for each in tenant.list("checkpoint")] == [status["checkpoint"]]
-    assert tenant.kubectl("get", "sbxset").split()[9:15] == ["workers", "3", "3", "3", "0", "True"]
+    assert tenant.kubectl("get", "sbxset").split()[10:17] == ["workers", "3", "3", "3", "3", "0", "True"]
     tenant.guest("dev").remember("value", "too-late")
 
     assert (scale(tenant, 1)["replicas"], list(children(tenant))) == (1, ["workers-0"])
@@ -53,7 +55,7 @@ def test_all_children_come_from_one_capture_even_later_ones(tenant):
     assert (children(tenant), tenant.list("checkpoint")) == ({}, [])
 
 
-def test_a_change_of_the_template_reaches_the_children_and_an_edit_by_hand_lasts_until_then(tenant):
+def test_a_change_of_the_template_reaches_the_children_even_in_a_field_that_was_edited_by_hand(tenant):
     body = sandbox_set("workers", 2, source=BUSYBOX, resources=SMALL, ttl={"duration": "1h"})
     body["spec"]["template"]["metadata"] = {"labels": {"old": "yes"}}
     tenant.apply(body)
@@ -72,6 +74,82 @@ def test_a_change_of_the_template_reaches_the_children_and_an_edit_by_hand_lasts
         ("Paused", False)
     ] * 3
     assert {"old", "new", "mine"} & found["workers-1"]["metadata"]["labels"].keys() == {"new", "mine"}
+
+
+def patch_template(tenant, **template):
+    tenant.patch("workers", "sandboxset", template=template)
+
+
+def test_a_change_of_the_template_leaves_edits_by_hand_in_other_fields(tenant):
+    env = [{"name": "A", "value": "1"}]
+    tenant.apply(sandbox_set("workers", 2, source=BUSYBOX, resources=SMALL, env=env, ttl={"duration": "1h"}))
+    wait(tenant)
+    tenant.patch("workers-1", state="Paused", ttl={"idle": "3h"}, env=[*env, {"name": "MINE", "value": "x"}])
+    edited = tenant.wait("workers-1", "Paused")
+
+    patch_template(tenant, metadata={"labels": {"new": "yes"}})
+    status, child = wait(tenant), tenant.get("workers-1")
+    assert (child["metadata"]["labels"]["new"], child["spec"]) == ("yes", edited["spec"])
+    assert (child["metadata"]["generation"], status["updatedReplicas"]) == (
+        edited["metadata"]["generation"],
+        2,
+    )
+
+    patch_template(tenant, spec={"ttl": {"duration": "2h"}, "env": [{"name": "A", "value": "2"}]})
+    wait(tenant)
+    assert tenant.get("workers-1")["spec"] == edited["spec"] | {
+        "ttl": {"duration": "2h", "idle": "3h", "action": "Pause"},
+        "env": [{"name": "A", "value": "2"}, {"name": "MINE", "value": "x"}],
+    }
+
+
+def test_a_child_whose_edit_conflicts_with_the_change_is_named_and_not_counted_as_updated(tenant):
+    tenant.apply(sandbox_set("workers", 2, source=BUSYBOX, resources=SMALL, state="Stopped"))
+    wait(tenant)
+    tenant.patch("workers-1", runEntrypoint=True)
+    patch_template(tenant, spec={"command": ["true"]})
+    eventually(lambda: wait(tenant, "ChildrenFailed")["updatedReplicas"] == 1)
+    (failure,) = wait(tenant, "ChildrenFailed")["failures"]
+    assert (failure["name"], "not both" in failure["message"]) == ("workers-1", True)
+    tenant.patch("workers-1", runEntrypoint=None)
+    assert wait(tenant)["updatedReplicas"] == 2
+
+
+@pytest.mark.parametrize("changes_during_upgrade", [False, True])
+def test_children_of_the_first_release_keep_their_edits(cluster, tenant, changes_during_upgrade):
+    """Their note has one digest, of the whole template."""
+    env, change = [{"name": "A", "value": "1"}, {"name": "B", "value": "1"}], {"workingDir": "/new"}
+    body = sandbox_set("workers", 1, source=BUSYBOX, resources=SMALL, env=env, user="root")
+    body["spec"]["template"]["metadata"] = {"labels": {"old": "yes"}}
+    tenant.apply(body)
+    wait(tenant)
+    tenant.patch("workers-0", state="Paused", env=[env[0], {"name": "B", "value": "mine"}])
+    edited = tenant.wait("workers-0", "Paused")
+
+    def change_template():
+        patch_template(tenant, metadata={"labels": {"old": None, "new": "yes"}}, spec=change | {"user": None})
+
+    template = tenant.get("workers", "sandboxset")["spec"]["template"]
+    digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:16]
+    note = json.dumps({"digest": digest, "labels": ["old"], "annotations": []})
+    cluster.control_plane.operator.stop()
+    try:
+        annotation = f"{SET_TEMPLATE_ANNOTATION}={note}"
+        tenant.kubectl("annotate", "sbx/workers-0", "--overwrite", f"--field-manager={OPERATOR}", annotation)
+        if changes_during_upgrade:
+            change_template()
+    finally:
+        cluster.control_plane.start_operator()
+    if not changes_during_upgrade:
+        eventually(
+            lambda: tenant.get("workers-0")["metadata"]["annotations"][SET_TEMPLATE_ANNOTATION] != note
+        )
+        assert tenant.get("workers-0")["metadata"]["generation"] == edited["metadata"]["generation"]
+        change_template()
+    status, child = wait(tenant), tenant.get("workers-0")
+    del edited["spec"]["user"]
+    assert (child["spec"], status["updatedReplicas"]) == (edited["spec"] | change, 1)
+    assert {"old", "new"} & child["metadata"]["labels"].keys() == {"new"}
 
 
 def test_children_fail_alone_and_each_failure_is_named(tenant):
