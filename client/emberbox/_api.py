@@ -44,7 +44,7 @@ async def connect(config: Config) -> tuple[Kube, str]:
     async with pool.opening:
         if where not in pool.connections:
             with translated():
-                pool.connections[where] = await Kube.open(*where)
+                pool.connections[where] = await Kube.open(config.kubeconfig, config.context)
     return pool.connections[where], config.namespace or pool.connections[where].namespace
 
 

@@ -6,17 +6,17 @@ carries WebSockets.
 
 import asyncio
 import json
-import os
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 import aiohttp
 
-from emberbox_api.login import Login, LoginError, log_in
+from emberbox_api.login import Login, LoginError, log_in, renew
 from emberbox_api.names import GROUP, VERSION, Kind
 
 Json = dict[str, Any]
@@ -29,6 +29,10 @@ _WATCH_SECONDS = 60
 _HEARTBEAT_SECONDS = 60
 _HANDSHAKE_SECONDS = 150
 _HANDSHAKE_TRIES = 2
+_RETRIES = 10
+"""Of a request that the server has asked us to repeat later. client-go makes as many."""
+_LONGEST_WAIT = 60
+"""A server that asks for more gets no retry, and the caller gets its refusal."""
 
 
 class KubeError(Exception):
@@ -51,10 +55,8 @@ def segment(name: str) -> str:
 
 
 class Kube:
-    def __init__(self, kubeconfig: str | None, login: Login) -> None:
+    def __init__(self, login: Login) -> None:
         self.namespace, self.host = login.namespace, login.host
-        # Pinned, so that a later `kubectl config use-context` does not move us to another cluster.
-        self._where = kubeconfig or os.environ.get("KUBECONFIG"), login.context
         self._login = login
         self._rejected = False
         self._renewal = asyncio.Lock()
@@ -62,7 +64,7 @@ class Kube:
 
     @classmethod
     async def open(cls, kubeconfig: str | None = None, context: str | None = None) -> Self:
-        return cls(kubeconfig, await _log_in(kubeconfig, context))
+        return cls(await _logged_in(log_in(kubeconfig, context)))
 
     async def close(self) -> None:
         await self._session.close()
@@ -123,26 +125,66 @@ class Kube:
                 async for line in response.content:
                     event = json.loads(line)
                     if event["type"] == "ERROR":
+                        wait = (event["object"].get("details") or {}).get("retryAfterSeconds", 0)
+                        await asyncio.sleep(min(wait, _LONGEST_WAIT))
                         return
                     version = event["object"]["metadata"]["resourceVersion"]
                     if event["type"] != "BOOKMARK":
                         yield event["type"], event["object"]
 
     async def websocket(self, path: str, message_limit: int) -> aiohttp.ClientWebSocketResponse:
-        options: Json = {"max_msg_size": message_limit, "heartbeat": _HEARTBEAT_SECONDS}
         for _ in range(_HANDSHAKE_TRIES):
-            options |= await self._credentials()
             try:
-                async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                    return await self._session.ws_connect(self._login.host + path, **options)
+                return await self._handshake(path, message_limit)
             except aiohttp.WSServerHandshakeError as error:
                 refusal = KubeError(error.status, error.message)
+                if _retry_after(error.status, error.headers or {}) is not None:
+                    break
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise self._unreachable(error) from error
             # aiohttp drops the body of a refused handshake. A plain request gets the same refusal, whole,
             # unless its cause has just passed.
             await self.request("GET", path)
         raise refusal
+
+    async def send(
+        self, method: str, path: str, headers: Mapping[str, str], **options: Any
+    ) -> aiohttp.ClientResponse:
+        """Send a request, again if the server asks for that. The caller checks the status, and closes it."""
+        retries = _RETRIES
+        while True:
+            options |= await self._credentials()
+            options["headers"] += headers.items()
+            try:
+                response = await self._session.request(method, self._login.host + path, **options)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise self._unreachable(error) from error
+            self._rejected = response.status == HTTPStatus.UNAUTHORIZED
+            wait = _retry_after(response.status, response.headers)
+            if wait is None or wait > _LONGEST_WAIT or not retries:
+                return response
+            response.release()
+            retries -= 1
+            await asyncio.sleep(wait)
+
+    async def _handshake(self, path: str, message_limit: int) -> aiohttp.ClientWebSocketResponse:
+        retries = _RETRIES
+        while True:
+            options = await self._credentials()
+            try:
+                async with asyncio.timeout(_HANDSHAKE_SECONDS):
+                    return await self._session.ws_connect(
+                        self._login.host + path,
+                        max_msg_size=message_limit,
+                        heartbeat=_HEARTBEAT_SECONDS,
+                        **options,
+                    )
+            except aiohttp.WSServerHandshakeError as error:
+                wait = _retry_after(error.status, error.headers or {})
+                if wait is None or wait > _LONGEST_WAIT or not retries:
+                    raise
+            retries -= 1
+            await asyncio.sleep(wait)
 
     @asynccontextmanager
     async def _respond(
@@ -153,21 +195,20 @@ class Kube:
         accept: str = "*/*",
         **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        options |= await self._credentials()
-        options["headers"] += [("Content-Type", content_type), ("Accept", accept)]
+        headers = {"Content-Type": content_type, "Accept": accept}
         try:
-            async with self._session.request(method, self._login.host + path, **options) as response:
-                self._rejected = response.status == HTTPStatus.UNAUTHORIZED
+            async with await self.send(method, path, headers, **options) as response:
                 if not response.ok:
-                    raise KubeError(response.status, _message(await response.text()))
+                    raise KubeError(response.status, _message(await response.text(errors="replace")))
                 yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
+        # A proxy may cut an answer short, and end it as if it were whole.
+        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError, UnicodeDecodeError) as error:
             raise self._unreachable(error) from error
 
     async def _credentials(self) -> Json:
         async with self._renewal:
             if self._rejected or time.time() >= self._login.renew_at:
-                self._login, self._rejected = await _log_in(*self._where), False
+                self._login, self._rejected = await _logged_in(renew(self._login)), False
         login = self._login
         return {
             "headers": list(login.headers),
@@ -177,9 +218,27 @@ class Kube:
         }
 
     def _unreachable(self, error: Exception) -> KubeError:
-        return KubeError(
-            0, f"no answer from the API server at {self._login.host}: {str(error) or 'timed out'}"
+        host, proxy = self._login.host, self._login.proxy
+        route = f" through the proxy {proxy.with_user(None)}" if proxy else ""
+        # The text of a proxy's refusal would show its password.
+        why = (
+            f"{error.status} {error.message}"
+            if isinstance(error, aiohttp.ClientHttpProxyError)
+            else str(error)
         )
+        return KubeError(0, f"no answer from the API server at {host}{route}: {why or 'timed out'}")
+
+
+def _retry_after(status: int, headers: Mapping[str, str]) -> float | None:
+    """The seconds after which the server wants the request again, or None if it does not."""
+    is_throttled = status == HTTPStatus.TOO_MANY_REQUESTS
+    if not is_throttled and status < HTTPStatus.INTERNAL_SERVER_ERROR:
+        return None
+    if (given := headers.get("Retry-After", "")).isdecimal():
+        return float(given)
+    with suppress(ValueError, OverflowError):
+        return max(parsedate_to_datetime(given).timestamp() - time.time(), 0)
+    return 1 if is_throttled else None
 
 
 def _message(body: str) -> str:
@@ -189,8 +248,8 @@ def _message(body: str) -> str:
         return body.strip()
 
 
-async def _log_in(kubeconfig: str | None, context: str | None) -> Login:
+async def _logged_in(attempt: Awaitable[Login]) -> Login:
     try:
-        return await log_in(kubeconfig, context)
+        return await attempt
     except LoginError as error:
         raise KubeError(HTTPStatus.UNAUTHORIZED, str(error)) from error

@@ -13,6 +13,8 @@ import ssl
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -21,6 +23,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import yaml
+from yarl import URL
+
+from emberbox_api.proxies import proxy_for
 
 _USUAL_FILE = "~/.kube/config"
 _POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
@@ -33,15 +38,20 @@ class LoginError(Exception):
     pass
 
 
+class _Context(NamedTuple):
+    paths: str
+    name: str
+
+
 @dataclass(frozen=True)
 class Login:
-    context: str | None
-    """None in a pod."""
+    context: _Context | None
+    """None for a pod's service account."""
     host: str
     namespace: str
     tls: ssl.SSLContext
     server_name: str | None
-    proxy: str | None
+    proxy: URL | None = field(repr=False)
     headers: list[tuple[str, str]] = field(repr=False)
     renew_at: float
 
@@ -58,49 +68,92 @@ class _Entry(NamedTuple):
 
 
 async def log_in(kubeconfig: str | None, context: str | None) -> Login:
-    paths = kubeconfig or os.environ.get("KUBECONFIG")
+    """Use the first of `kubeconfig`, $KUBECONFIG and ~/.kube/config, or the pod if that has no cluster."""
+    paths = kubeconfig or os.environ.get("KUBECONFIG") or _USUAL_FILE
+    with _blaming(f"the kubeconfig ({paths})"):
+        files = _Files(paths)
+        context = context or files.current_context()
+        if not files.contents and (kubeconfig or context or not _is_in_pod()):
+            raise LoginError("there is no such file")
+        chosen = files.find("context", context).fields if context else {}
+        if context and chosen.get("cluster"):
+            return await _from_files(files, _Context(paths, context))
+        if not _is_in_pod():
+            raise LoginError(
+                f"its context {context} has no cluster" if context else "it has no current context"
+            )
+    return await _as_pod(chosen.get("namespace"))
+
+
+async def renew(login: Login) -> Login:
+    """From the same place, so that a later `kubectl config use-context` does not lead to another cluster."""
+    if not login.context:
+        return await _as_pod(login.namespace)
+    with _blaming(f"the kubeconfig ({login.context.paths})"):
+        return await _from_files(_Files(login.context.paths), login.context)
+
+
+@contextmanager
+def _blaming(source: str) -> Iterator[None]:
     try:
-        if not paths and not context and "KUBERNETES_SERVICE_HOST" in os.environ and _POD_TOKEN.exists():
-            return await _in_pod()
-        return await _from_files(paths or _USUAL_FILE, context)
+        yield
     # A malformed file raises whatever its first use does.
     except Exception as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
-        raise LoginError(
-            f"cannot use the kubeconfig ({paths or _USUAL_FILE}): {why or 'timed out'}"
-        ) from error
+        raise LoginError(f"cannot use {source}: {why or 'timed out'}") from error
 
 
-async def _in_pod() -> Login:
-    host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
-    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    cluster = _Entry({"server": server, "certificate-authority": "ca.crt"}, _POD_TOKEN)
-    namespace = _POD_TOKEN.with_name("namespace").read_text().strip()
-    return await _login(None, namespace, cluster, _Entry({"tokenFile": _POD_TOKEN.name}, _POD_TOKEN))
+class _Files:
+    """The kubeconfigs that exist. The first to define a name wins."""
 
+    def __init__(self, paths: str) -> None:
+        self.contents: dict[Path, dict[str, Any]] = {}
+        for path in paths.split(os.pathsep):
+            # A pod's user may have no home, or one that it may not enter.
+            with suppress(RuntimeError, PermissionError):
+                if (file := Path(path).expanduser()).is_file():
+                    self.contents[file] = {}
+        for file in self.contents:
+            self.contents[file] = yaml.safe_load(file.read_bytes()) or {}
 
-async def _from_files(paths: str, context: str | None) -> Login:
-    present = [file for path in paths.split(os.pathsep) if (file := Path(path).expanduser()).is_file()]
-    if not (files := {file: yaml.safe_load(file.read_bytes()) or {} for file in present}):
-        raise LoginError("there is no such file")
+    def current_context(self) -> str | None:
+        return next(filter(None, (each.get("current-context") for each in self.contents.values())), None)
 
-    def find(kind: str, name: str) -> _Entry:
-        for file, content in files.items():
+    def find(self, kind: str, name: str) -> _Entry:
+        for file, content in self.contents.items():
             for each in content.get(f"{kind}s") or ():
                 if each["name"] == name:
                     return _Entry(each.get(kind) or {}, file)
         raise LoginError(f"it has no {kind} {name}")
 
-    current = (content.get("current-context") for content in files.values())
-    if not (context := context or next(filter(None, current), None)):
-        raise LoginError("it has no current context")
-    chosen = find("context", context).fields
-    user = find("user", chosen["user"]) if chosen.get("user") else _Entry({}, present[0])
+
+def _is_in_pod() -> bool:
+    has_server = os.environ.get("KUBERNETES_SERVICE_HOST") and os.environ.get("KUBERNETES_SERVICE_PORT")
+    return bool(has_server) and _POD_TOKEN.exists()
+
+
+def _default_namespace() -> str:
+    """In a pod it is the pod's, even with a kubeconfig."""
+    if _is_in_pod():
+        with suppress(OSError):
+            return os.environ.get("POD_NAMESPACE") or _POD_TOKEN.with_name("namespace").read_text().strip()
+    return "default"
+
+
+async def _as_pod(namespace: str | None) -> Login:
+    with _blaming("this pod's service account"):
+        host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
+        server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+        cluster = _Entry({"server": server, "certificate-authority": "ca.crt"}, _POD_TOKEN)
+        return await _login(None, namespace, cluster, _Entry({"tokenFile": _POD_TOKEN.name}, _POD_TOKEN))
+
+
+async def _from_files(files: _Files, context: _Context) -> Login:
+    chosen, file = files.find("context", context.name)
+    user = files.find("user", chosen["user"]) if chosen.get("user") else _Entry({}, file)
     if "auth-provider" in user.fields:
-        user.fields["token"] = await _provider_s_token(paths, context)
-    return await _login(
-        context, chosen.get("namespace") or "default", find("cluster", chosen["cluster"]), user
-    )
+        user.fields["token"] = await _provider_s_token(*context)
+    return await _login(context, chosen.get("namespace"), files.find("cluster", chosen["cluster"]), user)
 
 
 async def _provider_s_token(paths: str, context: str) -> str:
@@ -157,7 +210,7 @@ async def _run_plugin(
     return fields, datetime.fromisoformat(expiry).timestamp() - _EXPIRY_MARGIN_SECONDS if expiry else math.inf
 
 
-async def _login(context: str | None, namespace: str, cluster: _Entry, user: _Entry) -> Login:
+async def _login(context: _Context | None, namespace: str | None, cluster: _Entry, user: _Entry) -> Login:
     about = user.fields
     renew_at = time.time() + _REREAD_SECONDS if about.keys() & {"tokenFile", "auth-provider"} else math.inf
     if plugin := about.get("exec"):
@@ -176,10 +229,10 @@ async def _login(context: str | None, namespace: str, cluster: _Entry, user: _En
     return Login(
         context=context,
         host=cluster.fields["server"].rstrip("/"),
-        namespace=namespace,
+        namespace=namespace or _default_namespace(),
         tls=_tls(cluster, user),
         server_name=cluster.fields.get("tls-server-name"),
-        proxy=cluster.fields.get("proxy-url"),
+        proxy=proxy_for(cluster.fields["server"], cluster.fields.get("proxy-url")),
         headers=[(name, value.strip()) for name, value in headers if value],
         renew_at=renew_at,
     )
@@ -190,6 +243,8 @@ def _tls(cluster: _Entry, user: _Entry) -> ssl.SSLContext:
     tls = ssl.create_default_context(cadata=authority.decode("ascii", "ignore") if authority else None)
     # Many clusters' certificates lack extensions that Python 3.13 asks for and kubectl does not.
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    # The cluster's authority may be an intermediate, whose root we are not given.
+    tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if cluster.fields.get("insecure-skip-tls-verify"):
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE

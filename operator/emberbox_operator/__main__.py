@@ -1,4 +1,4 @@
-"""The operator's command line. It finds the API server through $KUBECONFIG or its pod."""
+"""The operator's command line. It finds the API server as kubectl does."""
 
 import argparse
 import asyncio
@@ -14,6 +14,7 @@ from pathlib import Path
 from emberbox_api import telemetry
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Kube, KubeError
+from emberbox_api.tasks import supervised
 from emberbox_node import tls
 from emberbox_node.client import agent_session
 from emberbox_operator import metrics, watches
@@ -26,23 +27,15 @@ async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
     await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
     async with Kube.connect() as kube, AsyncExitStack() as held:
         namespace = arguments.lease_namespace or kube.namespace
-        keeping = await held.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
-        keeping.add_done_callback(_exit_if_lost)
+        await held.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
         metrics.LEADER.set(1)
         if lifetime := arguments.issue_certificates:
             issuer = Issuer(kube, namespace, arguments.identity, lifetime)
             await issuer.renew(datetime.now(UTC))
-            held.callback(asyncio.create_task(issuer.run()).cancel)
+            held.enter_context(supervised("the certificate issuer", issuer.run()))
         to_agents = tls.renewing_client_context(arguments.identity, agents_share_certificate=bool(lifetime))
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
             await watches.run(kube, agents, limits)
-
-
-def _exit_if_lost(keeping: "asyncio.Task[None]") -> None:
-    """With no clean-up, during which a worker could act beside the new holder."""
-    if not keeping.cancelled():
-        logging.critical("exiting: %s", keeping.exception())
-        os._exit(1)
 
 
 def main() -> None:

@@ -62,6 +62,12 @@ class Index:
     def uids(self) -> set[str]:
         return {uid for bodies in self._bodies.values() for uid in bodies}
 
+    def of_kind(self, kind: str) -> dict[str, Json]:
+        """By UID."""
+        return {
+            uid: body for key, each in self._bodies.items() if key.kind == kind for uid, body in each.items()
+        }
+
     def named(self, key: Key) -> Iterable[Json]:
         return self._bodies.get(key, {}).values()
 

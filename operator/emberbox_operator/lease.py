@@ -16,6 +16,7 @@ from http import HTTPStatus
 
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import OPERATOR
+from emberbox_api.tasks import supervised
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +34,14 @@ class Lease:
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
 
     @asynccontextmanager
-    async def held(self) -> AsyncIterator["asyncio.Task[None]"]:
-        """Wait for the Lease. The task that is yielded fails if it is lost, and the holder must then stop."""
-        keeping = asyncio.create_task(self._keep(await self._acquire()))
+    async def held(self) -> AsyncIterator[None]:
+        """Wait for the Lease. If it is lost within the block, the process exits."""
+        acquired_at = await self._acquire()
         try:
-            yield keeping
+            with supervised("the renewal of the Lease", self._keep(acquired_at)):
+                yield
         finally:
-            if keeping.cancel():
-                await self._release()
+            await self._release()
 
     async def _acquire(self) -> float:
         seen, seen_at = None, 0.0

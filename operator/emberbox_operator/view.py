@@ -26,7 +26,7 @@ def _version(body: Json) -> int:
 
 
 class View:
-    """The index, corrected: it can lag our own writes, and keep what was deleted between watches."""
+    """The index, corrected: it can lag our own writes and deletions."""
 
     def __init__(self, enqueue: Callable[[Key], None]) -> None:
         self.index = Index()

@@ -1,16 +1,20 @@
-"""kopf logs in and watches. Its handler only files each object, and puts keys on the queue."""
+"""kopf watches. Its handler only files each object, and puts keys on the queue."""
 
 import asyncio
 import logging
-import ssl
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
 import kopf
+from yarl import URL
 
 from emberbox_api.kube import METADATA_ONLY, Json, Kube, KubeError
 from emberbox_api.names import GROUP, VERSION, Kind
+from emberbox_api.tasks import supervised
 from emberbox_operator.controller import Controller
 from emberbox_operator.index import Index, key_of_body
 from emberbox_operator.limits import Limits
@@ -18,8 +22,17 @@ from emberbox_operator.view import namespace_key, node_key
 
 log = logging.getLogger(__name__)
 
-_WATCHED = [*((GROUP, VERSION, kind.plural) for kind in Kind), ("", "v1", "nodes"), ("", "v1", "namespaces")]
+_WATCHED: dict[str, tuple[str, str, str]] = {
+    **{kind: (GROUP, VERSION, kind.plural) for kind in Kind},
+    "Node": ("", "v1", "nodes"),
+    "Namespace": ("", "v1", "namespaces"),
+}
 _LOOK_SECONDS, _LOOKS = 0.1, 50
+# Short watches bound how long one that was dropped in silence goes unnoticed.
+_WATCH_SECONDS = 10
+_WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 2)
+_LIST_TIMEOUT = aiohttp.ClientTimeout(total=120)
+_RESYNC_SECONDS = 600
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
@@ -27,14 +40,6 @@ class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
-
-
-class _Login(kopf.ConnectionInfo):
-    def as_ssl_context(self) -> ssl.SSLContext:
-        """No stricter than our own client, which is as strict as kubectl."""
-        context = super().as_ssl_context()
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        return context
 
 
 def _settings() -> kopf.OperatorSettings:
@@ -47,24 +52,71 @@ def _settings() -> kopf.OperatorSettings:
     # kopf keeps a task for each object this long after its last event.
     settings.queueing.idle_timeout = 1
     settings.watching.chunk_size = 500
-    # Short watches bound how long one that was dropped in silence goes unnoticed.
-    settings.watching.server_timeout = 10
-    settings.watching.client_timeout = 12
+    settings.watching.server_timeout = _WATCH_SECONDS
     return settings
 
 
-async def _uids_now(kube: Kube) -> set[str]:
+def _collection(kind: str) -> str:
+    group, version, plural = _WATCHED[kind]
+    return f"/apis/{group}/{version}/{plural}" if group else f"/api/{version}/{plural}"
+
+
+def _login_through(kube: Kube, on_list: Callable[[str], None]) -> kopf.AiohttpSession:
+    """Have `kube` send kopf's requests, all of them reads, so that both share one login, proxy and back-off.
+
+    `on_list` hears the path of each answer that is not a watch.
+    """
+
+    async def forward(request: aiohttp.ClientRequest, _: object) -> aiohttp.ClientResponse:
+        is_watch = "watch" in request.url.query
+        timeout = _WATCH_TIMEOUT if is_watch else _LIST_TIMEOUT
+        try:
+            response = await kube.send(request.method, request.url.raw_path_qs, {}, timeout=timeout)
+        except KubeError as error:
+            raise aiohttp.ClientConnectionError(str(error)) from error
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            # `kube` logs in anew for the next try. Shown the 401, kopf would try again with no delay.
+            response.release()
+            raise aiohttp.ClientConnectionError("the API server has refused our credentials")
+        if response.ok and not is_watch:
+            on_list(request.url.path)
+        return response
+
+    session = aiohttp.ClientSession(middlewares=[forward])
+    return kopf.AiohttpSession(server=str(URL(kube.host).origin()), aiohttp_session=session)
+
+
+async def _uids_of(kube: Kube, kind: str) -> set[str]:
     while True:
         try:
-            uids: set[str] = set()
-            for group, version, plural in _WATCHED:
-                prefix = f"/apis/{group}" if group else "/api"
-                async for page in kube.pages(f"{prefix}/{version}/{plural}", accept=METADATA_ONLY):
-                    uids |= {each["metadata"]["uid"] for each in page["items"] or ()}
-            return uids
+            pages = kube.pages(_collection(kind), accept=METADATA_ONLY)
+            return {each["metadata"]["uid"] async for page in pages for each in page["items"] or ()}
         except KubeError as error:
             log.warning("cannot list what there is: %s", error)
             await asyncio.sleep(1)
+
+
+async def _uids_now(kube: Kube) -> set[str]:
+    return {uid for kind in _WATCHED for uid in await _uids_of(kube, kind)}
+
+
+async def _find_deletions(
+    kube: Kube, index: Index, kind: str, relisted: asyncio.Event, on_deleted: Callable[[Json], None]
+) -> None:
+    """After a gap in a watch kopf lists anew, and says nothing of the objects that have gone meanwhile."""
+    while True:
+        # Also from time to time, for an event that kopf handed over only after its new list.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RESYNC_SECONDS):
+                await relisted.wait()
+        relisted.clear()
+        # Taken before our list, which may be too old for an object that comes later.
+        if known := set(index.of_kind(kind)):
+            gone = known - await _uids_of(kube, kind)
+            for uid, body in index.of_kind(kind).items():
+                if uid in gone:
+                    log.info("%s was deleted while it was not watched", key_of_body(body))
+                    on_deleted(body)
 
 
 async def _until_filled(kube: Kube, index: Index) -> None:
@@ -83,18 +135,18 @@ async def run(kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None
     registry = kopf.OperatorRegistry()
     controller = Controller(kube, agents, limits)
     view, fleet = controller.view, controller.fleet
+    relisted = {_collection(kind): asyncio.Event() for kind in _WATCHED}
+
+    def on_list(path: str) -> None:
+        if path in relisted:
+            relisted[path].set()
 
     @kopf.on.login(registry=registry)
-    def log_in(**arguments: Any) -> kopf.ConnectionInfo | None:
-        found = kopf.login_with_kubeconfig(**arguments) or kopf.login_with_service_account(**arguments)
-        # In a pod kopf would use a name that only the cluster's DNS knows, and the node's network lacks that.
-        return found and replace(_Login(**vars(found)), server=kube.host)
+    async def log_in(**_: Any) -> kopf.AiohttpSession:
+        return _login_through(kube, on_list)
 
-    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        body: Json = dict(event["object"])
-        # It is half of an object, and nothing here reads it.
-        body["metadata"].pop("managedFields", None)
-        key, is_gone = key_of_body(body), event["type"] == "DELETED"
+    def file(body: Json, is_gone: bool) -> None:
+        key = key_of_body(body)
         (view.index.remove if is_gone else view.index.put)(body)
         if key == node_key(key.name):
             fleet.node_changed(key.name)
@@ -105,21 +157,31 @@ async def run(kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None
                 controller.forget(body)
             view.touched(body)
 
-    for resource in _WATCHED:
+    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+        body: Json = dict(event["object"])
+        # It is half of an object, and nothing here reads it.
+        body["metadata"].pop("managedFields", None)
+        file(body, is_gone=event["type"] == "DELETED")
+
+    for resource in _WATCHED.values():
         kopf.on.event(*resource, registry=registry)(on_event)
 
     async def work() -> None:
         await _until_filled(kube, view.index)
         await controller.run()
 
-    async def stop_working(**_: Any) -> None:
-        working.cancel()
-        fleet.close()
+    with ExitStack() as working:
+        working.callback(fleet.close)
+        working.enter_context(supervised("the reconciling", work()))
+        for kind in _WATCHED:
+            finding = _find_deletions(
+                kube, view.index, kind, relisted[_collection(kind)], partial(file, is_gone=True)
+            )
+            working.enter_context(supervised(f"the search for deleted {kind} objects", finding))
 
-    # Otherwise kopf waits five seconds for our tasks. It skips its clean-up if it fails to start.
-    kopf.on.cleanup(registry=registry)(stop_working)
+        # Otherwise kopf waits five seconds for our tasks. It skips its clean-up if it fails to start.
+        @kopf.on.cleanup(registry=registry)
+        async def stop_working(**_: Any) -> None:
+            working.close()
 
-    async with asyncio.TaskGroup() as tasks:
-        working = tasks.create_task(work())
         await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True)
-        await stop_working()
