@@ -6,6 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSche
 from pydantic.alias_generators import to_camel
 from pydantic.config import JsonDict
 
+ERROR_LIMIT = 2048
+"""The characters of an error's message."""
+_FAULT_LIMIT = 500
+
 NAME_LIMIT = 63
 NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 
@@ -30,10 +34,25 @@ class Model(BaseModel):
         return self.model_dump(mode="json", exclude_none=True)
 
 
+def shortened(text: str, limit: int = ERROR_LIMIT) -> str:
+    """Cut out the middle, since a message often names its subject first and the cause last."""
+    if len(text) <= limit:
+        return text
+    kept = (limit - len("...")) // 2
+    return f"{text[:kept]}...{text[-kept:]}"
+
+
 def describe(error: ValidationError) -> str:
-    """One line that names each field at fault, and leaves out its value, which may be secret."""
-    faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-    return "; ".join(fault.replace(": Value error, ", ": ").removeprefix(": ") for fault in faults)
+    """One line that names the first fields at fault, and leaves out their values, which may be secret."""
+    told: list[str] = []
+    for fault in error.errors(include_url=False, include_context=False, include_input=False):
+        line = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        told.append(shortened(line.replace(": Value error, ", ": ").removeprefix(": "), _FAULT_LIMIT))
+        # Room is left for one more fault, and for the count of the rest.
+        if len("; ".join(told)) > ERROR_LIMIT - 2 * _FAULT_LIMIT:
+            break
+    rest = error.error_count() - len(told)
+    return "; ".join([*told, f"and {rest} more"] if rest else told)
 
 
 def rule(expression: str, message: str, field_path: str | None = None) -> JsonDict:

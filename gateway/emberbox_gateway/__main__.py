@@ -1,21 +1,19 @@
-"""The gateway's command line. It finds the API server through $KUBECONFIG or its pod."""
+"""The gateway's command line. It finds the API server as kubectl does."""
 
 import argparse
 import asyncio
 import signal
-import ssl
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
 
-from aiohttp import web
 from yarl import URL
 
 from emberbox_api import telemetry
 from emberbox_api.kube import Kube, KubeError
+from emberbox_api.tasks import supervised
 from emberbox_gateway import public
-from emberbox_gateway.access import FrontProxy
+from emberbox_gateway.access import HEADER_LIMIT, FrontProxy
 from emberbox_gateway.agents import Agents
 from emberbox_gateway.directory import Directory
 from emberbox_gateway.e2b.api import Api
@@ -23,6 +21,7 @@ from emberbox_gateway.e2b.tenancy import Keys
 from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.ingress import tunnels
 from emberbox_gateway.ingress.proxy import Proxy
+from emberbox_gateway.listener import listening
 from emberbox_gateway.server import Gateway
 from emberbox_gateway.tokens import Tokens
 from emberbox_gateway.waking import Waking
@@ -34,12 +33,6 @@ async def serve(arguments: argparse.Namespace) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-
-    async def listen(app: web.Application, port: int, context: ssl.SSLContext | None, **options: Any) -> None:
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, **options)
-        await runner.setup()
-        held.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, arguments.address, port, ssl_context=context).start()
 
     async with AsyncExitStack() as held:
         kube = await held.enter_async_context(Kube.connect())
@@ -54,27 +47,26 @@ async def serve(arguments: argparse.Namespace) -> None:
                 arguments.public_url, kube, directory, Tokens(arguments.token_key), agents, waking
             )
             keys = Keys(kube, arguments.key_namespace or kube.namespace, arguments.wake_timeout)
-            for mirror in (directory, keys):
-                held.callback(asyncio.create_task(mirror.run()).cancel)
+            for name, mirror in (("Sandboxes", directory), ("API keys", keys)):
+                held.enter_context(supervised(f"the watch of {name}", mirror.run()))
                 await mirror.is_filled.wait()
             proxy = Proxy(
                 entrance, await held.enter_async_context(tunnels.session()), arguments.answer_timeout
             )
-            app = public.application(entrance, proxy, Api(entrance, keys, arguments.base_image))
-            await listen(
-                app,
-                arguments.public_port,
-                None,
-                handler_cancellation=True,
-                auto_decompress=False,
-                max_line_size=tunnels.LINE_LIMIT,
-                max_field_size=tunnels.LINE_LIMIT,
+            app = public.application(entrance, proxy, keys, Api(entrance, keys, arguments.base_image))
+            await held.enter_async_context(
+                listening(
+                    app,
+                    arguments.address,
+                    arguments.public_port,
+                    cancel_on_hang_up=True,
+                    auto_decompress=False,
+                )
             )
         app = Gateway(kube, front_proxy, agents, waking, entrance).application()
-        await listen(
-            app,
-            arguments.port,
-            tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving)),
+        serving = tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving))
+        await held.enter_async_context(
+            listening(app, arguments.address, arguments.port, serving, max_headers=HEADER_LIMIT)
         )
         await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
         await stopping.wait()

@@ -19,6 +19,9 @@ from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
 from emberbox_gateway.refusals import RefusalError
 from emberbox_node.tls import common_name
 
+HEADER_LIMIT = 10_000
+"""Of one request. Each of a user's groups is a header."""
+
 _SETTINGS = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
 
@@ -44,6 +47,8 @@ class FrontProxy:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(serving / "tls.crt", serving / "tls.key")
         context.load_verify_locations(cadata=self.authority)
+        # The authority may be an intermediate, whose root we are not given.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         context.verify_mode = ssl.CERT_REQUIRED
         return context
 

@@ -1,42 +1,104 @@
 """The gateway's public port, which anyone may be able to reach."""
 
-from aiohttp import web
+from http import HTTPStatus
+
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from emberbox_api.ingress import CONTROL_PORT, PORT_HEADER, SANDBOX_HEADER
 from emberbox_gateway import metrics
 from emberbox_gateway.e2b import envd, errors
 from emberbox_gateway.e2b.api import Api
+from emberbox_gateway.e2b.tenancy import Keys
 from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.ingress.errors import Cause, IngressError
 from emberbox_gateway.ingress.proxy import Proxy, drop_added_headers
-from emberbox_gateway.ingress.requests import Target
+from emberbox_gateway.ingress.requests import Target, token_of
+from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.throttle import RETRY_SECONDS, Throttle
+from emberbox_gateway.tokens import Purpose
+
+_THROTTLED = "This request has no valid key or token, and there have been too many such requests."
+_IF_UNSIGNED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.BAD_GATEWAY)
+"""All that `/files` can answer to a request that is not signed."""
 
 
-def application(entrance: Entrance, proxy: Proxy, api: Api) -> web.Application:
-    domain = entrance.url.host or ""
-    daemon = envd.Envd(entrance)
+class _Router:
+    """Takes a request to a guest's port, to envd or to the E2B API, and counts what each refuses."""
+
+    def __init__(self, entrance: Entrance, proxy: Proxy, keys: Keys) -> None:
+        self._entrance = entrance
+        self._proxy = proxy
+        self._keys = keys
+        self._envd = envd.Envd(entrance)
+        self._throttle = Throttle()
 
     @web.middleware
-    async def to_guests(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def route(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        domain, target = self._entrance.url.host or "", None
         try:
             if target := Target.of(request, domain):
                 if target.port == CONTROL_PORT:
-                    return await daemon.serve(request, target.id)
-                response = await proxy.serve(request, target)
+                    return await self._to_envd(request, target.id)
+                response = await self._proxy.serve(request, target)
                 metrics.REQUESTS.labels("Served").inc()
                 return response
-            if request.match_info.http_exception:
-                if "X-API-Key" in request.headers:
-                    return errors.response(errors.unsupported(f"{request.method} {request.path}"))
+            if request.match_info.http_exception and "X-API-Key" not in request.headers:
                 message = f"Ask for the host PORT-ID.{domain}, or send {SANDBOX_HEADER} and {PORT_HEADER}."
                 raise IngressError(Cause.UNKNOWN, message)
         except IngressError as error:
-            metrics.REQUESTS.labels(error.cause.value[0]).inc()
-            return error.response()
-        return await handler(request)
+            return await self._refuse_ingress(request, target, error)
+        return await self._to_api(request, handler)
 
-    app = web.Application(middlewares=[to_guests])
+    async def _refuse_ingress(
+        self, request: web.Request, target: Target | None, error: IngressError
+    ) -> web.StreamResponse:
+        # A public sandbox that fails to answer has refused nobody.
+        is_counted = error.cause.value[1] < HTTPStatus.INTERNAL_SERVER_ERROR and (
+            not target
+            or await self._entrance.is_stranger(target.id, token_of(request, target), Purpose.TRAFFIC)
+        )
+        if is_counted and await self._throttle.is_over_limit():
+            error = IngressError(Cause.THROTTLED, f"{_THROTTLED} {error}")
+        metrics.REQUESTS.labels(error.cause.value[0]).inc()
+        return _retry_later(error.response()) if error.cause is Cause.THROTTLED else error.response()
+
+    async def _to_envd(self, request: web.Request, id: str) -> web.StreamResponse:
+        if not await self._entrance.is_stranger(
+            id, request.headers.get("X-Access-Token", ""), Purpose.CONTROL
+        ):
+            return await self._envd.serve(request, id)
+        if request.path == "/files":
+            response = await self._envd.serve(request, id)
+            is_over_limit = response.status in _IF_UNSIGNED and await self._throttle.is_over_limit()
+            return _throttled() if is_over_limit else response
+        # It is sure to be refused, and a stream's refusal could not be taken back.
+        if await self._throttle.is_over_limit():
+            return _throttled(is_connect=request.method == hdrs.METH_POST)
+        return await self._envd.serve(request, id)
+
+    async def _to_api(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        response: web.StreamResponse
+        if request.match_info.http_exception:
+            response = errors.response(errors.unsupported(f"{request.method} {request.path}"))
+            is_counted = not await self._keys.key_of(request)
+        else:
+            response = await handler(request)
+            is_counted = response.status == HTTPStatus.UNAUTHORIZED
+        return _throttled() if is_counted and await self._throttle.is_over_limit() else response
+
+
+def _throttled(is_connect: bool = False) -> web.Response:
+    return _retry_later(errors.response(RefusalError(HTTPStatus.TOO_MANY_REQUESTS, _THROTTLED), is_connect))
+
+
+def _retry_later(response: web.Response) -> web.Response:
+    response.headers[hdrs.RETRY_AFTER] = str(RETRY_SECONDS)
+    return response
+
+
+def application(entrance: Entrance, proxy: Proxy, keys: Keys, api: Api) -> web.Application:
+    app = web.Application(middlewares=[_Router(entrance, proxy, keys).route])
     app.on_response_prepare.append(drop_added_headers)
     app.add_routes(api.routes())
     return app

@@ -7,13 +7,13 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from emberbox_api.kube import KubeError
-from emberbox_api.schema import describe
+from emberbox_api.schema import describe, shortened
 from emberbox_node.client import AgentCallError
 
 
 class RefusalError(Exception):
     def __init__(self, status: HTTPStatus, message: str) -> None:
-        super().__init__(message)
+        super().__init__(shortened(message))
         self.status = status
 
 
@@ -33,5 +33,6 @@ async def as_status(request: web.Request, handler: Handler) -> web.StreamRespons
 
 
 def _status(code: HTTPStatus, message: str) -> web.Response:
-    body = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code, "message": message}
-    return web.json_response(body | {"reason": code.phrase.replace(" ", "")}, status=code)
+    body = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code}
+    body |= {"message": shortened(message), "reason": code.phrase.replace(" ", "")}
+    return web.json_response(body, status=code)

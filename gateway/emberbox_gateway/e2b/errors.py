@@ -32,6 +32,7 @@ _CODES = {
     HTTPStatus.NOT_FOUND: "not_found",
     HTTPStatus.CONFLICT: "already_exists",
     HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "invalid_argument",
+    HTTPStatus.TOO_MANY_REQUESTS: "resource_exhausted",
     HTTPStatus.NOT_IMPLEMENTED: "unimplemented",
     HTTPStatus.BAD_GATEWAY: "unavailable",
     HTTPStatus.SERVICE_UNAVAILABLE: "unavailable",

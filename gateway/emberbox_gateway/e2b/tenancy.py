@@ -1,5 +1,6 @@
 """From an API key to the objects of its namespace."""
 
+import asyncio
 import json
 from contextlib import suppress
 from http import HTTPStatus
@@ -21,6 +22,9 @@ from emberbox_gateway.directory import Directory
 from emberbox_gateway.mirror import Mirror
 from emberbox_gateway.refusals import RefusalError
 from emberbox_node.wire import sandbox_id
+
+_WAITING_LIMIT = 128
+"""Requests that wait for the watch to bring their key. Anyone can send such a request."""
 
 
 class Tenant(Objects):
@@ -69,15 +73,25 @@ class Keys(Mirror):
         collection = f"/api/v1/namespaces/{own_namespace}/configmaps"
         super().__init__(kube, collection, _entry, labelSelector=API_KEY_LABEL)
         self._config = Config(wait=patience)
+        self._waiting = asyncio.Semaphore(_WAITING_LIMIT)
+
+    async def key_of(self, request: web.Request) -> api_keys.ApiKey | None:
+        """None unless the request has a valid one."""
+        if not (given := request.headers.get("X-API-Key")):
+            return None
+        digest = api_keys.digest(given)
+        entry = await self.get(name := api_keys.NAME_PREFIX + api_keys.id_of(digest))
+        if not entry and not self._waiting.locked():
+            async with self._waiting:
+                entry = await self.get(name, is_expected=True)
+        with suppress(ValidationError):
+            if entry and (key := api_keys.ApiKey.model_validate_json(entry)).sha256 == digest:
+                return key
+        return None
 
     async def tenant(self, request: web.Request) -> Tenant:
-        given = request.headers.get("X-API-Key", "")
-        with suppress(ValidationError):
-            digest = api_keys.digest(given)
-            entry = await self.get(api_keys.NAME_PREFIX + api_keys.id_of(digest), is_expected=bool(given))
-            key = api_keys.ApiKey.model_validate_json(entry or "")
-            if key.sha256 == digest and await self._uid_of(key.namespace) == key.namespace_uid:
-                return Tenant(self._kube, key.namespace, self._config)
+        if (key := await self.key_of(request)) and await self._uid_of(key.namespace) == key.namespace_uid:
+            return Tenant(self._kube, key.namespace, self._config)
         message = "X-API-Key has no valid key. `kubectl sandbox api-key create` makes one."
         raise RefusalError(HTTPStatus.UNAUTHORIZED, message)
 

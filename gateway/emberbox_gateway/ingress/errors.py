@@ -6,6 +6,7 @@ from http import HTTPStatus
 from aiohttp import web
 
 from emberbox_api.ingress import ERROR_HEADER
+from emberbox_api.schema import shortened
 
 
 class Cause(Enum):
@@ -13,6 +14,7 @@ class Cause(Enum):
     FORBIDDEN = "Forbidden", HTTPStatus.FORBIDDEN
     UNKNOWN = "Unknown", HTTPStatus.NOT_FOUND
     PAUSED = "Paused", HTTPStatus.CONFLICT
+    THROTTLED = "Throttled", HTTPStatus.TOO_MANY_REQUESTS
     REFUSED = "Refused", HTTPStatus.BAD_GATEWAY
     UNAVAILABLE = "Unavailable", HTTPStatus.SERVICE_UNAVAILABLE
     TIMED_OUT = "TimedOut", HTTPStatus.GATEWAY_TIMEOUT
@@ -20,7 +22,7 @@ class Cause(Enum):
 
 class IngressError(Exception):
     def __init__(self, cause: Cause, message: str) -> None:
-        super().__init__(message)
+        super().__init__(shortened(message))
         self.cause = cause
 
     def response(self) -> web.Response:

@@ -55,8 +55,8 @@ class Proxy:
             sandbox = await self._admitted(request, target)
             if requests.is_opened_in_browser(request, target):
                 return self._move_token_to_cookie(request)
-            sandbox = await self._running(sandbox)
-            tunnels.dialling.set(lambda: self._dial(sandbox, target.port))
+            sandbox = await self._running(sandbox, request, target)
+            tunnels.dialling.set(lambda: self._dial(sandbox, request, target))
             with self._entrance.waking.kept_awake(sandbox):
                 return await self._exchange(request, target)
         except RefusalError as error:
@@ -84,8 +84,13 @@ class Proxy:
         response.set_cookie(TOKEN_PARAMETER, token, httponly=True, secure=is_secure, samesite="Lax")
         return response
 
-    async def _running(self, known: Sandbox, afresh: bool = False) -> Sandbox:
-        sandbox = await self._entrance.awake(known, ConditionType.READY, afresh)
+    async def _running(
+        self, known: Sandbox, request: web.Request, target: Target, afresh: bool = False
+    ) -> Sandbox:
+        is_stranger = not self._entrance.tokens.opens(
+            requests.token_of(request, target), known, Purpose.TRAFFIC
+        )
+        sandbox = await self._entrance.awake(known, ConditionType.READY, afresh, is_stranger)
         if not is_running(sandbox):
             phase = sandbox.status.phase or Phase.PENDING
             raise IngressError(
@@ -93,16 +98,16 @@ class Proxy:
             )
         return sandbox
 
-    async def _dial(self, sandbox: Sandbox, port: int) -> Connection:
+    async def _dial(self, sandbox: Sandbox, request: web.Request, target: Target) -> Connection:
         async def connect(to: Sandbox) -> Connection:
             guest = await self._entrance.agents.guest(to)
-            return await guest._connect(Subresource.PORT_FORWARD, port=port, owned=True)
+            return await guest._connect(Subresource.PORT_FORWARD, port=target.port, owned=True)
 
         try:
             return await connect(sandbox)
         except EmberboxError:
             # It may have expired in this very moment.
-            return await connect(await self._running(sandbox, afresh=True))
+            return await connect(await self._running(sandbox, request, target, afresh=True))
 
     async def _exchange(self, request: web.Request, target: Target) -> web.StreamResponse:
         # The host only keys the pool of connections. The guest sees the request's own.
