@@ -1,12 +1,14 @@
 """Where a pull may go, and which login goes with it. Nothing is sent anywhere."""
 
 import json
+from datetime import UTC, datetime
 
 import pytest
 
-from emberbox_agent.images import addresses, logins
+from emberbox_agent.images import addresses, logins, rate_limits
 from emberbox_agent.images.errors import PullError
 from emberbox_agent.images.reference import Reference
+from emberbox_agent.images.routes import Routes
 
 
 @pytest.mark.parametrize(
@@ -64,3 +66,48 @@ def test_a_malformed_secret_is_named_and_not_quoted():
     with pytest.raises(PullError, match="image pull Secret 1 is not JSON") as failure:
         logins.matching([b"hunter2"], "example.com/app", ["example.com/app"])
     assert "hunter2" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ("120", 120),
+        ("Tue, 01 Jan 2030 00:10:00 GMT", 600),
+        ("Tue Jan  1 00:10:00 2030", 600),
+        ("Mon, 01 Jan 2001 00:00:00 GMT", 1),
+        ("0", 1),
+        ("9" * 400, 6 * 3600),
+        ("", 60),
+        ("-5", 60),
+        ("soon", 60),
+    ],
+)
+def test_retry_after_is_read_in_both_forms_and_within_limits(header, seconds):
+    assert rate_limits.wait_seconds(header, datetime(2030, 1, 1, tzinfo=UTC)) == seconds
+
+
+MIRRORED = """[[registry]]
+location = "example.com"
+mirror = [{location = "tags.example", pull-from-mirror = "tag-only"}, {location = "all.example/cache"},
+    {location = "digests.example", pull-from-mirror = "digest-only"}]
+"""
+BY_DIGEST = f"@sha256:{'0' * 64}"
+
+
+@pytest.mark.parametrize(
+    ("conf", "version", "asked"),
+    [
+        ("", ":v1", ["example.com"]),
+        (MIRRORED, ":v1", ["tags.example", "all.example/cache", "example.com"]),
+        (MIRRORED, BY_DIGEST, ["all.example/cache", "digests.example", "example.com"]),
+        (MIRRORED + "mirror-by-digest-only = true", ":v1", ["example.com"]),
+        (MIRRORED + "blocked = true", ":v1", []),
+        (MIRRORED + '[[registry]]\nlocation = "all.example"\nblocked = true', ":v1", []),
+        (MIRRORED + '[[registry]]\nlocation = "example.com/app:v1"\nblocked = true', ":v1", []),
+        ('[registries.block]\nregistries = ["example.com"]', ":v1", []),
+    ],
+)
+def test_a_head_goes_only_where_skopeo_would(tmp_path, conf, version, asked):
+    (path := tmp_path / "registries.conf").write_text(conf)
+    sources = Routes(path).sources(Reference.parse(f"example.com/app{version}"))
+    assert [each.repository for each in sources] == [f"{each}/app" for each in asked]

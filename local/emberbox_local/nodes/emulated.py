@@ -18,6 +18,7 @@ from pathlib import Path
 from emberbox_local import registry
 from emberbox_local.downloads import kernels
 from emberbox_local.downloads.cache import location
+from emberbox_local.nodes import proxy
 from emberbox_local.nodes.node import CAPACITY, Node, agent_command, python_path
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.premises import Premises
@@ -41,6 +42,8 @@ _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
 REGISTRY = "10.0.2.100:5000"
+# Where a node that is not offline finds our loopback.
+_THIS_MACHINE = "10.0.2.2"
 TIMEOUTS = {
     "vmm": 120,
     "snapshot": 1800,
@@ -150,9 +153,10 @@ class EmulatedNode(Node):
             "spares": {"delay": 3},
             "capacity": CAPACITY,
         }
+        exports = "" if self._offline else proxy.exports(_THIS_MACHINE, REGISTRY)
         for name, text in {
             "emberbox/agent.json": json.dumps(settings | self._premises.agent_settings, default=str),
-            "emberbox/agent.sh": f"exec {shlex.join(command)}\n",
+            "emberbox/agent.sh": f"{exports}exec {shlex.join(command)}\n",
             "emberbox/registries.conf": registry.registries_conf(REGISTRY),
             "emberbox/shares": "".join(f"{path}\n" for path in shares),
             "machine-id": self.machine_id().read_text(),

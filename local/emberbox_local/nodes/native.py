@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from emberbox_local import registry
+from emberbox_local.nodes import proxy
 from emberbox_local.nodes.node import CAPACITY, Node, agent_command
-from emberbox_local.pki import LOOPBACK
+from emberbox_local.pki import LOOPBACK, write_secret
 from emberbox_local.shell import SEARCH_PATH, run_as_root
 
 _FIRST_UID = 1_900_000_000
@@ -76,5 +77,8 @@ class NativeNode(Node):
 
     def _start_agent(self) -> None:
         command = agent_command(self.directory / "agent.json")
+        # By way of a file, since a proxy's URL can hold a password, and every user sees a command line.
+        write_secret(exports := self.directory / "proxy.sh", proxy.exports(LOOPBACK, LOOPBACK).encode())
+        command = ["sh", "-c", '. "$0" && exec "$@"', str(exports), *command]
         # In a mount namespace of its own, so that its XFS pool is unmounted when it and its VMs have ended.
         self.daemon.start_as_root("unshare", "--mount", "env", f"PATH={SEARCH_PATH}", *command)

@@ -1,6 +1,6 @@
 """Getting a sandbox its image: one read-only EROFS filesystem for each digest, shared by all who may use it.
 
-Each caller proves its own access by asking the registry for the manifest. Callers of one digest in one
+Each caller proves its own access by asking the registry about the manifest. Callers of one digest in one
 repository then take turns: the first pulls, and the rest find the image there, or pull with their own login
 if the first failed or was cancelled. Callers in other repositories do not wait for that download, so a slow
 registry holds up only those who named it.
@@ -10,12 +10,14 @@ import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from weakref import WeakValueDictionary
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.images import addresses, logins, oci, progress, rootfs
 from emberbox_agent.images.budget import Budget
-from emberbox_agent.images.errors import PullError
+from emberbox_agent.images.errors import PullError, RateLimitedError
+from emberbox_agent.images.manifests import Manifests, Memory
 from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.reference import Reference, host_of, is_within
 from emberbox_agent.images.registry import Found, Registry
@@ -41,6 +43,7 @@ class Library:
         self._settings = settings
         self._scratch = layout.scratch
         self._shelf = Shelf(layout, blobs, writers)
+        self._memory = Memory()
         self._pulls: WeakValueDictionary[tuple[str, str], _Pull] = WeakValueDictionary()
         self._builds: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -59,6 +62,11 @@ class Library:
                     docker_configs,
                     lambda stage: on_progress(f"Pulling {reference}: {stage}"),
                 )
+        except RateLimitedError as error:
+            failure, left = _pull_failed(reference, str(error)), error.until - datetime.now(UTC)
+            # A try in between sends nothing, unless a Secret has brought a new login.
+            failure.retry_after = min(max(left.total_seconds(), 0), self._settings.timeouts.longest_retry)
+            raise failure from error
         except PullError as error:
             raise _pull_failed(reference, str(error)) from error
         except TimeoutError as error:
@@ -78,8 +86,11 @@ class Library:
         listed = {*routes.hosts, *limits.internal_hosts, *map(host_of, limits.allowed_registries)}
         pull = _Pull()
         with progress.reported(lambda: pull.stage(), on_stage):
-            async with Proxy.serving(addresses.endpoints(listed)) as proxy:
-                registry = Registry(self._settings.registries_conf, proxy)
+            async with (
+                Proxy.serving(addresses.endpoints(listed), limits.proxy_resolves) as proxy,
+                Manifests.through(proxy, self._memory) as manifests,
+            ):
+                registry = Registry(self._settings.registries_conf, routes, proxy, manifests, self._memory)
                 found = await registry.find(reference, to_try)
                 pull = self._pulls.setdefault((repository, found.digest), pull)
                 async with pull.turn:
@@ -99,8 +110,8 @@ class Library:
         try:
             layout.mkdir()
             budget = Budget(self._settings, layout)
-            chosen = await registry.for_this_platform(found)
-            total, start = chosen.manifest.download_bytes, registry.proxy.received
+            chosen, manifest = await registry.for_this_platform(found)
+            total, start = manifest.download_bytes, registry.proxy.received
             budget.require_size(total)
             pull.stage = lambda: _fraction(registry.proxy.received - start, total)
             await registry.download(chosen, layout, budget.watch)

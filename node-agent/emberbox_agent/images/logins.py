@@ -4,6 +4,7 @@ A Secret never reaches skopeo as it is, since it can name a program for skopeo t
 """
 
 import base64
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,11 @@ class Login:
             # Go quotes a message once for each layer that it passes through.
             text = re.sub(r"\\*".join(map(re.escape, secret.replace("\\", "") or secret)), "***", text)
         return text
+
+
+def fingerprint(login: Login | None) -> bytes:
+    """Stands for it in a cache, which must not keep it."""
+    return hashlib.blake2b(login.auth_file()).digest() if login else b""
 
 
 def matching(docker_configs: Sequence[bytes], repository: str, places: Sequence[str]) -> list[Login]:

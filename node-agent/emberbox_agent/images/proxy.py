@@ -1,50 +1,47 @@
-"""skopeo's only way out: a SOCKS5 proxy that resolves each name itself, and connects to what it has checked.
+"""A pull's only way out: a SOCKS5 proxy that leaves each connection to the dialer.
 
 So a redirect, a token server, a layer's own URL and a DNS answer that changes all meet the same check.
 Each request for an image has a proxy of its own, with a task for each connection.
 """
 
 import asyncio
-import os
 import socket
 from asyncio import StreamReader, StreamWriter
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from ipaddress import IPv4Address, ip_address
 from typing import Self
 
-from emberbox_agent.images import addresses, isolation
+from emberbox_agent.images import isolation
 from emberbox_agent.images.addresses import Endpoint
+from emberbox_agent.images.dialer import CHUNK, Dialer
 from emberbox_agent.images.errors import PullError
 
-_CONNECT_SECONDS = 10
-_CHUNK = 1 << 18
-
 _NO_AUTHENTICATION = b"\x05\x00"
-_CONNECTED, _FAILED = (b"\x05%c\x00\x01" % code + bytes(6) for code in (0, 1))
+_CONNECTED = b"\x05\x00\x00\x01" + bytes(6)
 _ADDRESS_LENGTHS = {1: 4, 4: 16}
 
 _Handler = Callable[[StreamReader, StreamWriter], Coroutine[None, None, None]]
 
 
 class Proxy:
-    def __init__(self, listed: set[Endpoint], namespace: isolation.Namespace) -> None:
+    def __init__(self, dialer: Dialer, namespace: isolation.Namespace) -> None:
         self.entry = namespace.entry
         self.url = "socks5://{}:{}".format(*namespace.proxy.getsockname())
         self.received = 0
         self.failures: dict[Endpoint, str] = {}
         """SOCKS has no way to tell skopeo why."""
-        self._listed = listed
+        self._dialer = dialer
         self._connections: set[asyncio.Task[None]] = set()
 
     @classmethod
     @asynccontextmanager
-    async def serving(cls, listed: set[Endpoint]) -> AsyncIterator[Self]:
+    async def serving(cls, listed: set[Endpoint], proxy_resolves: Sequence[str] = ()) -> AsyncIterator[Self]:
         on_loopback = {(ip, port): (host, port) for host, port in listed if (ip := _loopback_address(host))}
         async with AsyncExitStack() as held:
             namespace = held.enter_context(isolation.namespace(on_loopback))
-            proxy = cls(listed, namespace)
+            proxy = cls(Dialer(listed, proxy_resolves), namespace)
             held.push_async_callback(proxy._hang_up)
             handlers: dict[socket.socket, _Handler] = {namespace.proxy: proxy._serve_socks}
             for address, listener in namespace.stand_ins.items():
@@ -57,6 +54,20 @@ class Proxy:
                 held.callback(server.close)
                 await server.start_serving()
             yield proxy
+
+    async def open(self, target: Endpoint) -> socket.socket:
+        """For the agent's own requests."""
+        ours, theirs = socket.socketpair()
+        try:
+            theirs.setblocking(False)
+            tunnel = partial(self._tunnel, target, on_success=b"+")
+            self._accept(tunnel, *await asyncio.open_connection(sock=ours))
+            if not await asyncio.get_running_loop().sock_recv(theirs, 1):
+                raise PullError(self.failures.get(target))
+        except BaseException:
+            theirs.close()
+            raise
+        return theirs
 
     def _accept(self, handler: _Handler, reader: StreamReader, writer: StreamWriter) -> None:
         self._connections.add(connection := asyncio.create_task(handler(reader, writer)))
@@ -80,53 +91,30 @@ class Proxy:
                 (length,) = await reader.readexactly(1)
                 host = (await reader.readexactly(length)).decode(errors="replace").lower()
             port = int.from_bytes(await reader.readexactly(2))
-            await self._tunnel((host, port), reader, writer, _CONNECTED, _FAILED)
+            await self._tunnel((host, port), reader, writer, _CONNECTED)
 
     async def _tunnel(
-        self,
-        target: Endpoint,
-        reader: StreamReader,
-        writer: StreamWriter,
-        on_success: bytes = b"",
-        on_failure: bytes = b"",
+        self, target: Endpoint, reader: StreamReader, writer: StreamWriter, on_success: bytes = b""
     ) -> None:
         try:
-            far_reader, far_writer = await self._connect(*target)
+            far_reader, far_writer = await self._dialer.connect(
+                target, reader, lambda: writer.write(on_success)
+            )
         except PullError as error:
             self.failures[target] = str(error)
-            writer.write(on_failure)
             return
-        writer.write(on_success)
+        except (OSError, EOFError, asyncio.LimitOverrunError):
+            return
+        # A proxy can refuse TLS to a port, and then carry plain HTTP to it.
+        self.failures.pop(target, None)
         await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer, counted=True))
-
-    async def _connect(self, host: str, port: int) -> tuple[StreamReader, StreamWriter]:
-        try:
-            answers = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            raise PullError(f"the node cannot resolve {host}: {error}") from error
-        candidates = [str(answer[4][0]) for answer in answers]
-        if (host, port) not in self._listed:
-            for kind in filter(None, map(addresses.why_refused, candidates)):
-                raise PullError(refusal(f"{host}:{port}", kind))
-        why = ""
-        for address in candidates:
-            try:
-                async with asyncio.timeout(_CONNECT_SECONDS):
-                    return await asyncio.open_connection(address, port, limit=_CHUNK)
-            except OSError as error:
-                why = os.strerror(error.errno) if error.errno else f"no answer in {_CONNECT_SECONDS} s"
-        raise PullError(f"the node cannot connect to {host}:{port}: {why}")
 
     async def _carry(self, reader: StreamReader, writer: StreamWriter, counted: bool = False) -> None:
         with closing(writer), suppress(OSError):
-            while data := await reader.read(_CHUNK):
+            while data := await reader.read(CHUNK):
                 self.received += len(data) if counted else 0
                 writer.write(data)
                 await writer.drain()
-
-
-def refusal(host: str, kind: str) -> str:
-    return f"{host} is {kind}, so an administrator must first list it in the agent's images.internalHosts"
 
 
 def _loopback_address(host: str) -> str | None:

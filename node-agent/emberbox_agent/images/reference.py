@@ -8,7 +8,8 @@ from emberbox_agent.images.errors import PullError
 from emberbox_api.machine import IMAGE_PATTERN
 
 _HUB = "docker.io"
-_HUB_ALIASES = ("index.docker.io", "registry-1.docker.io")
+_HUB_API = "registry-1.docker.io"
+_HUB_ALIASES = ("index.docker.io", _HUB_API)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Reference:
 
 def usual_host(host: str) -> str:
     return _HUB if host.lower() in _HUB_ALIASES else host.lower()
+
+
+def api_host(host: str) -> str:
+    return _HUB_API if host == _HUB else host
 
 
 def host_of(repository: str) -> str:

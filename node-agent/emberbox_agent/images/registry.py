@@ -1,4 +1,8 @@
-"""Talking to registries, through skopeo."""
+"""One sandbox's dealings with a registry.
+
+Docker Hub counts each GET of a manifest against a small quota, and no HEAD. So a HEAD finds the digest and
+proves access, and a manifest is fetched only for an image that the node lacks. skopeo downloads that.
+"""
 
 import hashlib
 import os
@@ -8,60 +12,88 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from emberbox_agent import programs
-from emberbox_agent.images import oci, proxy
-from emberbox_agent.images.errors import PullError
-from emberbox_agent.images.logins import Login
+from emberbox_agent.images import dialer, oci
+from emberbox_agent.images.errors import PullError, RateLimitedError
+from emberbox_agent.images.logins import Login, fingerprint
+from emberbox_agent.images.manifests import PROOF_SECONDS, Manifests, Memory, Shown
+from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.reference import Reference
+from emberbox_agent.images.routes import Routes, Source
 
 _INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _ANSWER_LIMIT = 600
+_KEPT_BYTES, _KEPT_SECONDS = 64 << 10, 3600
+_TOO_MANY_REQUESTS = r"(?i)too ?many ?requests|\b(status|code)\W+(from registry )?429\b|StatusCode: 429"
 # umoci 0.4 reads no zstd. Layers that are in gzip already pass through as they are.
 _AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
 
 
 @dataclass(frozen=True)
 class Found:
-    """An image whose manifest the registry has just shown to this login, or to anyone."""
+    """An image whose manifest the registry has lately shown to this login, or to anyone."""
 
     repository: str
     digest: str
-    manifest: oci.Manifest
     login: Login | None
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.repository, "", self.digest)
 
 
 class Registry:
-    def __init__(self, registries_conf: Path | None, way_out: proxy.Proxy) -> None:
-        self.proxy = way_out
+    def __init__(
+        self, registries_conf: Path | None, routes: Routes, proxy: Proxy, manifests: Manifests, memory: Memory
+    ) -> None:
+        self.proxy = proxy
+        self._routes = routes
+        self._manifests = manifests
+        self._memory = memory
         self._options: list[str | Path] = ["--insecure-policy"]
         if registries_conf:
             self._options += ["--registries-conf", registries_conf]
 
     async def find(self, reference: Reference, logins: Sequence[Login]) -> Found:
         """With each login in turn, and then with none, since a stale one must not hide a public image."""
-        failures = []
-        for login in (*logins, None):
+        repository, to_try = reference.repository, (*logins, None)
+        # Never for a tag, which may have been pushed a moment ago.
+        for login in to_try:
+            if reference.digest and self._memory.proofs.get(
+                (repository, reference.digest, fingerprint(login))
+            ):
+                return Found(repository, reference.digest, login)
+        waits, failures = [], []
+        for login in to_try:
             try:
-                content = await self._manifest(reference, login)
+                if shown := await self._manifests.ask(
+                    self._routes.sources(reference), reference, login, "HEAD"
+                ):
+                    return self._proved(repository, shown, login)
+            except RateLimitedError as error:
+                waits.append(error)
+        for login in () if waits else to_try:
+            try:
+                return self._proved(repository, await self._inspect(reference, login), login)
+            except RateLimitedError as error:
+                waits.append(error)
             except PullError as error:
                 failures.append(str(error))
-            else:
-                digest = reference.digest or f"sha256:{hashlib.sha256(content).hexdigest()}"
-                return Found(reference.repository, digest, oci.Manifest.parse(content), login)
+        if waits:
+            raise min(waits, key=lambda each: each.until)
         why = "; ".join(dict.fromkeys(failures))
         if re.search("unauthorized|denied|authentication required", why):
             tried = "No login in its imagePullSecrets was accepted"
             why += f". {tried if logins else 'If it is private, give a login for it in imagePullSecrets'}"
         raise PullError(why)
 
-    async def for_this_platform(self, found: Found) -> Found:
+    async def for_this_platform(self, found: Found) -> tuple[Found, oci.Manifest]:
         """The image itself, if what was found is an index."""
-        if found.manifest.manifests is None:
-            return found
-        digest = found.manifest.choose()
-        content = await self._manifest(Reference(found.repository, "", digest), found.login)
-        if (manifest := oci.Manifest.parse(content)).manifests is not None:
+        if (manifest := await self._manifest(found)).manifests is None:
+            return found, manifest
+        chosen = replace(found, digest=manifest.choose())
+        if (manifest := await self._manifest(chosen)).manifests is not None:
             raise PullError("it is an index of indexes, which is not supported")
-        return replace(found, digest=digest, manifest=manifest)
+        return chosen, manifest
 
     async def download(self, found: Found, layout: Path, watcher: programs.Watcher) -> None:
         """Write the image as an OCI layout. skopeo checks each part against its digest."""
@@ -70,20 +102,53 @@ class Registry:
         directory = os.open(layout, os.O_RDONLY | os.O_CLOEXEC)
         try:
             target = f"oci:/proc/self/fd/{directory}/.:{oci.LAYOUT_TAG}"
-            source = f"docker://{found.repository}@{found.digest}"
-            await self._skopeo([*copy, source, target], "--src-", found.login, [directory], watcher)
+            arguments = [*copy, f"docker://{found.reference}", target]
+            await self._skopeo(found.reference, arguments, "--src-", found.login, [directory], watcher)
+        except RateLimitedError:
+            # The next try then begins with a GET of our own, which can read Retry-After.
+            self._memory.contents.drop((found.repository, found.digest))
+            raise
         finally:
             os.close(directory)
 
-    async def _manifest(self, reference: Reference, login: Login | None) -> bytes:
-        content = await self._skopeo(["inspect", "--raw", f"docker://{reference}"], "--", login)
-        algorithm, _, expected = (reference.digest or "").partition(":")
-        if expected and hashlib.new(algorithm, content).hexdigest() != expected:
+    def _proved(self, repository: str, shown: Shown, login: Login | None) -> Found:
+        self._memory.proofs.put((repository, shown.digest, fingerprint(login)), True, PROOF_SECONDS)
+        self._keep(repository, shown)
+        return Found(repository, shown.digest, login)
+
+    def _keep(self, repository: str, shown: Shown) -> None:
+        """So that an image that is refused for what its manifest says costs no GET at each retry."""
+        if shown.content and len(shown.content) <= _KEPT_BYTES:
+            self._memory.contents.put((repository, shown.digest), shown.content, _KEPT_SECONDS)
+
+    async def _manifest(self, found: Found) -> oci.Manifest:
+        reference, login = found.reference, found.login
+        content = self._memory.contents.get((found.repository, found.digest))
+        # While the registry is to be left alone, only a mirror's answer may lead to a download.
+        if not content or self._memory.limits.in_force(*self._origin(reference, login), "GET"):
+            shown = await self._manifests.ask(self._routes.sources(reference), reference, login, "GET")
+            self._keep(found.repository, shown := shown or await self._inspect(reference, login))
+            content = shown.content
+        return oci.Manifest.parse(content or b"")
+
+    async def _inspect(self, reference: Reference, login: Login | None) -> Shown:
+        if wait := self._memory.limits.in_force(*self._origin(reference, login), "GET"):
+            raise wait
+        content = await self._skopeo(reference, ["inspect", "--raw", f"docker://{reference}"], "--", login)
+        algorithm = (reference.digest or "sha256").partition(":")[0]
+        digest = f"{algorithm}:{hashlib.new(algorithm, content).hexdigest()}"
+        if reference.digest not in (None, digest):
             raise PullError(f"the registry sent a manifest that does not match {reference.digest}")
-        return content
+        return Shown(digest, content)
+
+    def _origin(self, reference: Reference, login: Login | None) -> tuple[str, Login | None]:
+        """The repository at its own location, and the login if it goes there."""
+        origin = Source(self._routes.places(reference.repository)[0], insecure=False)
+        return origin.repository, origin.own(login)
 
     async def _skopeo(
         self,
+        reference: Reference,
         arguments: Sequence[str],
         flag_prefix: str,
         login: Login | None,
@@ -106,13 +171,15 @@ class Registry:
             except programs.ProgramError as error:
                 complaint = error.complaint
         # Raised out here, so that no traceback leads to the complaint as it came.
+        if re.search(_TOO_MANY_REQUESTS, complaint):
+            raise self._memory.limits.note(*self._origin(reference, login), "GET", retry_after="")
         raise PullError(self._explain(complaint, login))
 
     def _explain(self, complaint: str, login: Login | None) -> str:
         reasons = list(self.proxy.failures.values())
         # skopeo dialled it inside its own namespace, where only listed registries have a socket.
         if direct := re.search(r"dial tcp ((127\.[.0-9]+|\[::1\]):\d+): connect", complaint):
-            reasons.append(proxy.refusal(direct[1], "a loopback address"))
+            reasons.append(dialer.refusal(direct[1], "a loopback address"))
         if answer := re.search(r'level=fatal msg="(.*)"', complaint):
             complaint = answer[1]
         complaint = login.hidden_in(complaint) if login else complaint
