@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 _LOOPBACK = "127.0.0.1"
@@ -79,13 +80,16 @@ def _answers(path: str) -> bool:
         return probe.connect_ex(path) == 0
 
 
+def _die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 def main(port: str, path: str, *command: str) -> int:
     Path(path).unlink(missing_ok=True)
-    prctl = ctypes.CDLL(None).prctl
     # The umask closes the socket itself to other users.
-    program = subprocess.Popen(
-        command, umask=0o077, preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    )
+    program = subprocess.Popen(command, umask=0o077, preexec_fn=partial(_die_with, os.getpid()))
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
     while program.poll() is None and not _answers(path):
         time.sleep(0.02)
