@@ -1,4 +1,8 @@
-"""What a released agent stored must open whole in every later one. The samples are never edited."""
+"""What a release stored must open whole in every later one.
+
+The samples are never edited. Those of format 1 were written by the agent and the operator of dc4a29c, on the
+Firecracker double.
+"""
 
 import json
 from pathlib import Path
@@ -10,30 +14,48 @@ from emberbox_agent.lifecycle.pin import PinRecord
 from emberbox_agent.lifecycle.plan import SandboxRecord
 from emberbox_agent.store import chunks, records
 from emberbox_agent.store.manifest import Manifest
+from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.sandbox_set import SandboxSet
 from emberbox_node.wire import Desired, DesiredSandbox
 
 SAMPLES = Path(__file__).parents[1] / "formats/1"
-MODELS = {
+RECORDS = {
     "sandbox-desired": DesiredSandbox,
+    "builder-desired": DesiredSandbox,
     "sandbox-record": SandboxRecord,
     "pin-desired": Desired,
     "pin-record": PinRecord,
     "image": ImageRecord,
     "manifest": Manifest,
 }
+OBJECTS = {"object-sandbox": Sandbox, "object-checkpoint": Checkpoint, "object-sandboxset": SandboxSet}
 
 
 def leaves(value, path=""):
-    if isinstance(value, dict):
-        return {leaf for key, each in value.items() for leaf in leaves(each, f"{path}.{key}")}
+    if isinstance(value, dict | list) and value:
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {leaf for key, each in items for leaf in leaves(each, f"{path}.{key}")}
     return {(path, json.dumps(value))}
 
 
-@pytest.mark.parametrize("name", MODELS)
+def test_each_sample_is_tested():
+    assert {path.stem for path in SAMPLES.iterdir()} == {*RECORDS, *OBJECTS}
+
+
+@pytest.mark.parametrize("name", RECORDS)
 def test_a_record_of_format_1_loses_nothing(name):
     path = SAMPLES / f"{name}.json"
-    written_again = json.loads(records.encode(records.load(MODELS[name], path)))
+    written_again = json.loads(records.encode(records.load(RECORDS[name], path)))
     assert leaves(json.loads(path.read_text())) - leaves(written_again) == set()
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_a_stored_object_loses_nothing(name):
+    stored = json.loads((SAMPLES / f"{name}.json").read_text())
+    read = OBJECTS[name].model_validate(stored).to_json()
+    for part in ("spec", "status"):
+        assert leaves(stored[part]) - leaves(read[part]) == set()
 
 
 def test_a_table_of_format_1():
