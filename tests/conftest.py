@@ -8,7 +8,9 @@ from hypothesis import settings
 from emberbox_local import system
 from emberbox_local.downloads import images
 
-pytest.register_assert_rewrite("tests.support", "tests.faults", "tests.model", "tests.scenarios")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.combinations", "tests.faults", "tests.model", "tests.scenarios"
+)
 
 # Seeded, so that a failure in CI is the same failure anywhere.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
