@@ -137,9 +137,9 @@ class Kube:
             try:
                 return await self._handshake(path, message_limit)
             except aiohttp.WSServerHandshakeError as error:
-                refusal = KubeError(error.status, error.message)
                 if _retry_after(error.status, error.headers or {}) is not None:
-                    break
+                    raise KubeError(error.status, "the API server is too busy: try again later") from error
+                refusal = KubeError(error.status, error.message)
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise self._unreachable(error) from error
             # aiohttp drops the body of a refused handshake. A plain request gets the same refusal, whole,

@@ -82,6 +82,13 @@ def test_retries_have_a_limit(relay, refusal, tries):
     assert (failure.value.status, len(times)) == (refusal[0], tries)
 
 
+def test_a_websocket_s_retries_have_the_same_limit(relay):
+    times = refuse(relay, *[(429, "0")] * 20)
+    with pytest.raises(KubeError, match="too busy"):
+        with_kube(relay.kubeconfig, lambda kube: kube.websocket("/", 1024))
+    assert len(times) == 11
+
+
 @pytest.fixture
 def proxy(cluster, monkeypatch):
     port = cluster.premises.ports["kube-apiserver"]
@@ -132,8 +139,12 @@ def test_the_operator_s_watches_use_its_credential_plugin(cluster, tenant, tmp_p
         "command": "cat",
         "args": [f"{tmp_path}/answer"],
     }
-    with operator_with(cluster, edited_kubeconfig(tenant.kubeconfig, tmp_path / "own", {"exec": plugin})):
+    with operator_with(
+        cluster, edited_kubeconfig(tenant.kubeconfig, tmp_path / "own", {"exec": plugin})
+    ) as operator:
         tenant.sandbox("dev", state="Stopped")
+        operator.process.terminate()
+        assert operator.process.wait(30) == 0
 
 
 def test_a_user_with_a_thousand_groups_can_exec(tenant, tmp_path):

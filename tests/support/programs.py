@@ -32,8 +32,8 @@ def _program(cluster, name, kubeconfig, *options):
         eventually(lambda: is_listening(port))
         yield SimpleNamespace(process=process, log=log, metrics=metrics)
     finally:
-        process.terminate()
-        process.wait(60)
+        process.kill()
+        process.wait()
 
 
 @contextmanager
