@@ -69,5 +69,7 @@ def _context(purpose: ssl.Purpose, identity: Path) -> ssl.SSLContext:
     context = ssl.create_default_context(purpose, cafile=identity / "ca.crt")
     context.load_cert_chain(identity / "tls.crt", identity / "tls.key")
     context.verify_mode = ssl.CERT_REQUIRED
+    # An administrator's own authority may be an intermediate.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     return context

@@ -37,7 +37,7 @@ def test_each_setting_and_each_reason_is_explained():
 
 
 def test_each_link_leads_somewhere():
-    for source in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for source in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = source.parent / file if file else source
             assert target.exists(), source
