@@ -65,6 +65,7 @@ class Connection:
         self._input_offset = 0
         self._writing = asyncio.Lock()
         self._has_written = False
+        self._waiters = 0
         self._stdin_closed = self._leaving = self._read_to_end = self.is_connected = False
         self._size: TerminalSize | None = None
         self._task = asyncio.create_task(self._keep_connected())
@@ -145,7 +146,11 @@ class Connection:
         while not condition():
             if self._failure:
                 raise self._failure
-            await self._change.wait()
+            self._waiters += 1
+            try:
+                await self._change.wait()
+            finally:
+                self._waiters -= 1
 
     async def _keep_connected(self) -> None:
         try:
@@ -169,7 +174,10 @@ class Connection:
             if self.opened is not last:
                 last, deadline, pause = self.opened, time.monotonic() + self._patience, _FIRST_PAUSE
                 self._warn(f"{why}; waiting for it")
-            if time.monotonic() >= deadline:
+            if not self._waiters:
+                # A user who is behind with the output, or busy elsewhere, is not being kept waiting.
+                deadline = time.monotonic() + self._patience
+            elif time.monotonic() >= deadline:
                 raise StreamError(f"no way back after {self._patience:g} s: {why}")
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

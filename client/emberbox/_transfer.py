@@ -32,7 +32,7 @@ async def upload(connect: Connect, local: str, count: Count, warn: Warn) -> None
 
 
 async def write(connect: Connect, content: bytes, mode: int | None, warn: Warn) -> None:
-    """With no mode, it gets that of the file that it replaces."""
+    """With no mode, a file keeps its own, and a new one gets 0644."""
 
     def parts() -> Iterator[bytes]:
         yield Entry(

@@ -5,7 +5,7 @@ A file or symlink goes on with its content or target, in pieces that each begin 
 with an empty piece. A directory goes on with its entries, and ends with one of the kind END.
 
 In an upload, the name of the first entry is what to call it if the destination is a directory. If it is
-empty, the destination must not be one. In a download it is empty.
+empty, the destination must not be one, and the file gets the guest's present time. In a download it is empty.
 """
 
 import os
@@ -21,7 +21,7 @@ from emberbox.errors import TransferError
 PIECE_LIMIT = 128 << 10
 DEPTH_LIMIT = 128
 KEEP_MODE = 0xFFFF
-"""In an upload: that of the file that is replaced, or 0644."""
+"""In an upload: that of the file that is there, or 0644."""
 _NAME_LIMIT = 255
 _TARGET_LIMIT = 4095
 _HEADER = Struct("<BHHq")

@@ -226,8 +226,9 @@ class AsyncSandbox:
         return await _transfer.download(connect, remote, os.fspath(local), force, count, self._warn)
 
     async def write_file(
-        self, remote: str, content: bytes | str, *, mode: int = 0o644, user: str | None = None
+        self, remote: str, content: bytes | str, *, mode: int | None = None, user: str | None = None
     ) -> None:
+        """A file that exists keeps all but its content. With no `mode`, a new one gets 0644."""
         data = content.encode() if isinstance(content, str) else content
         await _transfer.write(self._transfer("upload", remote, user), data, mode, self._warn)
 

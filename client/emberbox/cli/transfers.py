@@ -18,7 +18,7 @@ Remote = Annotated[str, typer.Argument(metavar="REMOTE", help="The path in the s
 Local = Annotated[str, typer.Argument(metavar="LOCAL", help="The path on this machine.")]
 Owner = Annotated[
     str | None,
-    typer.Option("--user", "-u", help="A relative REMOTE starts at this user's home. They own uploads."),
+    typer.Option("--user", "-u", help="A relative REMOTE starts at this user's home. They own new files."),
 ]
 
 _LAST_PORT = 65535

@@ -6,13 +6,15 @@ The protocol makes that safe. A request that goes unanswered for too long is sen
 """
 
 import asyncio
+import errno
 import os
 import socket
 from collections.abc import Callable
+from typing import NoReturn
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest import protocol
-from emberbox_agent.guest.protocol import Op
+from emberbox_agent.guest.protocol import Feature, Op
 from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
@@ -51,6 +53,8 @@ class Channel:
         self._usable.set()
         self._holds = 0
         self._closed_because: str | None = None
+        self._closed = asyncio.Event()
+        self._features: dict[Feature, bool] = {}
 
     def hold(self) -> None:
         self._usable.clear()
@@ -65,8 +69,27 @@ class Channel:
     def close(self, because: str) -> None:
         """Fail all requests, present and future. The first cause given is the one reported."""
         self._closed_because = self._closed_because or because
+        self._closed.set()
         self.hold()
         self.release()
+
+    async def fail_when_closed(self) -> NoReturn:
+        """For those who have no request under way, and must hear of the VM's end all the same."""
+        await self._closed.wait()
+        assert self._closed_because
+        raise GuestError(self._closed_because)
+
+    async def has(self, feature: Feature) -> bool:
+        """The init may come from a checkpoint of an earlier release."""
+        if feature not in self._features:
+            try:
+                await self.call(Op.HAS, protocol.U32.pack(feature))
+                self._features[feature] = True
+            except RefusedError as refusal:
+                if refusal.errno != errno.ENOSYS:
+                    raise
+                self._features[feature] = False
+        return self._features[feature]
 
     async def call(
         self, op: Op, payload: bytes | Callable[[], bytes] = b"", *, within: float = 0, may_wait: bool = False

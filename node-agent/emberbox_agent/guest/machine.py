@@ -11,6 +11,7 @@ from emberbox_agent.guest.protocol import Op
 
 log = logging.getLogger(__name__)
 
+HOSTNAME_ADDRESS = "127.0.1.1"
 _OUR_MARK = b"# emberbox"
 
 
@@ -51,7 +52,7 @@ async def write_resolver(channel: Channel, address: str) -> None:
 
 def hosts_naming(name: str, hosts: bytes) -> bytes:
     """Replace our lines, and keep those of the image and the user."""
-    ours = ["127.0.0.1 localhost", "::1 localhost ip6-localhost", f"127.0.1.1 {name}"]
+    ours = ["127.0.0.1 localhost", "::1 localhost ip6-localhost", f"{HOSTNAME_ADDRESS} {name}"]
     lines = [line.encode() + b" " + _OUR_MARK for line in ours]
     lines += [line for line in hosts.splitlines() if not line.endswith(_OUR_MARK)]
     return b"\n".join(lines) + b"\n"

@@ -1,20 +1,26 @@
 """One process in a guest. Its streams are addressed by offset, so any request about it can be sent twice."""
 
+import logging
 import math
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from typing import NoReturn
 
-from emberbox_agent.guest import protocol
-from emberbox_agent.guest.accounts import ROOT, Account
-from emberbox_agent.guest.channel import Channel, GuestError
-from emberbox_agent.guest.protocol import Op, SpawnFlag, StateFlag, Until
+from emberbox_agent.guest import protocol, tools
+from emberbox_agent.guest.channel import Channel, GuestError, RefusedError
+from emberbox_agent.guest.program import Program, split_long_script
+from emberbox_agent.guest.protocol import Feature, Op, SpawnFlag, StateFlag, Until
 from emberbox_api.streams import OFFSET_LIMIT, TIMED_OUT, Ended, TerminalSize
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SIGNALLED = 128
 _PURPOSE_SHIFT = 56
+_OWNED_MARK = b"\x01"
+"""It begins a label, as no quoted command line does. The guest keeps it for later agents."""
 
 
 class Purpose(IntEnum):
@@ -39,18 +45,6 @@ class Purpose(IntEnum):
 
 
 @dataclass(frozen=True)
-class Program:
-    argv: Sequence[str]
-    account: Account = ROOT
-    directory: str = "/"
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    make_directory: bool = False
-    stdin: bool = False
-    terminal: TerminalSize | None = None
-    timeout_seconds: float | None = None
-
-
-@dataclass(frozen=True)
 class Output:
     offsets: tuple[int, int]
     data: tuple[bytes, bytes]
@@ -64,6 +58,7 @@ class Listed:
     input_offset: int
     terminal: bool
     command: str
+    owned: bool
     ended: Ended | None
 
 
@@ -72,8 +67,11 @@ class Process:
         self._channel = channel
         self.id = id
 
-    async def start(self, program: Program, flags: SpawnFlag) -> None:
-        """It does nothing if there is a process with this id."""
+    async def start(self, program: Program, flags: SpawnFlag, owned: bool = False) -> None:
+        """It does nothing if there is a process with this id. `owned` is only noted, for `list_all`."""
+        argv = split_long_script(program.argv)
+        if not (program.stdin or program.terminal or await self._channel.has(Feature.NULL_INPUT)):
+            argv = await self._with_null_input(argv)
         account, size = program.account, program.terminal or TerminalSize(rows=0, columns=0)
         variables = {"PATH": _DEFAULT_PATH, "HOME": account.home}
         if program.terminal:
@@ -87,14 +85,25 @@ class Process:
             | SpawnFlag.TERMINAL * bool(program.terminal)
             | SpawnFlag.MAKE_DIRECTORY * program.make_directory,
             *(account.uid, account.gid, size.rows, size.columns),
-            *(len(account.groups), len(program.argv), len(variables)),
-            shlex.join(program.argv).encode(),
+            *(len(account.groups), len(argv), len(variables)),
+            _OWNED_MARK * owned + shlex.join(program.argv).encode(),
         )
         payload += b"".join(map(protocol.U32.pack, account.groups))
-        payload += protocol.strings(program.directory, *program.argv, *map("=".join, variables.items()))
+        payload += protocol.strings(program.directory, *argv, *map("=".join, variables.items()))
         if len(payload) > protocol.PAYLOAD_LIMIT:
             raise GuestError(f"the command and its environment exceed {protocol.PAYLOAD_LIMIT} bytes")
         await self._channel.call(Op.SPAWN, payload)
+
+    async def _with_null_input(self, argv: Sequence[str]) -> Sequence[str]:
+        try:
+            return (await tools.program(self._channel, "exec", *argv)).argv
+        except RefusedError as refusal:
+            # A guest whose /run is full must still take commands, or nobody could mend it.
+            log.warning("a command gets an empty pipe in place of /dev/null: %s", refusal)
+            return argv
+
+    async def fail_when_vm_ends(self) -> NoReturn:
+        await self._channel.fail_when_closed()
 
     async def read(
         self, until: Until, offsets: Sequence[int] = (0, 0), acknowledged: Sequence[int] = (0, 0)
@@ -149,7 +158,8 @@ def parse_list(reply: bytes) -> list[Listed]:
             pid=pid,
             input_offset=min(input_offset, OFFSET_LIMIT),
             terminal=bool(flags & StateFlag.TERMINAL),
-            command=label.rstrip(b"\0").decode(errors="replace"),
+            command=label.removeprefix(_OWNED_MARK).rstrip(b"\0").decode(errors="replace"),
+            owned=label.startswith(_OWNED_MARK),
             ended=_ending(flags, wait_status),
         )
         for id, input_offset, pid, flags, wait_status, label in protocol.LIST_ENTRY.iter_unpack(reply)

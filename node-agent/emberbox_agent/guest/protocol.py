@@ -24,6 +24,11 @@ class Op(IntEnum):
     LIST = 11
     SHUTDOWN = 12
     HOLD = 13
+    HAS = 14
+
+
+class Feature(IntEnum):
+    NULL_INPUT = 1
 
 
 class SpawnFlag(IntFlag):

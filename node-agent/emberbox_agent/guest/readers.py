@@ -2,6 +2,9 @@
 
 A process waits for its reader, and for a while for one that has lost its connection. After that it must not
 block for ever: it is hung up on if the reader owned it, and otherwise runs on in the background.
+
+After a pause or under a new agent, no connection is left to show whether a reader is gone or only busy. So a
+command whose client was promised all of its output waits much longer then.
 """
 
 import asyncio
@@ -19,6 +22,8 @@ READER_LIMIT = 128
 ONLOOKER_LIMIT = 64
 ENDED_LIMIT = 64
 """How many background processes that have ended keep their output."""
+OWNER_SECONDS = 600
+"""That longer wait. A client that has stalled keeps its connection for less."""
 
 
 @dataclass
@@ -57,8 +62,7 @@ class Readers:
             if self._present.get(id) is reader:
                 del self._present[id]
                 if reader.expected_back:
-                    loop = asyncio.get_running_loop()
-                    self._awaited[id] = loop.call_later(self._patience, self._part, id, reader)
+                    self._part_later(self._patience, id, reader)
                 else:
                     self._part(id, reader)
 
@@ -80,13 +84,21 @@ class Readers:
     def take_over(self, expected_back: bool) -> None:
         """Once: for the processes whose readers were connected to another VM, or to an earlier agent."""
         if not self._takeover:
-            self._takeover = _quietly(self._part_with_absent(self._patience if expected_back else 0))
+            self._takeover = _quietly(self._part_with_absent(expected_back))
 
-    async def _part_with_absent(self, delay: float) -> None:
-        await asyncio.sleep(delay)
-        for id in [each.id for each in await process.list_all(self._channel)]:
-            if self._is_unread(id) and Purpose.COMMAND.number_of(id) is None:
-                await self._part(id, Reader(owns=Purpose.EXEC.number_of(id) is None))
+    async def _part_with_absent(self, expected_back: bool) -> None:
+        await asyncio.sleep(delay := self._patience if expected_back else 0)
+        for each in await process.list_all(self._channel):
+            if not self._is_unread(each.id) or Purpose.COMMAND.number_of(each.id) is not None:
+                continue
+            reader = Reader(owns=Purpose.EXEC.number_of(each.id) is None)
+            if expected_back and each.owned and not reader.owns:
+                self._part_later(OWNER_SECONDS - delay, each.id, reader)
+            else:
+                await self._part(each.id, reader)
+
+    def _part_later(self, delay: float, id: int, reader: Reader) -> None:
+        self._awaited[id] = asyncio.get_running_loop().call_later(delay, self._part, id, reader)
 
     def _is_unread(self, id: int) -> bool:
         return not any(id in table for table in (self._present, self._awaited, self._partings))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from emberbox_agent.guest import files
 from emberbox_agent.guest.channel import Channel
-from emberbox_agent.guest.process import Program
+from emberbox_agent.guest.program import Program
+
+KEEP_MODE = 0xFFFF
 
 
 @cache
@@ -18,5 +20,5 @@ def _binary() -> tuple[str, bytes]:
 async def program(channel: Channel, *arguments: object) -> Program:
     path, content = _binary()
     if not await files.exists(channel, path):
-        await files.write(channel, path, content, mode=0o700)
+        await files.write(channel, path, content, mode=0o755)
     return Program([path, *map(str, arguments)], stdin=True)

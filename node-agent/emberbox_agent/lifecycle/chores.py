@@ -4,6 +4,7 @@ No message here repeats what a guest printed, since that may be secret and messa
 """
 
 import asyncio
+import errno
 import os
 import posixpath
 import re
@@ -13,20 +14,23 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from emberbox_agent.errors import AgentError, StalledError
-from emberbox_agent.guest import accounts, files, protocol, tools
+from emberbox_agent.guest import accounts, files, machine, protocol, tools
 from emberbox_agent.guest.channel import GuestError, RefusedError, SilenceError
-from emberbox_agent.guest.process import Process, Program, Purpose
+from emberbox_agent.guest.process import Process, Purpose
+from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import SpawnFlag, Until
 from emberbox_agent.guest.readers import Reader
 from emberbox_agent.network.namespace import GUEST_ADDRESS
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.status import Reason
+from emberbox_api.streams import TIMED_OUT
 from emberbox_api.workload import File, HttpProbe, Probe
 
 HOOK_LOG = "/run/emberbox/hook.log"
 _STATUS_LINE = re.compile(rb"HTTP/\d\.\d (\d{3})")
 _STATUS_LINE_LENGTH = 12
+_WRITE_SECONDS = 60
 
 
 class ProbePendingError(AgentError):
@@ -52,6 +56,10 @@ class Chores:
             make_directory=True,
         )
 
+    async def dialler(self, verb: str, port: int) -> Program:
+        """It finds a server on the guest's loopback, its hostname or its address."""
+        return await tools.program(self._vm.channel, verb, port, machine.HOSTNAME_ADDRESS, GUEST_ADDRESS)
+
     async def write_files(self, wanted: Sequence[File], values: Mapping[str, bytes]) -> None:
         """It also checks that the user exists."""
         owner = await accounts.look_up(self._vm.channel, self._workload.user)
@@ -62,14 +70,26 @@ class Chores:
             if len(content) > files.SIZE_LIMIT:
                 message = f"{file.path} would have {len(content)} bytes, and the limit is {files.SIZE_LIMIT}."
                 raise StalledError(Reason.SETUP_FAILED, message)
-            try:
-                mode = int(file.mode or "644", 8)
+            if cause := await self._write_file(file, content, (owner.uid, owner.gid)):
+                raise StalledError(Reason.SETUP_FAILED, f"Cannot write {file.path}: {os.strerror(cause)}.")
+
+    async def _write_file(self, file: File, content: bytes, owner: tuple[int, int]) -> int:
+        """Return 0 or an errno. Init can only replace a file, so our tools edit one that exists."""
+        channel = self._vm.channel
+        try:
+            if not await files.exists(channel, file.path):
                 await files.write(
-                    self._vm.channel, file.path, content, mode, (owner.uid, owner.gid), durable=True
+                    channel, file.path, content, int(file.mode or "644", 8), owner, durable=True
                 )
-            except RefusedError as refusal:
-                message = f"Cannot write {file.path}: {os.strerror(refusal.errno & 0xFFFF)}."
-                raise StalledError(Reason.SETUP_FAILED, message) from refusal
+                return 0
+            mode = int(file.mode, 8) if file.mode else tools.KEEP_MODE
+            install = await tools.program(channel, "install", file.path, len(content), mode, *owner)
+        except RefusedError as refusal:
+            return refusal.errno & 0xFFFF
+        async with self._started(install, _WRITE_SECONDS) as writer:
+            await writer.write(0, content, then_close=True)
+            exit_code = await exit_code_of(writer)
+        return errno.ETIMEDOUT if exit_code == TIMED_OUT else exit_code
 
     async def start_commands(self) -> None:
         """Those that the guest already has are left alone, whether or not they have ended."""
@@ -121,17 +141,17 @@ class Chores:
             raise ProbePendingError(probe, why)
 
     async def _why_not_ready(self, probe: Probe) -> str | None:
-        limit, channel = probe.timeout_seconds, self._vm.channel
+        limit = probe.timeout_seconds
         if probe.exec:
             async with self._started(await self.program(probe.exec.command), limit) as command:
                 return await _why_failed(command, limit)
         if probe.http_get:
-            connect = await tools.program(channel, "connect", probe.http_get.port, GUEST_ADDRESS)
+            connect = await self.dialler("connect", probe.http_get.port)
             async with self._started(connect, limit) as connection:
                 return await _why_no_page(connection, probe.http_get)
         assert probe.tcp_socket
         port = probe.tcp_socket.port
-        async with self._started(await tools.program(channel, "knock", port, GUEST_ADDRESS), limit) as knock:
+        async with self._started(await self.dialler("knock", port), limit) as knock:
             return await _why_failed(knock, limit) and f"nothing accepts connections on port {port}"
 
     @asynccontextmanager

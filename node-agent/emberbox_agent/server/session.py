@@ -1,7 +1,8 @@
 """Joining one WebSocket to one guest process. `emberbox_api.streams` describes the messages.
 
 Output, input, resizing and listening each have a task, so that none waits for another and a hang-up is
-always seen.
+always seen. So is the end of the VM, even while a client is behind and nothing is asked of the guest: that
+client must attach to the next VM in time.
 """
 
 import asyncio
@@ -47,7 +48,7 @@ class Session:
     async def run(self, opened: Opened, follow: bool = True) -> None:
         self._received = self._written = opened.input_offset
         await notify(self._socket, Notice(opened=opened))
-        work = [self._listen(), self._send_output(follow)]
+        work = [self._listen(), self._send_output(follow), self._process.fail_when_vm_ends()]
         if self._reader:
             work += [self._feed_input(), self._resize(), _give_way(self._reader)]
         tasks = [asyncio.create_task(each) for each in work]

@@ -11,13 +11,13 @@ from pydantic import ValidationError
 
 from emberbox_agent.guest import accounts, files, process, tools
 from emberbox_agent.guest.channel import GuestError, RefusedError, SilenceError
-from emberbox_agent.guest.process import Process, Program, Purpose
+from emberbox_agent.guest.process import Process, Purpose
+from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
 from emberbox_agent.guest.readers import Reader
 from emberbox_agent.lifecycle.plan import Life
 from emberbox_agent.lifecycle.resident import Resident
 from emberbox_agent.lifecycle.sandbox import Sandbox
-from emberbox_agent.network.namespace import GUEST_ADDRESS
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
 from emberbox_api.schema import describe
@@ -139,7 +139,7 @@ class _Request:
         program = await self._program()
         async with self._vm.readers.reading(id, reader) as joined:
             if program:
-                await joined.start(program, SpawnFlag.HELD)
+                await joined.start(program, SpawnFlag.HELD, reader.owns)
                 about: dict[str, Any] = {"terminal": bool(program.terminal)}
                 if self._opening.run and self._opening.run.tell_pid:
                     about["pid"] = (await self._listed(id)).pid
@@ -183,7 +183,7 @@ class _Request:
         if opening.errand:
             return await self._errand(opening.errand)
         if opening.port:
-            return await tools.program(channel, "connect", opening.port, GUEST_ADDRESS)
+            return await self._chores.dialler("connect", opening.port)
         return None
 
     async def _command(self, run: Run) -> Program:

@@ -74,6 +74,7 @@ int handle_write_file(struct request *request, struct reply *reply)
     errno = ENOSPC; /* A short write sets none. */
     bool written = write(fd, request->next, request->left) == (ssize_t)request->left &&
                    fchown(fd, file.uid, file.gid) == 0 && fchmod(fd, file.mode) == 0 &&
+                   (!file.durable || fsync(fd) == 0) && /* Overlayfs tells syncfs of no failed write. */
                    rename(temporary, path) == 0 && (!file.durable || syncfs(fd) == 0);
     int error = written ? 0 : errno;
     close(fd);

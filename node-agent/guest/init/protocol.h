@@ -38,6 +38,12 @@ enum operation {
     OP_LIST,       /* -> list_entry of each process not yet released, oldest first */
     OP_SHUTDOWN,   /* u32 milliseconds between SIGTERM and SIGKILL */
     OP_HOLD,       /* hold_request */
+    OP_HAS,        /* u32 feature; ENOSYS if this init lacks it, which is also how the first ones answer */
+};
+
+/* What inits have gained within this version. */
+enum feature {
+    FEATURE_NULL_INPUT = 1, /* with no SPAWN_STDIN and no terminal, stdin is /dev/null and not an empty pipe */
 };
 
 struct WIRE renew_request {

@@ -56,6 +56,15 @@ static int handle_hello(struct request *request, struct reply *reply)
     return 0;
 }
 
+static int handle_has(struct request *request, struct reply *reply)
+{
+    (void)reply;
+    uint32_t feature;
+    if (!TAKE(request, feature))
+        return EINVAL;
+    return feature == FEATURE_NULL_INPUT ? 0 : ENOSYS;
+}
+
 static handler *const handlers[] = {
     [OP_HELLO] = handle_hello,
     [OP_RENEW] = handle_renew,
@@ -70,6 +79,7 @@ static handler *const handlers[] = {
     [OP_LIST] = handle_list,
     [OP_SHUTDOWN] = handle_shutdown,
     [OP_HOLD] = handle_hold,
+    [OP_HAS] = handle_has,
 };
 
 /* Each of the next three steps returns false if the connection is of no more use. */

@@ -55,6 +55,20 @@ static pid_t fork_into_cgroup(uint64_t id)
     return pid < 0 ? fork() : pid;
 }
 
+/* Opened once, for the first command, so that none can change what a later one reads. */
+static int open_null(void)
+{
+    static int null_device = -1;
+    if (null_device < 0)
+        null_device = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    return dup(null_device);
+}
+
+static bool has_input(const struct spawn_request *spawn)
+{
+    return spawn->flags & (SPAWN_STDIN | SPAWN_TERMINAL);
+}
+
 /* `ours` and `theirs` are the two ends of stdin, stdout and stderr. */
 static bool open_streams(const struct spawn_request *spawn, int ours[3], int theirs[3])
 {
@@ -63,15 +77,15 @@ static bool open_streams(const struct spawn_request *spawn, int ours[3], int the
         return openpty(&ours[0], &theirs[0], NULL, NULL, &size) == 0 && (ours[1] = dup(ours[0])) >= 0 &&
                (theirs[1] = dup(theirs[0])) >= 0 && (theirs[2] = dup(theirs[0])) >= 0;
     }
-    for (int stream = 0; stream < 3; stream++) {
+    if (!has_input(spawn) && (theirs[0] = open_null()) < 0)
+        return false;
+    for (int stream = !has_input(spawn); stream < 3; stream++) {
         int ends[2];
         if (pipe(ends) != 0)
             return false;
         ours[stream] = ends[stream == STDIN_FILENO];
         theirs[stream] = ends[stream != STDIN_FILENO];
     }
-    if (!(spawn->flags & SPAWN_STDIN))
-        close_if_open(&ours[0]);
     return !(spawn->flags & SPAWN_MERGED) || dup2(theirs[1], theirs[2]) >= 0;
 }
 
@@ -90,10 +104,12 @@ static _Noreturn void become_command(const struct spawn_request *spawn, const in
     signal(SIGPIPE, SIG_DFL);
     write_text("/proc/self/oom_score_adj", "0");
     setsid();
-    for (int stream = 0; stream < 3; stream++)
-        /* The owner matters to programs that reopen /dev/stdout. */
-        if (dup2(streams[stream], stream) < 0 || fchown(stream, spawn->uid, -1) != 0)
+    for (int stream = 0; stream < 3; stream++) {
+        /* The owner matters to programs that reopen /dev/stdout. /dev/null is everyone's. */
+        bool is_its_own = stream != STDIN_FILENO || has_input(spawn);
+        if (dup2(streams[stream], stream) < 0 || (is_its_own && fchown(stream, spawn->uid, -1) != 0))
             give_up(NOT_EXECUTABLE, "connect", arguments[0]);
+    }
     syscall(SYS_close_range, 3, ~0U, 0);
     if (spawn->flags & SPAWN_TERMINAL)
         ioctl(STDIN_FILENO, TIOCSCTTY, 0);

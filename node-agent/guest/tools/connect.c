@@ -18,18 +18,19 @@ static int try_address(const void *address, socklen_t size)
     return -1;
 }
 
-/* A server may listen on either loopback, or on the guest's own address alone. */
-int dial(int port, const char *own_address)
+/* A server may listen on either loopback, or on just one of the guest's own addresses, which end with NULL. */
+int dial(int port, char **own_addresses)
 {
     struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_port = htons(port)}, own = loopback;
     struct sockaddr_in6 loopback6 = {.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_addr = in6addr_loopback};
     loopback.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    own.sin_addr.s_addr = inet_addr(own_address);
     int fd = try_address(&loopback, sizeof loopback);
     if (fd < 0)
         fd = try_address(&loopback6, sizeof loopback6);
-    if (fd < 0)
+    for (; fd < 0 && *own_addresses; own_addresses++) {
+        own.sin_addr.s_addr = inet_addr(*own_addresses);
         fd = try_address(&own, sizeof own);
+    }
     if (fd < 0) {
         fprintf(stderr, "nothing in the sandbox accepts connections on port %d\n", port);
         exit(1);

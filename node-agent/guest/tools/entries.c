@@ -76,8 +76,9 @@ void describe_path(const char *path, int depth)
 void make_directory(char *path, uid_t uid, gid_t gid)
 {
     enter(path);
-    open_parent(path, uid, gid);
+    int parent = open_parent(path, uid, gid);
     require(mkdir(path, 0755) == 0 && lchown(path, uid, gid) == 0 && put_record(path));
+    flush_later(parent);
 }
 
 void move_path(const char *path, char *destination, uid_t uid, gid_t gid)
@@ -86,8 +87,10 @@ void move_path(const char *path, char *destination, uid_t uid, gid_t gid)
     require(faccessat(AT_FDCWD, path, F_OK, AT_SYMLINK_NOFOLLOW) == 0);
     leave();
     enter(destination);
-    open_parent(destination, uid, gid);
+    int parent = open_parent(destination, uid, gid);
     require(rename(path, destination) == 0 && put_record(destination));
+    flush_later(parent);
+    flush_parent_later(path);
 }
 
 static int remove_one(const char *path, const struct stat *about, int type, struct FTW *place)
@@ -100,4 +103,5 @@ void remove_path(const char *path)
 {
     enter(path);
     require(nftw(path, remove_one, 64, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT);
+    flush_parent_later(path);
 }

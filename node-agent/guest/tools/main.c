@@ -41,21 +41,27 @@ static unsigned number(const char *text)
 
 int main(int count, char **arguments)
 {
-    umask(022);
     const char *verb = count > 1 ? arguments[1] : "";
+    if (count > 2 && !strcmp(verb, "exec"))
+        return exec_without_input(arguments + 2);
+    umask(022);
     if (count == 3 && !strcmp(verb, "pack"))
         pack(arguments[2]);
     else if (count == 5 && !strcmp(verb, "unpack"))
         unpack(arguments[2], number(arguments[3]), number(arguments[4]));
-    else if (count == 4 && !strcmp(verb, "knock"))
-        dial(atoi(arguments[2]), arguments[3]);
-    else if (count == 4 && !strcmp(verb, "connect"))
-        relay(dial(atoi(arguments[2]), arguments[3]));
+    else if (count == 7 && !strcmp(verb, "install"))
+        install_file(arguments[2], number(arguments[3]), number(arguments[4]), number(arguments[5]),
+                     number(arguments[6]));
+    else if (count > 2 && !strcmp(verb, "knock"))
+        dial(atoi(arguments[2]), arguments + 3);
+    else if (count > 2 && !strcmp(verb, "connect"))
+        relay(dial(atoi(arguments[2]), arguments + 3));
     else if (count != 7 || !run_errand(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
-        fputs("usage: pack PATH | unpack PATH UID GID | knock PORT ADDRESS | connect PORT ADDRESS\n"
-              "     | ERRAND PATH OTHER DEPTH UID GID\n", stderr);
+        fputs("usage: pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
+              "     | knock PORT ADDRESS... | connect PORT ADDRESS... | ERRAND PATH OTHER DEPTH UID GID\n", stderr);
         return 2;
     }
+    flush_batch();
     return 0;
 }

@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
+#include <time.h>
 
 /* The stream of a file tree, as client/emberbox/_tree.py describes it. */
 enum kind { KIND_FILE = 1, KIND_DIRECTORY, KIND_SYMLINK, KIND_END };
@@ -27,8 +28,27 @@ void require(bool succeeded); /* or else exit, with errno as the status */
 bool write_all(int fd, const void *data, size_t length);
 bool copy(int source, int target);
 
+/* flush.c: `main` flushes the last batch. */
+void flush(int fd);
+void flush_later(int fd);
+void flush_parent_later(const char *path);
+void flush_batch(void);
+
+/* stage.c */
+struct attributes {
+    mode_t mode; /* or KEEP_MODE */
+    uid_t uid;
+    gid_t gid;
+    bool keeps_owner; /* of a file that exists */
+    struct timespec modified;
+};
+int stage_file(int directory, const char *path, uid_t writer);
+void commit_file(int staged, struct attributes);
+void put_symlink(int directory, const char *path, const char *target, uid_t, gid_t);
+
 void pack(const char *path);
 void unpack(char *destination, uid_t, gid_t);
+void install_file(char *path, size_t length, mode_t, uid_t, gid_t);
 int open_parent(char *path, uid_t, gid_t);
 
 void describe_path(const char *path, int depth);
@@ -41,5 +61,7 @@ void watch(const char *path, bool recursive);
 void start_watcher(const char *path, bool recursive, const char *watcher);
 void ask_watcher(const char *watcher, bool to_end);
 
-int dial(int port, const char *own_address);
+int dial(int port, char **own_addresses);
 void relay(int connection);
+
+int exec_without_input(char **arguments);

@@ -1,13 +1,12 @@
-/* A file or a tree, from stdin. Each file gets its name only when it is whole. */
+/* A file or a tree, from stdin. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "tools.h"
@@ -15,13 +14,6 @@
 static uid_t owner;
 static gid_t group;
 static char piece[PIECE_LIMIT + 1];
-static char partial[40];
-static int partial_parent = -1;
-
-static void remove_partial(void)
-{
-    unlinkat(partial_parent, partial, 0);
-}
 
 static void require_well_formed(bool is)
 {
@@ -54,31 +46,26 @@ static size_t get_piece(void)
     return length;
 }
 
-/* The owner comes first, since changing it clears a setuid bit. */
-static void describe(int fd, const struct entry *entry)
+static void describe_directory(int fd, const struct entry *entry)
 {
     struct timespec times[2] = {{.tv_nsec = UTIME_NOW}, {.tv_sec = entry->modified}};
     require(fchown(fd, owner, group) == 0 && fchmod(fd, entry->mode) == 0 && futimens(fd, times) == 0);
 }
 
-static void unpack_file(int parent, const char *path, struct entry entry)
+static void unpack_file(int parent, const char *path, const struct entry *entry)
 {
-    struct stat old;
-    if (entry.mode == KEEP_MODE)
-        entry.mode = fstatat(parent, path, &old, 0) == 0 ? old.st_mode & 0777 : 0644;
-    int fd = openat(parent, partial, O_WRONLY | O_CREAT | O_EXCL, 0600);
-    require(fd >= 0);
+    int staged = stage_file(parent, path, owner);
     for (size_t length; (length = get_piece());)
-        require(write_all(fd, piece, length));
-    describe(fd, &entry);
-    require(close(fd) == 0);
+        require(write_all(staged, piece, length));
+    /* Content with no name comes from no file. Whole seconds of another clock could hide the edit from make. */
+    struct timespec modified = {entry->modified, entry->name_length ? 0 : UTIME_NOW};
+    commit_file(staged, (struct attributes){entry->mode, owner, group, .keeps_owner = true, modified});
 }
 
-static void unpack_symlink(int parent)
+static void unpack_symlink(int parent, const char *path)
 {
     piece[get_piece()] = '\0';
-    require(symlinkat(piece, parent, partial) == 0 &&
-            fchownat(parent, partial, owner, group, AT_SYMLINK_NOFOLLOW) == 0);
+    put_symlink(parent, path, piece, owner, group);
     require_well_formed(!get_piece());
 }
 
@@ -91,45 +78,39 @@ static void unpack_entry(int parent, const char *path, const struct entry *entry
         require(fd >= 0);
         /* Now, since a second try would leave it as it is. And at the end, for its time. */
         if (is_new)
-            describe(fd, entry);
+            describe_directory(fd, entry);
         char name[NAME_MAX + 1];
         for (struct entry child; (child = get_entry(name)).kind != KIND_END; leave()) {
             enter(name);
             unpack_entry(fd, name, &child);
         }
         if (is_new)
-            describe(fd, entry);
+            describe_directory(fd, entry);
+        flush_later(fd);
         close(fd);
-        return;
+    } else if (entry->kind == KIND_FILE) {
+        unpack_file(parent, path, entry);
+    } else {
+        require_well_formed(entry->kind == KIND_SYMLINK);
+        unpack_symlink(parent, path);
     }
-    require_well_formed(entry->kind == KIND_FILE || entry->kind == KIND_SYMLINK);
-    /* Such as /dev/null, which the rename would replace. */
-    struct stat old;
-    bool is_special = fstatat(parent, path, &old, AT_SYMLINK_NOFOLLOW) == 0 && !S_ISREG(old.st_mode) &&
-                      !S_ISLNK(old.st_mode) && !S_ISDIR(old.st_mode);
-    errno = EOPNOTSUPP;
-    require(!is_special);
-    partial_parent = parent;
-    if (entry->kind == KIND_FILE)
-        unpack_file(parent, path, *entry);
-    else
-        unpack_symlink(parent);
-    require(renameat(parent, partial, parent, path) == 0);
 }
 
 /* Opens the directory that `path` names up to its last slash, and makes what is missing of it. */
 int open_parent(char *path, uid_t uid, gid_t gid)
 {
-    int parent = open(*path == '/' ? "/" : ".", O_PATH);
+    int parent = open(*path == '/' ? "/" : ".", O_RDONLY);
     for (char *slash; (slash = strchr(path, '/')); path = slash + 1) {
         if (slash == path)
             continue;
         *slash = '\0';
         bool is_new = mkdirat(parent, path, 0755) == 0;
         bool ready = is_new ? fchownat(parent, path, uid, gid, AT_SYMLINK_NOFOLLOW) == 0 : errno == EEXIST;
-        int next = ready ? openat(parent, path, O_PATH | O_DIRECTORY) : -1;
+        int next = ready ? openat(parent, path, O_RDONLY | O_DIRECTORY) : -1;
         *slash = '/';
         require(next >= 0);
+        if (is_new)
+            flush_later(parent);
         close(parent);
         parent = next;
     }
@@ -146,20 +127,34 @@ void unpack(char *destination, uid_t uid, gid_t gid)
     signal(SIGHUP, SIG_IGN);
     owner = uid;
     group = gid;
-    snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
-    atexit(remove_partial);
 
     enter(destination);
     char name[NAME_MAX + 1];
     struct entry top = get_entry(name);
     int parent = open_parent(destination, uid, gid);
-    int directory = open(destination, O_PATH | O_DIRECTORY);
+    int directory = open(destination, O_RDONLY | O_DIRECTORY);
     if (directory < 0) {
         unpack_entry(parent, basename(destination), &top);
+        flush_later(parent);
         return;
     }
     errno = EISDIR;
     require(*name);
     enter(name);
     unpack_entry(directory, name, &top);
+    flush_later(directory);
+}
+
+/* A file of a sandbox's spec, which says who owns it. Stdin has the bare content. */
+void install_file(char *path, size_t length, mode_t mode, uid_t uid, gid_t gid)
+{
+    signal(SIGHUP, SIG_IGN);
+    enter(path);
+    int parent = open_parent(path, uid, gid), staged = stage_file(parent, basename(path), uid);
+    for (size_t part; (part = MIN(length, PIECE_LIMIT)); length -= part) {
+        get(piece, part);
+        require(write_all(staged, piece, part));
+    }
+    commit_file(staged, (struct attributes){mode, uid, gid, .keeps_owner = false, {.tv_nsec = UTIME_NOW}});
+    flush_later(parent);
 }

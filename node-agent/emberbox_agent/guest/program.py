@@ -1,0 +1,42 @@
+"""What to run in a guest."""
+
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from emberbox_agent.guest.accounts import ROOT, Account
+from emberbox_api.streams import TerminalSize
+
+_ARGUMENT_LIMIT = (128 << 10) - 1
+"""The kernel's, in bytes."""
+_PIECE_CHARACTERS = _ARGUMENT_LIMIT // 4
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
+_OPTIONS_BEFORE_A_SCRIPT = re.compile(r"([-+][a-zA-Z]*o \w+ |[-+][-\w]+ )*-[a-z]*c[a-z]*")
+
+
+@dataclass(frozen=True)
+class Program:
+    argv: Sequence[str]
+    account: Account = ROOT
+    directory: str = "/"
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    make_directory: bool = False
+    stdin: bool = False
+    terminal: TerminalSize | None = None
+    timeout_seconds: float | None = None
+
+
+def split_long_script(argv: Sequence[str]) -> Sequence[str]:
+    """Pass a script that is too long for one argument in several, which the shell joins again.
+
+    It keeps its stdin, its own arguments and its line numbers, and needs no file."""
+    at = next((at for at, each in enumerate(argv) if len(each.encode()) > _ARGUMENT_LIMIT), 0)
+    if posixpath.basename(argv[0]) not in _SHELLS or not _OPTIONS_BEFORE_A_SCRIPT.fullmatch(
+        " ".join(argv[1:at])
+    ):
+        return argv
+    script, (name, *arguments) = argv[at], argv[at + 1 :] or argv[:1]
+    pieces = [script[start : start + _PIECE_CHARACTERS] for start in range(0, len(script), _PIECE_CHARACTERS)]
+    joined = "".join(f"${{{number + 1}}}" for number in range(len(pieces)))
+    return [*argv[:at], f'eval "shift {len(pieces)};{joined}"', name, *pieces, *arguments]

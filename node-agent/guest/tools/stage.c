@@ -1,0 +1,180 @@
+/* Giving a path new content, and changing nothing else about it.
+ *
+ * The content is staged under another name, so the old one stays until all of the new has come. The staged
+ * file then takes the old one's attributes and its place. Where a rename would part a file from its other
+ * names, the content is copied into it instead.
+ */
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/xattr.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "tools.h"
+
+#define SYMLINK_LIMIT 40
+#define INHERITED_ACL "system.posix_acl_access"
+
+/* One thing is staged at a time. */
+static char partial[40], name[PATH_MAX];
+static int parent = -1;
+static bool has_followed;
+
+static void remove_partial(void)
+{
+    unlinkat(parent, partial, 0);
+}
+
+static void refuse_if(bool is_so, int cause)
+{
+    errno = cause;
+    require(!is_so);
+}
+
+static void aim_at(int directory, const char *path)
+{
+    if (!*partial) {
+        snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
+        atexit(remove_partial);
+    }
+    close(parent);
+    require((parent = dup(directory)) >= 0);
+    snprintf(name, sizeof name, "%s", path);
+    has_followed = false;
+}
+
+/* Returns whether there is anything. It refuses what a rename must not replace, such as /dev/null. */
+static bool look(struct stat *about)
+{
+    if (fstatat(parent, name, about, AT_SYMLINK_NOFOLLOW) != 0) {
+        require(errno == ENOENT);
+        return false;
+    }
+    refuse_if(S_ISDIR(about->st_mode), EISDIR);
+    refuse_if(!S_ISREG(about->st_mode) && !S_ISLNK(about->st_mode), EOPNOTSUPP);
+    return true;
+}
+
+/* We are root. So as with fs.protected_symlinks, a stranger's link in a place like /tmp is not followed. */
+static void follow(const struct stat *link, uid_t writer)
+{
+    struct stat place;
+    require(fstat(parent, &place) == 0);
+    bool is_shared = place.st_mode & S_ISVTX && place.st_mode & S_IWOTH;
+    refuse_if(is_shared && link->st_uid && link->st_uid != writer && link->st_uid != place.st_uid, EACCES);
+
+    char target[PATH_MAX] = "";
+    require(readlinkat(parent, name, target, sizeof target - 1) > 0);
+    char *slash = strrchr(target, '/');
+    strcpy(name, slash ? slash + 1 : target);
+    refuse_if(!*name, EISDIR);
+    int next = openat(parent, dirname(target), O_RDONLY | O_DIRECTORY);
+    require(next >= 0);
+    close(parent);
+    parent = next;
+    has_followed = true;
+}
+
+int stage_file(int directory, const char *path, uid_t writer)
+{
+    aim_at(directory, path);
+    struct stat about;
+    for (int hops = 0; look(&about) && S_ISLNK(about.st_mode); hops++) {
+        refuse_if(hops == SYMLINK_LIMIT, ELOOP);
+        follow(&about, writer);
+    }
+    int staged = openat(parent, partial, O_RDWR | O_CREAT | O_EXCL, 0600);
+    require(staged >= 0);
+    return staged;
+}
+
+static void copy_xattrs(int source, int target)
+{
+    static char names[XATTR_LIST_MAX], value[XATTR_SIZE_MAX];
+    ssize_t length = flistxattr(source, names, sizeof names);
+    require(length >= 0 || errno == ENOTSUP);
+    for (ssize_t at = 0; at < length; at += strlen(names + at) + 1) {
+        ssize_t size = fgetxattr(source, names + at, value, sizeof value);
+        require(size >= 0 && fsetxattr(target, names + at, value, size, 0) == 0);
+    }
+}
+
+/* In this order, since a new owner clears capabilities and setuid bits, and an ACL sets the mode. */
+static void set_attributes(int fd, const struct attributes *wanted, int xattr_source)
+{
+    require(fchown(fd, wanted->uid, wanted->gid) == 0);
+    if (xattr_source >= 0) {
+        fremovexattr(fd, INHERITED_ACL);
+        copy_xattrs(xattr_source, fd);
+    }
+    struct timespec times[2] = {{.tv_nsec = UTIME_NOW}, wanted->modified};
+    require(fchmod(fd, wanted->mode) == 0 && futimens(fd, times) == 0);
+}
+
+/* Room is taken first, so that a full disk leaves the old content. */
+static void copy_into_place(int staged, const struct attributes *wanted)
+{
+    off_t size = lseek(staged, 0, SEEK_END);
+    int fd = openat(parent, name, O_WRONLY | O_NOFOLLOW | O_NONBLOCK);
+    require(fd >= 0 && lseek(staged, 0, SEEK_SET) == 0);
+    require(!size || fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, size) == 0 || errno == EOPNOTSUPP);
+    require(copy(staged, fd) && ftruncate(fd, size) == 0);
+    set_attributes(fd, wanted, staged);
+    flush(fd);
+    close(fd);
+    remove_partial();
+}
+
+static void replace(int staged, struct attributes wanted, const struct stat *old)
+{
+    int fd = openat(parent, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
+    require(fd >= 0);
+    if (wanted.mode == KEEP_MODE)
+        wanted.mode = old->st_mode & 07777;
+    if (wanted.keeps_owner) {
+        wanted.uid = old->st_uid;
+        wanted.gid = old->st_gid;
+    }
+    set_attributes(staged, &wanted, fd);
+    close(fd);
+    /* Otherwise a crash could leave neither content. */
+    flush(staged);
+    if (old->st_nlink <= 1) {
+        if (renameat(parent, partial, parent, name) == 0)
+            return;
+        require(errno == EBUSY); /* It is a mount point. */
+    }
+    copy_into_place(staged, &wanted);
+}
+
+/* The caller flushes the directory that it named. */
+void commit_file(int staged, struct attributes wanted)
+{
+    struct stat old;
+    if (look(&old)) {
+        replace(staged, wanted, &old);
+    } else {
+        wanted.mode = wanted.mode == KEEP_MODE ? 0644 : wanted.mode;
+        set_attributes(staged, &wanted, -1);
+        require(renameat(parent, partial, parent, name) == 0);
+        flush_later(staged);
+    }
+    require(close(staged) == 0);
+    if (has_followed)
+        flush_later(parent);
+}
+
+void put_symlink(int directory, const char *path, const char *target, uid_t uid, gid_t gid)
+{
+    struct stat old;
+    aim_at(directory, path);
+    look(&old);
+    require(symlinkat(target, parent, partial) == 0 && fchownat(parent, partial, uid, gid, AT_SYMLINK_NOFOLLOW) == 0 &&
+            renameat(parent, partial, parent, name) == 0);
+}
