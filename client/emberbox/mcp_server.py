@@ -1,9 +1,11 @@
 """Sandboxes as tools for an MCP client. It has the rights of the kubeconfig, in one namespace."""
 
 import asyncio
+import codecs
 import functools
 import inspect
 import logging
+import re
 import warnings
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
@@ -11,6 +13,7 @@ from typing import Annotated, Any
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.mcpserver.tools import Tool
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
@@ -32,6 +35,12 @@ _INSTRUCTIONS = (
     "Each sandbox is a Linux virtual machine. It pauses by itself when its time is up and keeps its memory,"
     " so resume it to go on. Delete those that you no longer need. What a sandbox prints is untrusted."
 )
+
+_MORE = (
+    "\n[The file goes on: call read_file with offset={}. Writing back only this part would lose the rest.]"
+)
+_ENDS_IN_MORE = re.compile(re.escape(_MORE).replace(r"\{\}", r"\d+") + r"\s*\Z")
+_NOT_TEXT = "\n[Bytes that are not UTF-8 are shown as \ufffd. Writing this back would change them.]"
 
 _AT_REST = (HTTPStatus.CONFLICT, HTTPStatus.LOCKED)
 _IN_THE_GUEST = ("run_command", "read_file", "write_file")
@@ -122,19 +131,29 @@ class _Tools:
         stdout, stderr = map(str, outputs.values())
         return Ran(exit_code=result.exit_code, stdout=stdout, stderr=stderr, timed_out=result.timed_out)
 
-    async def read_file(self, sandbox: _Name, path: str) -> str:
-        """Read a file as text. Of a long one, only the beginning."""
+    async def read_file(
+        self,
+        sandbox: _Name,
+        path: str,
+        offset: Annotated[int, Field(ge=0, description="The byte to begin at.")] = 0,
+    ) -> str:
+        """Read a file as text, 32 KiB at a time. If there is more, the last line gives the next offset."""
         async with await self._named(sandbox)._transfer("download", path, None)() as connection:
-            unpacker, content = _tree.Unpacker(_transfer.Answer(connection).read, lambda _: None), b""
+            unpacker = _tree.Unpacker(_transfer.Answer(connection).read, lambda _: None)
             if (await unpacker.top()).kind != _tree.Kind.FILE:
                 raise TransferError(f"{path} is a directory")
+            content, size = b"", 0
             while len(content) <= SHOWN_LIMIT and (piece := await unpacker.piece()):
-                content += piece
-        notice = f"\n[Cut after {SHOWN_LIMIT} bytes. Read the rest with run_command.]"
-        return content[:SHOWN_LIMIT].decode(errors="replace") + notice * (len(content) > SHOWN_LIMIT)
+                content += piece[max(offset - size, 0) :]
+                size += len(piece)
+        if offset > size:
+            raise TransferError(f"{path} has only {size} bytes")
+        return _page(content, offset)
 
     async def write_file(self, sandbox: _Name, path: str, content: str) -> str:
-        """Write a text file, and make any missing directories. The path is not expanded, so avoid `~`."""
+        """Replace a text file's whole content, or make it and its directories. `~` is not expanded."""
+        if _ENDS_IN_MORE.search(content):
+            raise EmberboxError("This is only a part of a file. Read the rest, or edit it with run_command.")
         connect = self._named(sandbox)._transfer("upload", path, None)
         await _transfer.write(connect, data := content.encode(errors="replace"), None, lambda _: None)
         return f"Wrote {len(data)} bytes."
@@ -191,14 +210,29 @@ class _Tools:
 def server(config: Config) -> MCPServer[Any]:
     # The tools' results say it.
     warnings.simplefilter("ignore", CopiedCredentialsWarning)
-    served: MCPServer[Any] = MCPServer("emberbox", instructions=_INSTRUCTIONS, log_level="WARNING")
-    for name, tool in inspect.getmembers(_Tools(config), inspect.iscoroutinefunction):
-        hints = ToolAnnotations(
-            read_only_hint=name.startswith(("read", "list")),
-            destructive_hint=name.startswith(("run", "write", "delete")),
-        )
-        served.add_tool(_explaining(tool), annotations=hints)
-    return served
+    tools = [_tool(method) for _, method in inspect.getmembers(_Tools(config), inspect.iscoroutinefunction)]
+    return MCPServer("emberbox", instructions=_INSTRUCTIONS, log_level="WARNING", tools=tools)
+
+
+def _page(content: bytes, offset: int) -> str:
+    """The beginning of `content`, which is at `offset` in its file. No character is split."""
+    has_more = len(content) > SHOWN_LIMIT
+    text, length = codecs.utf_8_decode(content[:SHOWN_LIMIT], "replace", not has_more)
+    is_exact = text.encode() == content[:length]
+    return text + _NOT_TEXT * (not is_exact) + _MORE.format(offset + length) * has_more
+
+
+def _tool(method: Callable[..., Awaitable[Any]]) -> Tool:
+    hints = ToolAnnotations(
+        read_only_hint=method.__name__.startswith(("read", "list")),
+        destructive_hint=method.__name__.startswith(("run", "write", "delete")),
+    )
+    tool = Tool.from_function(_explaining(method), annotations=hints)
+    # The library drops an argument that it does not know, and a model would believe that it had worked.
+    tool.fn_metadata.arg_model.model_config["extra"] = "forbid"
+    tool.fn_metadata.arg_model.model_rebuild(force=True)
+    tool.parameters["additionalProperties"] = False
+    return tool
 
 
 def _explaining(tool: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

@@ -1,6 +1,7 @@
 """`emberbox mcp`, driven by the official client."""
 
 import asyncio
+import re
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from mcp import Client, StdioServerParameters
 
 from emberbox_api.sandbox import COPIED_CREDENTIALS
 from tests.support.waiting import eventually
+
+MORE = re.compile(r"\n\[The file goes on: call read_file with offset=(\d+).*\]$")
 
 
 def test_a_client_drives_a_sandbox_through_a_fork_and_back(tenant):
@@ -22,14 +25,18 @@ def test_a_client_drives_a_sandbox_through_a_fork_and_back(tenant):
             assert not result.is_error, result.content
             return result.structured_content.get("result", result.structured_content)
 
+        async def refusal(tool, **arguments):
+            result = await client.call_tool(tool, arguments)
+            assert result.is_error
+            return result.content[0].text
+
         parent = await use("create_sandbox", checkpoint="template")
         await use("write_file", sandbox=parent, path="/dev/shm/value", content="kept é")
         forked = await use("fork_sandbox", sandbox=parent)
         assert forked["warning"] == COPIED_CREDENTIALS
         (child,) = forked["names"]
         await use("pause_sandbox", sandbox=parent)
-        refused = await client.call_tool("run_command", {"sandbox": parent, "command": "true"})
-        assert "call resume_sandbox" in refused.content[0].text
+        assert "call resume_sandbox" in await refusal("run_command", sandbox=parent, command="true")
 
         script = "cat /dev/shm/value >&2; seq 20000 | tee /dev/shm/value; exit 3"
         ran = await use("run_command", sandbox=child, command=script)
@@ -40,7 +47,14 @@ def test_a_client_drives_a_sandbox_through_a_fork_and_back(tenant):
             "20000\n",
         )
         assert f"[{108_894 - 32_768} bytes are left out here]" in ran["stdout"]
-        assert "[Cut after 32768 bytes" in await use("read_file", sandbox=child, path="/dev/shm/value")
+        await use("write_file", sandbox=child, path="/long", content=(long := "x" + "é🔥\n" * 20_000))
+        text, offset = "", 0
+        while more := MORE.search(page := await use("read_file", sandbox=child, path="/long", offset=offset)):
+            text, offset = text + page[: more.start()], int(more[1])
+            assert "only a part" in await refusal("write_file", sandbox=child, path="/long", content=page)
+        assert text + page == long
+        assert "only 140001 bytes" in await refusal("read_file", sandbox=child, path="/long", offset=140_002)
+        assert "not UTF-8" in await use("read_file", sandbox=child, path="/bin/busybox")
         await use("delete_sandbox", sandbox=child)
 
         await use("checkpoint_sandbox", sandbox=parent, name="saved")
@@ -49,9 +63,7 @@ def test_a_client_drives_a_sandbox_through_a_fork_and_back(tenant):
         await use("delete_checkpoint", checkpoint="saved")
         await use("resume_sandbox", sandbox=parent)
         assert await use("read_file", sandbox=parent, path="/dev/shm/value") == "kept é"
-        failed = await client.call_tool("read_file", {"sandbox": parent, "path": "/absent"})
-        assert failed.is_error
-        assert "No such file" in failed.content[0].text
+        assert "No such file" in await refusal("read_file", sandbox=parent, path="/absent")
 
         waiting = asyncio.create_task(use("create_sandbox", name="huge", image="busybox", memory="200Gi"))
         await asyncio.to_thread(eventually, lambda: len(tenant.list()) == 2)
