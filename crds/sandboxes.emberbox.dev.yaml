@@ -224,7 +224,7 @@ spec:
                               description: If it is missing, leave it out and do not wait for it.
                               type: boolean
                     mode:
-                      description: In octal. The default is "0644".
+                      description: In octal. By default a file that exists keeps its mode, and a new one gets "0644".
                       maxLength: 5
                       x-kubernetes-int-or-string: true
                       x-kubernetes-validations:

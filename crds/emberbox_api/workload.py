@@ -92,7 +92,7 @@ class File(Model):
     """Its text."""
     value_from: ValueFrom | None = None
     mode: _Mode | None = None
-    """In octal. The default is "0644"."""
+    """In octal. By default a file that exists keeps its mode, and a new one gets "0644"."""
 
 
 class ExecProbe(Model):
