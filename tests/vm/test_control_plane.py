@@ -34,7 +34,7 @@ def test_a_sandbox_that_expired_to_a_stop_gets_its_values_again(tenant, source):
     tenant.sdk("dev").set_timeout(0)
     assert tenant.get("dev")["status"]["phase"] == "Stopped"
     tenant.sdk("dev").resume()
-    assert guest.sh("printenv SETTING") == "value"
+    assert guest.sh("echo $SETTING") == "value"
     tenant.kubectl("delete", "configmap", "settings")
 
 

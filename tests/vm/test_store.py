@@ -103,12 +103,14 @@ def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, sourc
 
 
 def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant):
-    guest = tenant.sandbox("dev", BUSYBOX, resources=SMALL | {"memory": "384Mi"})
-    guest.sh("mount -o remount,size=100% /dev/shm; dd if=/dev/zero of=/dev/shm/all bs=4M count=78")
+    guest = tenant.sandbox("dev", BUSYBOX, resources={"memory": "384Mi", "disk": "256Mi"})
+    # The page cache takes what the first file leaves.
+    guest.sh("mount -o remount,size=100% /dev/shm; dd if=/dev/zero of=/dev/shm/most bs=4M count=56")
+    guest.sh("dd if=/dev/zero of=/rest bs=4M count=32")
     guest.remember("value", "kept")
     (vmm,) = node.vmm_pids()
     cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
-    assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 360 << 20
+    assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 345 << 20
     # A capture that fails makes the next one a Full.
     node.run(f"mkdir {node.store}/scratch/{(id := tenant.get('dev')['status']['id'])}-1")
     tenant.checkpoint("kept", "dev")

@@ -207,7 +207,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
                 await self.vm.govern(*self.duties.rules)
         if self._is_held and step is not Step.PAUSE:
             return False
-        if self.node.is_short_of_room and step in (Step.BOOT, Step.RESTORE):
+        if self.node.is_short_of_room and step in (Step.FETCH, Step.BOOT, Step.RESTORE):
             raise AgentError(Reason.STORE_FULL, _NO_ROOM)
         if not step:
             self.duties.require_clear_rules()
