@@ -67,12 +67,10 @@ class Agent:
 
     async def boot(self, memory_mib: int) -> str:
         size = RequestedSize(memory_mib=memory_mib, disk_mib=baselines.DISK_MIB)
-        return await self._put(
-            DesiredSandbox(**_new(image=IMAGE), state=State.RUNNING, size=size, networked=True)
-        )
+        return await self._put(DesiredSandbox(**_new(image=IMAGE), state=State.RUNNING, size=size))
 
     async def copy(self, **source: str) -> str:
-        return await self._put(DesiredSandbox(**_new(**source), state=State.RUNNING, networked=True))
+        return await self._put(DesiredSandbox(**_new(**source), state=State.RUNNING))
 
     async def checkpoint(self, sandbox: str) -> str:
         return await self._put(Desired(**_new(sandbox=sandbox)))

@@ -13,6 +13,7 @@ from emberbox_agent.vmm.api import BOOT_ARGUMENTS
 from emberbox_api.sandbox import State
 from emberbox_local.cluster import Cluster
 from emberbox_local.downloads import firecracker
+from emberbox_local.nodes.node import CAPACITY
 
 ROUNDS = 10
 TRUE = ["true"]
@@ -55,7 +56,9 @@ def rig(directory: Path, results: Results) -> Iterator[Rig]:
     cluster = Cluster(directory)
     cluster.premises.create()
     settings = {"metricsPort": cluster.premises.ports.claim("metrics")}
-    (directory / "agent-settings.json").write_text(json.dumps(settings))
+    (directory / "agent-settings.json").write_text(
+        json.dumps({"capacity": CAPACITY | {"memoryOvercommit": 2}} | settings)
+    )
     try:
         cluster.up(offline=True)
         with closing(Rig(cluster)) as ready:

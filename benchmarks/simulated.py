@@ -12,16 +12,16 @@ from typing import Any
 from aiohttp import web
 
 from emberbox_node import tls
-from emberbox_node.wire import NODE_HEADER
+from emberbox_node.wire import NODE_HEADER, Feature
 
 _SIZE = {"cpu": 1, "memoryMib": 512, "diskMib": 4096}
 _RUNNING = {
-    **dict.fromkeys(("hasContent", "settled", "hasVm", "networked"), True),
+    **dict.fromkeys(("hasContent", "settled", "hasVm"), True),
     "phase": "Running",
     "imageDigest": "sha256:" + "0" * 64,
     "size": _SIZE,
     "load": _SIZE,
-    "network": {"egress": {}, "ingress": {}},
+    "network": {"egress": {"allowInternetAccess": True}, "ingress": {}},
 }
 
 
@@ -33,7 +33,7 @@ class Node:
     async def report(self, **news: object) -> None:
         capacity = {name: 1000 * value for name, value in _SIZE.items()}
         for watcher in list(self.watchers):
-            await watcher.send_str(json.dumps(news | {"capacity": capacity}))
+            await watcher.send_str(json.dumps(news | {"capacity": capacity, "features": [Feature.STAMPS]}))
 
 
 nodes: defaultdict[str, Node] = defaultdict(Node)

@@ -8,6 +8,7 @@ from typing import TypedDict
 from emberbox import _specs
 from emberbox._deadlines import as_ttl
 from emberbox._objects import Objects
+from emberbox.config import DEFAULT_TTL
 from emberbox.errors import ApiError, EmberboxError
 from emberbox_api.kube import Json
 from emberbox_api.names import INDEX_LABEL, Kind
@@ -38,7 +39,8 @@ def forks(parent: Json | None, name: str, names: Sequence[str | None], options: 
         raise EmberboxError(f"a fork has no option {', '.join(sorted(unknown))}")
     if not 1 <= len(names) <= FORK_LIMIT:
         raise EmberboxError(f"the count must be from 1 to {FORK_LIMIT}")
-    ttl = parent["spec"].get("ttl") if parent else None
+    # Otherwise a program that is killed would leave its forks running for ever.
+    ttl = (parent["spec"].get("ttl") if parent else None) or as_ttl(DEFAULT_TTL)
     if (seconds := options.get("ttl")) is not None:
         rest = {field: value for field, value in (ttl or {}).items() if field not in _DURATIONS}
         ttl = rest | duration if (duration := as_ttl(seconds)) else None

@@ -15,6 +15,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from emberbox_api.network import INTERNAL_RANGES
 from emberbox_api.schema import Model
 from emberbox_api.sizes import MIB, to_mib
 from emberbox_api.telemetry import LogFormat
@@ -82,16 +83,9 @@ def _checked_resolver(server: str) -> str:
     return server
 
 
-_INTERNAL = (
-    *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
-    # Clouds keep metadata and host services in these too.
-    *("192.0.0.0/24", "198.18.0.0/15", "168.63.129.16/32"),
-)
-
-
 class Networking(_Section):
     pool: Annotated[IPv4Network, AfterValidator(_checked_pool)] = IPv4Network("169.254.64.0/18")
-    deny: list[IPv4Network] = Field(default_factory=lambda: list(map(IPv4Network, _INTERNAL)))
+    deny: list[IPv4Network] = Field(default_factory=INTERNAL_RANGES.copy)
     also_deny: list[IPv4Network] = Field(default_factory=list)
     resolvers: list[Annotated[str, AfterValidator(_checked_resolver)]] = Field(default_factory=list)
     repair_every: PositiveFloat = 60

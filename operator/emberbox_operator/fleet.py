@@ -80,9 +80,7 @@ class Fleet:
         """The node that has it already. After a restore of etcd, its status may name none."""
         if not sandbox.status.conditions:
             return None
-        if any(not link.up and not link.error for link in self._links.values()):
-            self._view.depend(key_of(sandbox), on=ANY_NODE)
-            raise SupersededError
+        self._wait_for_new_links(sandbox)
         return next(
             (name for name, link in self._links.items() if sandbox.metadata.uid in link.observed), None
         )
@@ -99,6 +97,7 @@ class Fleet:
             self._nodes, self._links, sandbox.spec, size, self._needs(own_egress(sandbox))
         )
         if isinstance(chosen, str):
+            self._wait_for_new_links(sandbox)
             self._view.depend(key_of(sandbox), on=ANY_NODE)
             raise BlockedError(Reason.UNSCHEDULABLE, chosen)
         runs = sandbox.spec.state is not State.STOPPED
@@ -132,6 +131,12 @@ class Fleet:
     def close(self) -> None:
         for link in self._links.values():
             link.close()
+
+    def _wait_for_new_links(self, sandbox: Sandbox) -> None:
+        """A node that has neither answered nor failed yet, as just after a start, is not out of reach."""
+        if any(not link.up and not link.error for link in self._links.values()):
+            self._view.depend(key_of(sandbox), on=ANY_NODE)
+            raise SupersededError
 
     def _needs(self, egress: Egress | None) -> list[Feature]:
         return features.needed(egress, self.addresses.public)

@@ -34,6 +34,8 @@ def cluster(workspace):
             node.wait_for_agent()
         parts.control_plane.apply(manifests.node(node.name, node.address) for node in nodes)
         parts.control_plane.start_operator()
+        # kubectl renews its cache of resources for an unknown kind, and not for an unknown category.
+        parts.control_plane.kubectl("get", "sandboxes")
         yield parts
     finally:
         parts.control_plane.stop()

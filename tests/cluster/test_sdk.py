@@ -234,6 +234,7 @@ def test_a_pod_logs_in_as_its_service_account(cluster, tenant, tmp_path, monkeyp
     (tmp_path / "ca.crt").write_bytes(cluster.premises.authority("kubernetes").certificate.read_bytes())
     monkeypatch.setattr(login, "_POD_TOKEN", tmp_path / "token")
     monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.premises.ports["kube-apiserver"]))
     refusal = who(emberbox.Config())

@@ -116,6 +116,9 @@ class _New(Asked):
             allowOut=self.network.allow_out,
             denyOut=self.network.deny_out,
         )
+        if self.allow_internet_access is False and "image" not in source:
+            # In E2B's API that closes everything, whereas a copy would inherit its template's list.
+            egress.setdefault("allowOut", [])
         ingress = {"allowPublicTraffic": self.network.allow_public_traffic, "autoResume": self._resumes}
         return _given(
             source=source,

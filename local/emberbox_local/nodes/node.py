@@ -23,8 +23,8 @@ from emberbox_node.wire import Report
 
 T = TypeVar("T")
 
-CAPACITY = {"cpuOvercommit": 32, "memoryOvercommit": 2}
-"""Generous, since the machine is small and most guests on it are idle."""
+CAPACITY = {"cpuOvercommit": 32}
+"""Generous, since most guests are idle. Memory is not overcommitted, since running out of it ends a VM."""
 
 _START_SECONDS = 300
 _REPORT_SECONDS = 10
