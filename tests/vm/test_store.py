@@ -2,6 +2,8 @@
 
 from contextlib import contextmanager
 
+import pytest
+
 from tests.support import nodes
 from tests.support.nodes import agent_pid, restart_agent
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
@@ -102,17 +104,19 @@ def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, sourc
     tenant.set_state("dev", "Running")
 
 
+@pytest.mark.long
 def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant):
     guest = tenant.sandbox("dev", BUSYBOX, resources={"memory": "384Mi", "disk": "256Mi"})
     # The page cache takes what the first file leaves.
     guest.sh("mount -o remount,size=100% /dev/shm; dd if=/dev/zero of=/dev/shm/most bs=4M count=56")
     guest.sh("dd if=/dev/zero of=/rest bs=4M count=32")
     guest.remember("value", "kept")
-    (vmm,) = node.vmm_pids()
+    id = tenant.get("dev")["status"]["id"]
+    vmm = node.run(f"cat {node.store}/jails/firecracker/{id}-*/root/firecracker.pid").strip()
     cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
     assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 345 << 20
     # A capture that fails makes the next one a Full.
-    node.run(f"mkdir {node.store}/scratch/{(id := tenant.get('dev')['status']['id'])}-1")
+    node.run(f"mkdir {node.store}/scratch/{id}-1")
     tenant.checkpoint("kept", "dev")
     assert nodes.manifest(node, f"{id}-2")["snapshotType"] == "Full"
     events = dict(line.split() for line in node.run(f"cat {cgroup}/memory.events").splitlines())
