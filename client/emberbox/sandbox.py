@@ -289,7 +289,13 @@ class AsyncSandbox:
 
     async def _set_state(self, state: State) -> None:
         objects, same = await self._objects(), {"uid": self._uid} if self._uid else {}
-        written = await objects.patch(self.name, {"metadata": same, "spec": {"state": state}})
+        try:
+            written = await objects.patch(self.name, {"metadata": same, "spec": {"state": state}})
+        except ApiError as error:
+            # The API server only calls the UID immutable.
+            if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+                await self._read(objects)
+            raise
         self._bind(written["metadata"]["uid"])
         await objects.wait_until_ready(written)
 

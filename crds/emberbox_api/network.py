@@ -12,6 +12,7 @@ from emberbox_api.schema import Model, rule, rules
 from emberbox_api.sizes import size_schema
 
 ENTRY_LIMIT = 256
+EVERYTHING = IPv4Network("0.0.0.0/0")
 INTERNAL_RANGES = [
     IPv4Network(each)
     for each in (
@@ -112,13 +113,17 @@ class Egress(_Section):
         """These rules laid over a source's, with allowInternetAccess written out."""
         rest = inherited or OPEN
         deny_out = list(dict.fromkeys([*(rest.deny_out or ()), *(self.deny_out or ())]))
-        denied, is_open, allow_out = ranges_of(deny_out), self.allow_internet_access, self.allow_out
+        denied, is_open, allow_out = (
+            ranges_of(self.deny_out or ()),
+            self.allow_internet_access,
+            self.allow_out,
+        )
         if is_open is None:
             closes = allow_out is not None and not _are_exceptions(allow_out, denied)
             is_open = bool(rest.allow_internet_access) and not closes
         # With nothing denied a source's list has no effect, and the schema would refuse its domains.
-        if allow_out is None and (denied or not is_open):
-            allow_out = rest.allow_out
+        if allow_out is None and rest.allow_out is not None and (ranges_of(deny_out) or not is_open):
+            allow_out = _without(rest.allow_out, denied)
         return self.model_copy(
             update={
                 "allow_internet_access": is_open,
@@ -130,6 +135,24 @@ class Egress(_Section):
 
 OPEN = Egress.model_construct(allow_internet_access=True)
 CLOSED = Egress.model_construct(allow_internet_access=False)
+
+
+def _without(allow_out: list[str], denied: list[IPv4Network]) -> list[str]:
+    """allowOut comes before denyOut, so what a copy denies must be cut out of the list that it inherits."""
+    if denied == [EVERYTHING]:
+        return []
+    kept = []
+    for entry in allow_out:
+        whole = parts = ranges_of([entry])
+        for cut in denied:
+            left = (part for part in parts if not part.subnet_of(cut))
+            parts = [
+                each
+                for part in left
+                for each in (part.address_exclude(cut) if cut.subnet_of(part) else [part])
+            ]
+        kept += [entry] if parts == whole else list(map(str, sorted(parts)))
+    return kept
 
 
 def _are_exceptions(allow_out: list[str], denied: list[IPv4Network]) -> bool:

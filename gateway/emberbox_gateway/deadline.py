@@ -13,7 +13,7 @@ from emberbox_api.durations import to_moment
 from emberbox_api.kube import MERGE_PATCH, Kube, KubeError, resource_path
 from emberbox_api.names import EXPIRES_AT_ANNOTATION, WOKEN_AT_ANNOTATION, WOKEN_FOR_ANNOTATION, Kind
 from emberbox_api.sandbox import Phase, Sandbox, State
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.refusals import RefusalError, require_uid
 
 _TRIES = 20
 
@@ -33,8 +33,7 @@ async def annotate(
     path = resource_path(Kind.SANDBOX, namespace, name)
     for _ in range(_TRIES):
         sandbox = Sandbox.model_validate(await kube.request("GET", path))
-        if uid not in (None, sandbox.metadata.uid):
-            raise RefusalError(HTTPStatus.CONFLICT, f"Sandbox {name} was deleted, and another has its name.")
+        require_uid(sandbox, uid)
         if not (annotations := decide(sandbox)):
             return sandbox
         patch = {

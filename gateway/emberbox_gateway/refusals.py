@@ -7,6 +7,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from emberbox_api.kube import KubeError
+from emberbox_api.sandbox import Sandbox
 from emberbox_api.schema import describe, shortened
 from emberbox_node.client import AgentCallError
 
@@ -36,3 +37,9 @@ def _status(code: HTTPStatus, message: str) -> web.Response:
     body = {"kind": "Status", "apiVersion": "v1", "status": "Failure", "code": code}
     body |= {"message": shortened(message), "reason": code.phrase.replace(" ", "")}
     return web.json_response(body, status=code)
+
+
+def require_uid(sandbox: Sandbox, uid: str | None) -> None:
+    if uid not in (None, sandbox.metadata.uid):
+        message = f"Sandbox {sandbox.metadata.name} was deleted, and another has its name."
+        raise RefusalError(HTTPStatus.CONFLICT, message)

@@ -20,7 +20,7 @@ from emberbox_api.streams import MESSAGE_LIMIT, Subresource
 from emberbox_gateway import access, deadline, metrics, refusals, relay
 from emberbox_gateway.agents import Agents
 from emberbox_gateway.entrance import Entrance
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.refusals import RefusalError, require_uid
 from emberbox_gateway.tokens import Purpose
 from emberbox_gateway.waking import Waking, ingress_of
 from emberbox_node.client import STREAM_HEARTBEAT_SECONDS
@@ -139,8 +139,7 @@ class Gateway:
         if asked not in list(Subresource):
             raise RefusalError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {asked}")
         sandbox = await reading
-        if request.query.get("uid") not in (None, sandbox.metadata.uid):
-            raise RefusalError(HTTPStatus.CONFLICT, f"Sandbox {name} was deleted, and another has its name.")
+        require_uid(sandbox, request.query.get("uid"))
         if is_use:
             sandbox = await self._waking.awake(sandbox, ConditionType.RUNNING)
         async with await (await self._agents.of(sandbox)).stream(

@@ -94,8 +94,8 @@ class Waking:
 
     async def awake(self, sandbox: Sandbox, condition: ConditionType) -> Sandbox:
         """Return it as it is then. One that may not or cannot be woken comes back not running."""
-        if sandbox.status.hold and not _has_expired(sandbox):
-            # A client that waits out its node's maintenance keeps asking, and its command is still wanted.
+        if not _has_expired(sandbox) and sandbox.spec.state is State.RUNNING:
+            # A client that waits out its node's maintenance or absence keeps asking, and still has a command.
             self._renewer.note_use(sandbox)
         awaited = sandbox.status.condition(condition)
         is_warming = awaited and awaited.reason == Reason.PROBE_PENDING

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
+from http import HTTPStatus
 from ipaddress import IPv4Network, collapse_addresses
 
 from emberbox_api.kube import Json, Kube, KubeError
@@ -16,6 +17,8 @@ _ENDPOINT_SLICES = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
 _API_SERVER = "/kubernetes"
 """Its key among the names of nodes, none of which has a slash."""
 _RETRY_SECONDS = 1
+_REFUSAL_LIMIT = 30
+"""An installation may still be making the roles."""
 
 
 def of_node(node: Json) -> list[str]:
@@ -51,6 +54,8 @@ class Addresses:
             self._on_change()
 
     async def follow_api_server(self, kube: Kube) -> None:
+        """It raises if it is forbidden at the start, since nothing is reconciled until it has read them."""
+        refusals = 0
         while True:
             try:
                 async with aclosing(kube.follow(_ENDPOINT_SLICES, "kubernetes")) as versions:
@@ -61,5 +66,8 @@ class Addresses:
                         )
                         self.is_complete.set()
             except KubeError as error:
+                refusals += error.status == HTTPStatus.FORBIDDEN
+                if refusals > _REFUSAL_LIMIT and not self.is_complete.is_set():
+                    raise
                 log.warning("cannot read the API server's endpoints: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)

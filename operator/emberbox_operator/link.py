@@ -8,7 +8,16 @@ from collections.abc import Callable
 
 from emberbox_api.names import Kind
 from emberbox_node.client import AgentCallError, AgentClient
-from emberbox_node.wire import ClusterAddresses, Desired, Feature, Observed, Problem, Report, Size
+from emberbox_node.wire import (
+    ClusterAddresses,
+    Desired,
+    Feature,
+    Observed,
+    ObservedSandbox,
+    Problem,
+    Report,
+    Size,
+)
 from emberbox_operator.addresses import Addresses
 
 log = logging.getLogger(__name__)
@@ -70,7 +79,9 @@ class Link:
 
     async def send(self, kind: Kind, desired: Desired) -> None:
         """Nothing is sent twice while its report is on the way."""
-        await self.send_addresses()
+        # No VM starts before its node has the addresses. One that runs must be able to stop, whatever fails.
+        if not isinstance(seen := self.observed.get(desired.uid), ObservedSandbox) or not seen.has_vm:
+            await self.send_addresses()
         if self._sent.get(desired.uid) != desired:
             self._sent[desired.uid] = desired
             try:

@@ -100,13 +100,13 @@ def own_egress(sandbox: Sandbox) -> Egress | None:
     return network.egress.resolved(inherited) if network and network.egress else None
 
 
-def denies_too_much(egress: Egress | None) -> bool:
-    return bool(egress and len(egress.deny_out or ()) > ENTRY_LIMIT)
+def is_too_long(egress: Egress | None) -> bool:
+    return bool(egress and max(len(egress.allow_out or ()), len(egress.deny_out or ())) > ENTRY_LIMIT)
 
 
 def _network(sandbox: Sandbox) -> Network | None:
     egress, network = own_egress(sandbox), sandbox.spec.network
-    return network and network.model_copy(update={"egress": CLOSED if denies_too_much(egress) else egress})
+    return network and network.model_copy(update={"egress": CLOSED if is_too_long(egress) else egress})
 
 
 def has_network_pending(obj: Object) -> bool:

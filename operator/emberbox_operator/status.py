@@ -20,7 +20,7 @@ from emberbox_node.wire import (
 from emberbox_operator.conditions import Truth, Verdict, progress, stamped
 from emberbox_operator.objects import (
     Object,
-    denies_too_much,
+    is_too_long,
     lineage_from,
     own_egress,
     requested_size,
@@ -29,10 +29,10 @@ from emberbox_operator.objects import (
 )
 from emberbox_operator.terms import Terms
 
-_DENIES_TOO_MUCH = Problem(
+_TOO_MANY_RULES = Problem(
     reason=Reason.NETWORK_INVALID,
-    message=f"Its network is closed, since its denyOut and its source's have more than {ENTRY_LIMIT} entries"
-    " together. Shorten its own.",
+    message=f"Its network is closed, since with its source's rules a list has more than {ENTRY_LIMIT}"
+    " entries. Shorten its own denyOut.",
     stalled=True,
 )
 
@@ -143,8 +143,8 @@ def _readiness(
         return progress(None, "Updating", False, "")
     if not observed.settled:
         return progress(observed.problem, phase, False, observed.progress)
-    if denies_too_much(own_egress(sandbox)) and phase is Phase.RUNNING:
-        return progress(_DENIES_TOO_MUCH, phase, False, "")
+    if is_too_long(own_egress(sandbox)) and phase is Phase.RUNNING:
+        return progress(_TOO_MANY_RULES, phase, False, "")
     if not terms.hold or not (observed.held_back or terms.hold.state is State.STOPPED):
         return progress(None, phase, True, _remarks(sandbox, observed))
     if terms.hold.reason is Reason.EXPIRED:

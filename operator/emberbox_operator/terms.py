@@ -72,6 +72,8 @@ class Warden:
         cap, mib = self.limits(sandbox).max_disk, largest_size(sandbox, resources).disk_mib
         if cap is None or self._disks.charge(sandbox, mib, cap) >= mib:
             return None
+        if mib > cap:
+            return f"Its disk is {from_mib(mib)}, and this namespace's max-disk is {from_mib(cap)} in all."
         return (
             f"It needs {from_mib(mib)} of the {from_mib(cap)} of disk that this namespace may have, and less"
             " is free. It starts when other sandboxes are deleted."

@@ -129,6 +129,7 @@ def test_the_checkpoint_that_a_pause_replaces_is_not_held_against_it(agent, room
 
 def test_the_quota_never_refuses_the_pause_of_a_namespace_s_only_sandbox(agent, roomy):
     limit(agent, namespaceCheckpoints="2Mi", nodeCheckpoints="2Mi")
+    agent.sandbox(State.STOPPED)
     uid = roomy()
     for state in (State.PAUSED, State.RUNNING, State.PAUSED):
         assert agent.change(uid, state).phase == state

@@ -11,6 +11,7 @@ import pytest
 from mcp import Client
 
 from emberbox import ApiError, EmberboxError, Sandbox, mcp_server
+from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
@@ -208,6 +209,21 @@ def test_use_renews_a_namespace_s_default_and_no_deadline_that_was_chosen(tenant
     assert ["Expired" in dict(tenant.events(name)) for name in ("plain", "chosen")] == [False, True]
     expired_at = datetime.fromisoformat(tenant.wait("plain", "Expired")["status"]["expiresAt"])
     assert 2 < (expired_at - ended).total_seconds() < 6
+
+
+def test_a_client_that_waits_for_an_absent_node_keeps_a_default_deadline_off(cluster, tenant):
+    tenant.sandbox("dev", ttl={"defaultDuration": "1h"})
+    with agent_away(
+        next(node for node in cluster.nodes if node.name == tenant.get("dev")["status"]["nodeName"])
+    ):
+        tenant.wait("dev", "NodeUnreachable")
+        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-ttl=4s")
+        until = time.monotonic() + 6
+        while time.monotonic() < until:
+            with pytest.raises(EmberboxError):
+                Sandbox("dev", replace(tenant.config, wait=0)).run("true")
+            time.sleep(0.2)
+        assert "Expired" not in dict(tenant.events("dev"))
 
 
 def test_a_client_that_waits_out_maintenance_keeps_a_default_deadline_off(tenant):

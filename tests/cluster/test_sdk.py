@@ -122,7 +122,7 @@ def test_a_handle_never_reaches_a_namesake(tenant):
     namesake = tenant.wait("dev", "Expired")
 
     for method, arguments in USES.items():
-        with pytest.raises(ApiError, match=r"was deleted|(?i:uid)"):
+        with pytest.raises(ApiError, match="was deleted"):
             getattr(first, method)(*arguments)
     for handle in handles:
         with pytest.raises(ApiError, match="was deleted"):

@@ -96,6 +96,8 @@ class Duties:
                 await vm.govern(*self.rules)
             if hooks.after_restore and due in (Start.COPY, Start.RESUME):
                 await self._run_after_restore(vm, hooks)
+            else:
+                self.abandon_hook()
             if due is not Start.RESUME:
                 await chores.start_commands()
         except SilenceError:
@@ -125,7 +127,7 @@ class Duties:
                 await self._sandbox.unless_deleted(hook)
 
     def abandon_hook(self) -> None:
-        """An afterRestore that is still going must not be captured, and go on beside the next one."""
+        """End an afterRestore that is still going, when it is no longer wanted."""
         if self._after_restore and self._after_restore.task.cancel():
             self._after_restore = None
 

@@ -43,7 +43,9 @@ class Quotas:
             # The holder's own checkpoint is left out, since this capture replaces it.
             everyone = [each for each in self._holders() if each is not holder]
             tenants = [each for each in everyone if each.namespace == holder.namespace]
-            is_alone = is_pause and not any(each.claimed_disk_mib for each in tenants)
+            is_alone = is_pause and not any(
+                each.claimed_disk_mib and (each.checkpoint or each.reserved_bytes) for each in tenants
+            )
             if not is_alone:
                 await self._require_room(
                     need, tenants, self._limits.namespace_checkpoints, f"namespace {holder.namespace}"

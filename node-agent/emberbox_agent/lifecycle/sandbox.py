@@ -394,6 +394,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         return captured
 
     async def _stop(self) -> None:
+        self.duties.abandon_hook()
         await self.save(life=Life.STOPPING)
         if self.vm:
             await self.vm.shut_down()

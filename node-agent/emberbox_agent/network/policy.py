@@ -3,9 +3,8 @@
 import re
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
-from emberbox_api.network import DOMAIN_PATTERN, Egress, ranges_of
+from emberbox_api.network import DOMAIN_PATTERN, EVERYTHING, Egress, ranges_of
 
-_EVERYTHING = IPv4Network("0.0.0.0/0")
 _LONGEST_NAME = 253
 
 
@@ -16,9 +15,9 @@ class Policy:
         self.forbidden = forbidden
         # Only what has been parsed as an address ever gets into a ruleset.
         self.allowed = ranges_of(egress.allow_out or ())
-        self.denied = ranges_of(egress.deny_out or ()) if egress.allow_internet_access else [_EVERYTHING]
+        self.denied = ranges_of(egress.deny_out or ()) if egress.allow_internet_access else [EVERYTHING]
         self.domains = {each.lower() for each in egress.allow_out or () if re.fullmatch(DOMAIN_PATTERN, each)}
-        self.is_closed = list(collapse_addresses(self.denied + forbidden)) == [_EVERYTHING]
+        self.is_closed = list(collapse_addresses(self.denied + forbidden)) == [EVERYTHING]
 
     def forbids(self, address: IPv4Address) -> bool:
         return _has(self.forbidden, address)

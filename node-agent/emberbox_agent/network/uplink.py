@@ -98,6 +98,11 @@ class Uplink:
         self._listeners: Listeners | None = None
         self._changing = asyncio.Lock()
 
+    @property
+    def egress(self) -> Egress | None:
+        """The sandbox's own rules that are in force."""
+        return self._in_force.egress if self._in_force else None
+
     def enforces(self, egress: Egress) -> bool:
         policy = self._in_force
         return policy is not None and (policy.egress, policy.forbidden) == (egress, self._network.forbidden)

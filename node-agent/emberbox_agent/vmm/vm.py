@@ -68,7 +68,7 @@ class Vm:
         return not self.process.exited.done()
 
     def obeys(self, egress: Egress, limits: RateLimits) -> bool:
-        return self.rate_limits == limits and bool(self.uplink and self.uplink.enforces(egress))
+        return self.rate_limits == limits and bool(self.uplink and self.uplink.egress == egress)
 
     async def govern(self, egress: Egress, limits: RateLimits) -> None:
         if self.uplink:
