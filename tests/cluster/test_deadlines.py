@@ -146,7 +146,7 @@ def test_the_defaults_of_the_plugin_and_the_sdk_and_what_forks_get(tenant):
     dev.set_timeout(50)
     forks = [*dev.fork(2), *dev.fork(ttl=200), *dev.fork(ttl=0), *endless.fork()]
     left = [seconds_left(tenant, each.name) for each in forks]
-    assert left == [about(3600), about(3600), about(200), None, None]
+    assert left == [about(3600), about(3600), about(200), None, about(300)]
     assert tenant.get(forks[2].name)["spec"]["ttl"] == {"duration": "200s", "action": "Stop"}
     assert sorted(tenant.guest(each.name).cat("/run/emberbox/identity")[-1] for each in forks[:2]) == [
         "0",
