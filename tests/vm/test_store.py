@@ -19,7 +19,7 @@ def free_mib(node):
 
 @contextmanager
 def filler(node):
-    """Yield a function that takes all but that many MiB of the store."""
+    """Yield a function that takes all but that many MiB of the store. XFS needs a few to do that."""
     directory = node.store / "filler"
     node.run(f"mkdir {directory}")
 
@@ -54,7 +54,7 @@ def test_a_guest_that_fills_the_store_is_held_and_nobody_loses_a_write(node, ten
         writing = tenant.sdk("neighbour").spawn(KEEP_WRITING)
         leave(RESERVE_MIB // 4)
         tenant.wait("neighbour", "StoreFull")
-        leave(1)
+        leave(8)
         tenant.kubectl("delete", "sandbox", "late")
     for name in ("hog", "neighbour"):
         tenant.wait(name, "Running")
@@ -92,7 +92,7 @@ def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, sourc
     node.run(f"kill -STOP {(agent := agent_pid(node))}")
     try:
         with filler(node) as leave:
-            leave(2)
+            leave(8)
             eventually(lambda: node.run(f"grep -a 'block request' /proc/{vmm}/fd/1 || true"), 120)
     finally:
         node.run(f"kill -CONT {agent}")
