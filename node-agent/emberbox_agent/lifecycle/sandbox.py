@@ -183,9 +183,9 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             self.vm.process.signal_kill()
         self.wake()
 
-    async def look_for_disk_errors(self) -> None:
+    def look_for_disk_errors(self) -> None:
         vm = self.vm
-        if vm and not self._has_disk_errors and await asyncio.to_thread(vm.has_disk_errors):
+        if vm and not self._has_disk_errors and vm.has_disk_errors():
             self._disk_failed_in = vm
             self.wake()
 
@@ -378,7 +378,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
             if not self._held_at_rest:
                 raise
             log.warning("%s: pausing it all the same: %s", self, error)
-        await self.look_for_disk_errors()
+        self.look_for_disk_errors()
         await self._note_disk_errors()
         machine = self.machine.model_copy(update={"workload": self.duties.workload})
         before = self.record.model_copy(update={"machine": machine})

@@ -48,17 +48,17 @@ class StoreGuard:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            await self._look(tasks)
+            self._look(tasks)
             tasks.create_task(keep_stand_in(self._node))
             tasks.create_task(self._survey())
             while True:
-                rest = (await self._look(tasks) - self._reserve) / _FASTEST_FILL
+                rest = (self._look(tasks) - self._reserve) / _FASTEST_FILL
                 await asyncio.sleep(min(max(rest, _SHORTEST_REST), _LONGEST_REST))
 
-    async def _look(self, tasks: asyncio.TaskGroup) -> int:
-        """Return the free space."""
+    def _look(self, tasks: asyncio.TaskGroup) -> int:
+        """Return the free space. Asking costs less than a hop to a thread, and waits behind no other work."""
         node = self._node
-        free = await asyncio.to_thread(usage.free, node.services.layout.root, self._settings.data)
+        free = usage.free(node.services.layout.root, self._settings.data)
         was_short, node.is_short_of_room = (
             node.is_short_of_room,
             is_short(free, self._reserve, node.is_short_of_room),
@@ -84,7 +84,7 @@ class StoreGuard:
             await asyncio.sleep(_SURVEY_SECONDS)
             await self._node.measure_store(self._node.residents)
             for sandbox in self._node.sandboxes:
-                await sandbox.look_for_disk_errors()
+                sandbox.look_for_disk_errors()
 
 
 async def _follow_hold(sandbox: Sandbox, vm: Vm) -> None:

@@ -27,7 +27,8 @@ def read(pid: int) -> bytes:
     fd = os.open(f"/proc/{pid}/fd/1", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC)
     try:
         is_ours = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS
-        return os.pread(fd, _LIMIT, 0).rstrip(b"\0") if is_ours else b""
+        # What has not been written is a hole, and that is usually nearly all.
+        return os.pread(fd, min(os.lseek(fd, 0, os.SEEK_HOLE), _LIMIT), 0).rstrip(b"\0") if is_ours else b""
     finally:
         os.close(fd)
 
