@@ -16,12 +16,13 @@ def proxy_for(server: str, configured: str | None = None) -> URL | None:
         return _parse(configured, "proxy-url")
     url = URL(server)
     name = f"{url.scheme.upper()}_PROXY"
-    if not (given := _variable(name)) or _is_exempt(url):
+    if not (given := proxy_variable(name)) or _is_exempt(url):
         return None
     return _parse(given if "://" in given else f"http://{given}", name)
 
 
-def _variable(name: str) -> str:
+def proxy_variable(name: str) -> str:
+    """The name in capitals comes first."""
     return os.environ.get(name) or os.environ.get(name.lower(), "")
 
 
@@ -37,7 +38,7 @@ def _is_exempt(server: URL) -> bool:
     host = server.raw_host or ""
     if host == "localhost" or ((address := _address(host)) and address.is_loopback):
         return True
-    entries = (each.strip().lower() for each in _variable("NO_PROXY").split(","))
+    entries = (each.strip().lower() for each in proxy_variable("NO_PROXY").split(","))
     return any(_matches(entry, host, str(server.port)) for entry in entries if entry)
 
 

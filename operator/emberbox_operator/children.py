@@ -1,6 +1,5 @@
 """What a SandboxSet's children should be, and how each is faring. They stay plain JSON, as there are many."""
 
-import hashlib
 import json
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from emberbox_api.names import INDEX_LABEL, OPERATOR, SET_LABEL, SET_TEMPLATE_AN
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import Problem
 from emberbox_operator import three_way
+from emberbox_operator.objects import digest
 
 _MARKS = ("labels", "annotations")
 _FIXED = ("source", "files")
@@ -33,7 +33,7 @@ class Mould:
         self.spec: Json = template["spec"] | {"source": source}
         self._set = set_body["metadata"]["name"]
         self._fields = _fields(template)
-        self._digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:16]
+        self._digest = digest(template)
         note = {"digest": self._digest, "fields": three_way.digests(self._fields)}
         self._note = json.dumps(note, sort_keys=True, separators=(",", ":"))
 

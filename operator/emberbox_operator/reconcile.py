@@ -78,8 +78,8 @@ class Reconciler:
 
         needs_source = not (observed and observed.has_content)
         found = Findings(node_of(obj), self._parent(obj) if needs_source else None, observed)
-        desired = self._desired(obj, found)
-        if not observed or not objects.has_reached_node(desired, observed, Feature.STAMPS in link.features):
+        keeps_stamps = Feature.STAMPS in link.features
+        if not observed or not objects.has_reached_node(self._desired(obj, found), observed, keeps_stamps):
             await self._dispatch(obj, found, link)
             return
         if isinstance(obj, Sandbox) and isinstance(observed, ObservedSandbox):

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from emberbox_agent.lifecycle.node import Node
+from emberbox_agent.lifecycle.quotas import published_bytes
 from emberbox_agent.store import usage
 
 _WHOSE = ["namespace", "sandbox"]
@@ -18,9 +19,7 @@ class Gauges(Collector):
 
     def collect(self) -> Iterator[Metric]:
         residents, services = self._node.residents, self._node.services
-        published = {
-            each.checkpoint.id: each.checkpoint.summary.bytes for each in residents if each.checkpoint
-        }
+        published = published_bytes(residents)
         store = GaugeMetricFamily("emberbox_store_bytes", "The node's checkpoint store", labels=["state"])
         store.add_metric(["published"], sum(published.values()))
         store.add_metric(["staging"], sum(each.reserved_bytes for each in residents))

@@ -10,7 +10,7 @@ from emberbox_agent.lifecycle import adoption
 from emberbox_agent.lifecycle.capacity import Capacity
 from emberbox_agent.lifecycle.pin import Pin
 from emberbox_agent.lifecycle.plan import Life
-from emberbox_agent.lifecycle.quotas import Quotas
+from emberbox_agent.lifecycle.quotas import Quotas, published_bytes
 from emberbox_agent.lifecycle.resident import DESIRED_FILE, Resident
 from emberbox_agent.lifecycle.sandbox import Sandbox
 from emberbox_agent.lifecycle.services import Services
@@ -60,9 +60,7 @@ class Node:
     async def measure_store(self, residents: Iterable[Resident[Any, Any]]) -> None:
         """Its size changes if it shares a filesystem, or if that is enlarged."""
         layout, residents = self.services.layout, list(residents)
-        published = {
-            each.checkpoint.id: each.checkpoint.summary.bytes for each in residents if each.checkpoint
-        }
+        published = published_bytes(residents)
 
         def size() -> int:
             held = sum(published.values()) + sum(usage.allocated(each.directory) for each in residents)

@@ -26,6 +26,11 @@ class Holder(Protocol):
     def checkpoint(self) -> CheckpointRef | None: ...
 
 
+def published_bytes(holders: Collection[Holder]) -> dict[str, int]:
+    """By checkpoint, so that one with several holders counts once."""
+    return {each.checkpoint.id: each.checkpoint.summary.bytes for each in holders if each.checkpoint}
+
+
 class Quotas:
     def __init__(
         self, services: Services, capacity: Capacity, holders: Callable[[], Collection[Holder]]
@@ -92,7 +97,7 @@ class Quotas:
     async def _used(self, holders: list[Holder], harmless: int) -> int:
         """Finding which blocks are shared takes time, so a figure up to `harmless` may count them twice."""
         reserved = sum(each.reserved_bytes for each in holders)
-        held = {each.checkpoint.id: each.checkpoint.summary.bytes for each in holders if each.checkpoint}
+        held = published_bytes(holders)
         if (at_most := reserved + sum(held.values())) <= harmless:
             return at_most
         directories = map(self._services.checkpoints.directory, held)
