@@ -8,7 +8,7 @@ from pathlib import Path
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.shell import LocalError
 
-# Below the range that the kernel hands out, so that no outgoing connection takes one before we bind it.
+# Below the range that the kernel usually gives to outgoing connections.
 _RANGE = range(20000, 32000)
 
 
@@ -17,11 +17,22 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex((LOOPBACK, port)) == 0
 
 
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
+def _reserve(port: int, ours: bool = False) -> bool:
+    """Keep a free port for a minute, so that nothing takes it while its server starts.
+
+    The port is left in TIME_WAIT. A server can bind it, since servers set SO_REUSEADDR. Another
+    cluster's search cannot, and the kernel gives it to no outgoing connection.
+    """
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, ours)
+        try:
+            listener.bind((LOOPBACK, port))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            listener.listen()
+        except OSError:
+            return False
+        with socket.create_connection((LOOPBACK, port)):
+            listener.accept()[0].close()
     return True
 
 
@@ -34,9 +45,9 @@ class Ports:
 
     def claim(self, name: str) -> int:
         ports = self._read()
-        if name not in ports or not _is_free(ports[name]):
+        if name not in ports or not _reserve(ports[name], ours=True):
             unused = (port for port in random.sample(_RANGE, 200) if port not in ports.values())
-            if not (port := next(filter(_is_free, unused), None)):
+            if not (port := next(filter(_reserve, unused), None)):
                 raise LocalError(f"found no free port from {_RANGE.start} to {_RANGE.stop}")
             ports[name] = port
             staged = self._path.with_suffix(".new")

@@ -67,9 +67,7 @@ class DoubleNode(Node):
 
     def upgrade(self):
         """Put today's agent in the place of the release's. VMs run on."""
-        # The agent dies with its supervisor.
-        self.daemon.stop(signal.SIGKILL)
-        eventually(lambda: not is_listening(self._premises.ports[self.name]))
+        self._kill_agent()
         self.release = None
         self.install_firecracker(self._version)
         self.start()
@@ -135,5 +133,11 @@ class DoubleNode(Node):
     def stop(self):
         if pid := self.daemon.pid:
             os.killpg(pid, signal.SIGKILL)
+            self._kill_agent()
         super().stop()
         self.kill_vmms()
+
+    def _kill_agent(self):
+        """The agent dies a moment after its supervisor, and keeps its port until then."""
+        self.daemon.stop(signal.SIGKILL)
+        eventually(lambda: not is_listening(self._premises.ports[self.name]))
