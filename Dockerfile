@@ -1,4 +1,4 @@
-# One image for the operator, the gateway and the agent. docs/install.md says how to build it offline.
+# One image for the operator, the gateway and the agent. docs/guides/install.md says how to build it offline.
 ARG BASE=docker.io/library/debian:trixie-slim
 
 FROM --platform=linux/amd64 ${BASE} AS python

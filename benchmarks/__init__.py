@@ -1,1 +1,1 @@
-"""`make bench`. `docs/performance.md` has the method and the results."""
+"""`make bench`. `docs/reference/performance.md` has the method and the results."""

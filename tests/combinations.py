@@ -402,7 +402,7 @@ def _node_of(body):
 
 
 def _takes_a_cpu(body):
-    """From when it has a node and is meant to run, as docs/administration.md says."""
+    """From when it has a node and is meant to run, as docs/guides/administration.md says."""
     status = body["status"]
     is_at_rest = body["spec"]["state"] != "Running" and is_ready(body)
     return bool(status.get("nodeName")) and not status.get("hold") and not is_at_rest

@@ -69,7 +69,7 @@ agent:
   requests: {}
   # On the node. It has the only copy of the node's sandboxes.
   dataPath: /var/lib/emberbox
-  # The agent's own, as docs/configuration.md lists them. Those that the chart sets are refused here.
+  # The agent's own, as docs/reference/configuration.md lists them. Those that the chart sets are refused here.
   settings: {}
   # The text of a containers-registries.conf, for mirrors.
   registriesConf: ""

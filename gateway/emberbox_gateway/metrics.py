@@ -1,4 +1,4 @@
-"""The gateway's metrics. `docs/operations.md` explains them."""
+"""The gateway's metrics. `docs/guides/operations.md` explains them."""
 
 from prometheus_client import Counter, Gauge
 

@@ -1,4 +1,4 @@
-"""What the agent counts and times. `docs/operations.md` explains it."""
+"""What the agent counts and times. `docs/guides/operations.md` explains it."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,4 +1,4 @@
-"""The agent's configuration file. `docs/configuration.md` describes each setting."""
+"""The agent's configuration file. `docs/reference/configuration.md` describes each setting."""
 
 import os
 from ipaddress import IPv4Address, IPv4Network

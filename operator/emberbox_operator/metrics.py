@@ -1,4 +1,4 @@
-"""The operator's metrics. `docs/operations.md` explains them."""
+"""The operator's metrics. `docs/guides/operations.md` explains them."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -16,7 +16,9 @@ def page(name):
 
 
 def test_each_guarantee_names_a_test_that_exists():
-    named = re.findall(r"`([\w/]+\.py)(?:::(\w+))?`", page("guarantees.md") + page("performance.md"))
+    named = re.findall(
+        r"`([\w/]+\.py)(?:::(\w+))?`", page("reference/guarantees.md") + page("reference/performance.md")
+    )
     assert len(named) > 20
     for file, test in named:
         assert f"def {test or 'test_'}" in (ROOT / "tests" / file.removeprefix("tests/")).read_text()
@@ -32,12 +34,14 @@ def settings_of(model, prefix=""):
 
 
 def test_each_setting_and_each_reason_is_explained():
-    assert [name for name in settings_of(Settings) if f"`{name}`" not in page("configuration.md")] == []
-    assert [reason for reason in Reason if f"`{reason}`" not in page("conditions.md")] == []
+    assert [
+        name for name in settings_of(Settings) if f"`{name}`" not in page("reference/configuration.md")
+    ] == []
+    assert [reason for reason in Reason if f"`{reason}`" not in page("reference/conditions.md")] == []
 
 
 def test_each_link_leads_somewhere():
-    for source in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+    for source in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", source.read_text()):
             target = source.parent / file if file else source
             assert target.exists(), source

@@ -1,4 +1,4 @@
-"""JSON files that carry a format version. `docs/storage.md` lists them."""
+"""JSON files that carry a format version. `docs/reference/storage.md` lists them."""
 
 import json
 from pathlib import Path
