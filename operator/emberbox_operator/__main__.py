@@ -17,10 +17,11 @@ from emberbox_api.kube import Kube, KubeError
 from emberbox_api.tasks import supervised
 from emberbox_node import tls
 from emberbox_node.client import agent_session
-from emberbox_operator import metrics, watches
+from emberbox_operator import metrics
 from emberbox_operator.issuer import Issuer
-from emberbox_operator.lease import Lease
-from emberbox_operator.limits import SETTINGS, Limits
+from emberbox_operator.runtime import informer
+from emberbox_operator.runtime.lease import Lease
+from emberbox_operator.scheduling.limits import SETTINGS, Limits
 
 
 async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
@@ -35,7 +36,7 @@ async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
             held.enter_context(supervised("the certificate issuer", issuer.run()))
         to_agents = tls.renewing_client_context(arguments.identity, agents_share_certificate=bool(lifetime))
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
-            await watches.run(kube, agents, limits)
+            await informer.run(kube, agents, limits)
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from emberbox_api.schema import NAME_LIMIT
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import Desired, DesiredSandbox, Observed, RequestedSize, Size, Source, Stamp
-from emberbox_operator.index import Key
+from emberbox_operator.runtime.index import Key
 
 Object = Sandbox | Checkpoint
 

@@ -6,8 +6,8 @@ import pytest
 
 from emberbox_api.durations import to_timedelta
 from emberbox_api.sandbox import Sandbox
-from emberbox_operator import deadlines
-from emberbox_operator.limits import Limits
+from emberbox_operator.controllers.sandbox import deadlines
+from emberbox_operator.scheduling.limits import Limits
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 MINUTE = {"duration": "60s"}

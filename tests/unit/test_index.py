@@ -1,4 +1,4 @@
-from emberbox_operator.index import Index, Key
+from emberbox_operator.runtime.index import Index, Key
 
 KEY = Key("Sandbox", "team", "dev")
 

@@ -2,7 +2,7 @@ import asyncio
 from unittest import mock
 
 from emberbox_node.wire import Report, Size
-from emberbox_operator.link import Link
+from emberbox_operator.agents.connection import Link
 
 
 def test_a_link_outlives_an_error_that_nobody_foresaw():

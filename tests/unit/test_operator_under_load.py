@@ -4,12 +4,12 @@ import asyncio
 import itertools
 from types import SimpleNamespace
 
-from emberbox_operator import events, watches
-from emberbox_operator.index import Index
+from emberbox_operator.runtime import events, informer
+from emberbox_operator.runtime.index import Index
 
 
 def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_watched(monkeypatch):
-    monkeypatch.setattr(watches, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(informer, "_LOOK_SECONDS", 0)
     index, numbers = Index(), itertools.count()
     lasting = {"kind": "Node", "metadata": {"name": "lasting", "uid": "lasting"}}
 
@@ -17,7 +17,7 @@ def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_wa
         yield {"items": [lasting, {"metadata": {"uid": f"fleeting-{next(numbers)}"}}]}
 
     async def story():
-        filled = asyncio.create_task(watches._until_filled(SimpleNamespace(pages=pages), index))
+        filled = asyncio.create_task(informer._until_filled(SimpleNamespace(pages=pages), index))
         assert not (await asyncio.wait([filled], timeout=0.1))[0]
         index.put(lasting)
         await asyncio.wait_for(filled, 30)

@@ -1,6 +1,6 @@
 import asyncio
 
-from emberbox_operator.queue import RetryError, WorkQueue
+from emberbox_operator.runtime.queue import RetryError, WorkQueue
 
 
 def work_through(queue, work, until):

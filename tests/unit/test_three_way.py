@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emberbox_operator.three_way import digests, merged
+from emberbox_operator.controllers.sandboxset.three_way import digests, merged
 
 TTL = {"ttl": {"duration": "1h", "action": "Stop"}}
 

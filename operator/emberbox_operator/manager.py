@@ -11,19 +11,20 @@ from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
-from emberbox_operator import marks, metrics, objects, orphans
-from emberbox_operator.errors import SupersededError
-from emberbox_operator.events import Recorder
-from emberbox_operator.fleet import Fleet
-from emberbox_operator.index import Key
-from emberbox_operator.limits import Limits
-from emberbox_operator.queue import RetryError, WorkQueue
-from emberbox_operator.reconcile import Reconciler
-from emberbox_operator.secrets import UnresolvedError
-from emberbox_operator.sets import Sets
-from emberbox_operator.terms import Warden
-from emberbox_operator.view import HELD, View, node_key
-from emberbox_operator.writer import Writer
+from emberbox_operator import metrics, objects
+from emberbox_operator.agents.registry import Fleet
+from emberbox_operator.controllers.node import orphans, reconciler
+from emberbox_operator.controllers.sandbox.reconciler import Reconciler
+from emberbox_operator.controllers.sandbox.run_policy import Warden
+from emberbox_operator.controllers.sandbox.secrets import UnresolvedError
+from emberbox_operator.controllers.sandboxset.reconciler import Sets
+from emberbox_operator.runtime.cache import HELD, View, node_key
+from emberbox_operator.runtime.errors import SupersededError
+from emberbox_operator.runtime.events import Recorder
+from emberbox_operator.runtime.index import Key
+from emberbox_operator.runtime.queue import RetryError, WorkQueue
+from emberbox_operator.runtime.writer import Writer
+from emberbox_operator.scheduling.limits import Limits
 
 _WORKERS = 32
 
@@ -68,7 +69,7 @@ class Controller:
             elif key == node_key(key.name):
                 if (link := self.fleet.existing_link(key.name)) and link.up:
                     await link.send_addresses()
-                await marks.update(self._kube, self.view, self.fleet, key.name)
+                await reconciler.update(self._kube, self.view, self.fleet, key.name)
             elif not (body := self.view.get(key)):
                 self._queue.add_at(key, None)
                 self.fleet.track(key, None)

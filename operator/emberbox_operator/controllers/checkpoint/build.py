@@ -13,14 +13,14 @@ from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedCheckpoint
-from emberbox_operator.conditions import OBSTACLES
-from emberbox_operator.errors import BlockedError, BuildFailedError, SupersededError
-from emberbox_operator.fleet import Fleet
-from emberbox_operator.index import Key, owner_of
+from emberbox_operator.agents.registry import Fleet
+from emberbox_operator.controllers.conditions import OBSTACLES
+from emberbox_operator.controllers.sandbox.status import Findings, next_status
 from emberbox_operator.objects import builder_key, key_of, node_of, resident_id
-from emberbox_operator.status import Findings, next_status
-from emberbox_operator.view import View
-from emberbox_operator.writer import Writer
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.runtime.errors import BlockedError, BuildFailedError, SupersededError
+from emberbox_operator.runtime.index import Key, owner_of
+from emberbox_operator.runtime.writer import Writer
 
 _LOST_VM_LIMIT = 3
 """A node may restart during a build. A build may also power its own VM off, every time."""

@@ -12,8 +12,8 @@ from emberbox_api.sandbox import SandboxSpec, State
 from emberbox_api.sizes import from_mib
 from emberbox_node.client import agent_address
 from emberbox_node.wire import Feature, Size
-from emberbox_operator import features
-from emberbox_operator.link import Link
+from emberbox_operator.agents import features
+from emberbox_operator.agents.connection import Link
 
 _IMAGE_BONUS = 0.05
 """A node that holds the image is chosen until it is this much fuller than another."""

@@ -15,10 +15,10 @@ from yarl import URL
 from emberbox_api.kube import METADATA_ONLY, Json, Kube, KubeError
 from emberbox_api.names import GROUP, VERSION, Kind
 from emberbox_api.tasks import supervised
-from emberbox_operator.controller import Controller
-from emberbox_operator.index import Index, key_of_body
-from emberbox_operator.limits import Limits
-from emberbox_operator.view import namespace_key, node_key
+from emberbox_operator.manager import Controller
+from emberbox_operator.runtime.cache import namespace_key, node_key
+from emberbox_operator.runtime.index import Index, key_of_body
+from emberbox_operator.scheduling.limits import Limits
 
 log = logging.getLogger(__name__)
 

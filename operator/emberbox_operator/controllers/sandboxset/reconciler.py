@@ -11,14 +11,15 @@ from emberbox_api.sandbox_set import Failure, SandboxSet, SandboxSetStatus
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_api.status import Reason
 from emberbox_node.wire import Problem
-from emberbox_operator import children, conditions
-from emberbox_operator.children import Mould
-from emberbox_operator.errors import SupersededError
-from emberbox_operator.index import Key, owner_of
+from emberbox_operator.controllers import conditions
+from emberbox_operator.controllers.sandboxset import children
+from emberbox_operator.controllers.sandboxset.children import Mould
 from emberbox_operator.objects import key_of
-from emberbox_operator.queue import RetryError
-from emberbox_operator.view import View
-from emberbox_operator.writer import Writer
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.runtime.errors import SupersededError
+from emberbox_operator.runtime.index import Key, owner_of
+from emberbox_operator.runtime.queue import RetryError
+from emberbox_operator.runtime.writer import Writer
 
 _WRITES_AT_ONCE = 16
 _MESSAGE_LIMIT = 300

@@ -17,7 +17,7 @@ from emberbox_api.deadline import (
 from emberbox_api.durations import LONGEST, to_moment, to_timedelta
 from emberbox_api.names import EXPIRES_AT_ANNOTATION, WOKEN_AT_ANNOTATION, WOKEN_FOR_ANNOTATION
 from emberbox_api.sandbox import Sandbox, State
-from emberbox_operator.limits import Limits
+from emberbox_operator.scheduling.limits import Limits
 
 LONG_PAST = timedelta(minutes=5)
 """A requested deadline that is older than this when first seen was restored from somewhere."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from emberbox_api.kube import Json
 from emberbox_api.names import Kind
-from emberbox_operator.index import Index, Key, controller_of, key_of_body, owner_of
+from emberbox_operator.runtime.index import Index, Key, controller_of, key_of_body, owner_of
 
 
 def node_key(name: str) -> Key:

@@ -13,10 +13,10 @@ from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import from_mib
 from emberbox_node.wire import Size
-from emberbox_operator.index import Key
-from emberbox_operator.limits import Limits
 from emberbox_operator.objects import key_of, largest_size
-from emberbox_operator.view import View
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.runtime.index import Key
+from emberbox_operator.scheduling.limits import Limits
 
 _BUSY = (Phase.CREATING, Phase.RUNNING, Phase.PAUSING, Phase.RESUMING, Phase.STOPPING)
 

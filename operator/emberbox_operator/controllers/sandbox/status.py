@@ -17,7 +17,8 @@ from emberbox_node.wire import (
     Problem,
     sandbox_id,
 )
-from emberbox_operator.conditions import Truth, Verdict, progress, stamped
+from emberbox_operator.controllers.conditions import Truth, Verdict, progress, stamped
+from emberbox_operator.controllers.sandbox.run_policy import Terms
 from emberbox_operator.objects import (
     Object,
     is_too_long,
@@ -27,7 +28,6 @@ from emberbox_operator.objects import (
     revision_of,
     source_key,
 )
-from emberbox_operator.terms import Terms
 
 _TOO_MANY_RULES = Problem(
     reason=Reason.NETWORK_INVALID,

@@ -11,15 +11,15 @@ from emberbox_api.sandbox import Hold, Phase, Sandbox, State
 from emberbox_api.sizes import from_mib
 from emberbox_api.status import Reason
 from emberbox_node.wire import ObservedSandbox
-from emberbox_operator import deadlines
-from emberbox_operator.caps import Caps
-from emberbox_operator.deadlines import Clock
-from emberbox_operator.disk_caps import DiskCaps
-from emberbox_operator.fleet import Fleet
-from emberbox_operator.index import Key
-from emberbox_operator.limits import Limits
+from emberbox_operator.agents.registry import Fleet
+from emberbox_operator.controllers.sandbox import deadlines
+from emberbox_operator.controllers.sandbox.deadlines import Clock
 from emberbox_operator.objects import key_of, largest_size, revision_of
-from emberbox_operator.view import View, namespace_key, node_key
+from emberbox_operator.runtime.cache import View, namespace_key, node_key
+from emberbox_operator.runtime.index import Key
+from emberbox_operator.scheduling.disk_quota import DiskCaps
+from emberbox_operator.scheduling.limits import Limits
+from emberbox_operator.scheduling.quota import Caps
 
 _OVERDUE_LOOK = timedelta(seconds=5)
 

@@ -12,17 +12,19 @@ from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Desired, Feature, ObservedCheckpoint, ObservedSandbox, Problem
-from emberbox_operator import objects, rollback, secrets
-from emberbox_operator.errors import BlockedError, BuildFailedError, SupersededError
-from emberbox_operator.fleet import Fleet
-from emberbox_operator.index import Key
-from emberbox_operator.link import Link
+from emberbox_operator import objects
+from emberbox_operator.agents.connection import Link
+from emberbox_operator.agents.registry import Fleet
+from emberbox_operator.controllers import rollback
+from emberbox_operator.controllers.checkpoint.build import Templates
+from emberbox_operator.controllers.sandbox import secrets
+from emberbox_operator.controllers.sandbox.run_policy import Terms, Warden
+from emberbox_operator.controllers.sandbox.status import Findings, next_status
 from emberbox_operator.objects import Object, is_template, key_of, node_of, resident_id
-from emberbox_operator.status import Findings, next_status
-from emberbox_operator.templates import Templates
-from emberbox_operator.terms import Terms, Warden
-from emberbox_operator.view import View, node_key
-from emberbox_operator.writer import Writer
+from emberbox_operator.runtime.cache import View, node_key
+from emberbox_operator.runtime.errors import BlockedError, BuildFailedError, SupersededError
+from emberbox_operator.runtime.index import Key
+from emberbox_operator.runtime.writer import Writer
 
 
 class Reconciler:

@@ -8,8 +8,8 @@ from emberbox_api.names import EXPIRES_AT_ANNOTATION, OVERRULE_NODE_ANNOTATION
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import PlacedStatus, Reason
 from emberbox_node.wire import Observed
-from emberbox_operator.errors import BlockedError
 from emberbox_operator.objects import Object, digest, extensions_of, node_of, revision_of, spec_digest
+from emberbox_operator.runtime.errors import BlockedError
 
 
 def is_node_ahead(obj: Object, observed: Observed) -> bool:

@@ -2,9 +2,9 @@
 
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.sizes import to_mib
-from emberbox_operator.caps import caps_key, sandboxes_in
 from emberbox_operator.objects import key_of, largest_size
-from emberbox_operator.view import View
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.scheduling.quota import caps_key, sandboxes_in
 
 
 class DiskCaps:

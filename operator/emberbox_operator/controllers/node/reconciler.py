@@ -7,9 +7,9 @@ from emberbox_api.kube import Json, Kube
 from emberbox_api.names import IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION, Maintenance
 from emberbox_api.sandbox import Phase
 from emberbox_node.wire import ObservedSandbox
-from emberbox_operator.fleet import Fleet
-from emberbox_operator.view import View, node_key
-from emberbox_operator.writer import AS_OPERATOR
+from emberbox_operator.agents.registry import Fleet
+from emberbox_operator.runtime.cache import View, node_key
+from emberbox_operator.runtime.writer import AS_OPERATOR
 
 _OURS = (IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION)
 _KEEP_THIS_NODE = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")

@@ -11,8 +11,8 @@ from emberbox_api.names import API_VERSION
 from emberbox_api.sandbox import COPIED_CREDENTIALS, Sandbox
 from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.status import ConditionType, Reason
-from emberbox_operator import deadlines
-from emberbox_operator.conditions import OBSTACLES
+from emberbox_operator.controllers.conditions import OBSTACLES
+from emberbox_operator.controllers.sandbox import deadlines
 from emberbox_operator.objects import Object, has_had_content, is_template, source_key
 
 log = logging.getLogger(__name__)

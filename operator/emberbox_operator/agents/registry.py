@@ -11,14 +11,15 @@ from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.status import Reason
 from emberbox_node.client import AgentClient
 from emberbox_node.wire import Feature, Size
-from emberbox_operator import addresses, features, placement
-from emberbox_operator.addresses import Addresses
-from emberbox_operator.errors import BlockedError, SupersededError
-from emberbox_operator.index import Key
-from emberbox_operator.link import Link
+from emberbox_operator.agents import addresses, features
+from emberbox_operator.agents.addresses import Addresses
+from emberbox_operator.agents.connection import Link
 from emberbox_operator.objects import key_of, largest_size, own_egress
-from emberbox_operator.placement import NodeFacts
-from emberbox_operator.view import ANY_NODE, HELD, View, node_key
+from emberbox_operator.runtime.cache import ANY_NODE, HELD, View, node_key
+from emberbox_operator.runtime.errors import BlockedError, SupersededError
+from emberbox_operator.runtime.index import Key
+from emberbox_operator.scheduling import placement
+from emberbox_operator.scheduling.placement import NodeFacts
 
 
 class Fleet:

@@ -8,11 +8,11 @@ import logging
 from emberbox_api.kube import Json, Kube, resource_path
 from emberbox_api.names import Kind
 from emberbox_node.wire import ObservedSandbox
-from emberbox_operator.events import Recorder
-from emberbox_operator.index import Key
-from emberbox_operator.link import Link
+from emberbox_operator.agents.connection import Link
 from emberbox_operator.objects import parse, resident_id
-from emberbox_operator.view import View
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.runtime.events import Recorder
+from emberbox_operator.runtime.index import Key
 
 log = logging.getLogger(__name__)
 

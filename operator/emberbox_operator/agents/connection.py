@@ -18,7 +18,7 @@ from emberbox_node.wire import (
     Report,
     Size,
 )
-from emberbox_operator.addresses import Addresses
+from emberbox_operator.agents.addresses import Addresses
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from emberbox_api.kube import Json
 from emberbox_api.names import INDEX_LABEL, OPERATOR, SET_LABEL, SET_TEMPLATE_ANNOTATION
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import Problem
-from emberbox_operator import three_way
+from emberbox_operator.controllers.sandboxset import three_way
 from emberbox_operator.objects import digest
 
 _MARKS = ("labels", "annotations")

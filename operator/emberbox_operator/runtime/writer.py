@@ -9,11 +9,11 @@ from emberbox_api.names import API_VERSION, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.status import Status
-from emberbox_operator.errors import SupersededError
-from emberbox_operator.events import Recorder
-from emberbox_operator.index import Key
 from emberbox_operator.objects import key_of
-from emberbox_operator.view import View
+from emberbox_operator.runtime.cache import View
+from emberbox_operator.runtime.errors import SupersededError
+from emberbox_operator.runtime.events import Recorder
+from emberbox_operator.runtime.index import Key
 
 AS_OPERATOR = "?fieldManager=emberbox-operator"
 

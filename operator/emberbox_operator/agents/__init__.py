@@ -1,0 +1,1 @@
+"""The connections to the node agents, and what each has reported."""

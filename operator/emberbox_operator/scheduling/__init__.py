@@ -1,0 +1,1 @@
+"""Where a sandbox may start, and whether its namespace has room for it."""
