@@ -77,18 +77,18 @@ class Vm:
         )
 
     def run(self, *argv: str) -> None:
-        patience = self._handshake
+        timeout = self._handshake
         while not self.guest:
             self.guest = dial(self.root / "vsock")
             try:
-                self.guest.settimeout(patience)
+                self.guest.settimeout(timeout)
                 self.guest.sendall(b"CONNECT 1024\n")
                 self.guest.recv(64)
                 self.call(HELLO, b"")
                 self.guest.settimeout(None)
             except (OSError, struct.error) as error:
                 self.guest = None
-                patience *= 2 if isinstance(error, TimeoutError) else 1
+                timeout *= 2 if isinstance(error, TimeoutError) else 1
                 time.sleep(0.005)
         spawn = struct.pack("<QQIIIHHIII128s", id := next(numbers), 0, 0, 0, 0, 0, 0, 0, len(argv), 1, b"")
         self.call(SPAWN, spawn + "\0".join(("/", *argv, "PATH=/usr/bin:/bin", "")).encode())

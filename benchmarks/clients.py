@@ -11,7 +11,7 @@ from emberbox import AsyncSandbox, Config
 
 
 async def measure(rig: Rig, results: Results) -> None:
-    config = Config(kubeconfig=str(rig.cluster.premises.kubeconfig))
+    config = Config(kubeconfig=str(rig.cluster.dir.kubeconfig))
     async with (
         await AsyncSandbox.create(image=IMAGE, memory="256Mi", ttl=None, config=config) as sandbox,
         Agent.of(rig.cluster) as agent,

@@ -30,7 +30,7 @@ from emberbox_node.client import AgentClient, agent_session
 from emberbox_node.wire import Desired, DesiredSandbox, Observed, RequestedSize, Source
 
 IMAGE = "emberbox.local/busybox"
-_PATIENCE = 900
+_TIMEOUT = 900
 
 
 class Direct(AsyncSandbox):
@@ -45,7 +45,7 @@ class Direct(AsyncSandbox):
 class Agent:
     def __init__(self, cluster: Cluster, operator: AgentClient, gateway: AgentClient) -> None:
         self.node, self.gateway = cluster.nodes[0], gateway
-        self._metrics_port = cluster.premises.ports["metrics"]
+        self._metrics_port = cluster.dir.ports["metrics"]
         self._operator = operator
         self._desired: dict[str, Desired] = {}
         self._observed: dict[str, Observed] = {}
@@ -57,8 +57,8 @@ class Agent:
         node, clients = cluster.nodes[0], []
         async with AsyncExitStack() as held:
             for name in (OPERATOR, GATEWAY):
-                context = tls.client_context(cluster.premises.agents_authority.client(name))
-                session = await held.enter_async_context(agent_session(context, _PATIENCE))
+                context = tls.client_context(cluster.dir.agents_authority.client(name))
+                session = await held.enter_async_context(agent_session(context, _TIMEOUT))
                 clients.append(AgentClient(session, node.name, node.address))
             agent = cls(cluster, *clients)
             held.callback(asyncio.create_task(agent._follow()).cancel)
@@ -118,7 +118,7 @@ class Agent:
         await self._operator.put(
             Kind.SANDBOX if isinstance(desired, DesiredSandbox) else Kind.CHECKPOINT, desired
         )
-        async with asyncio.timeout(_PATIENCE), self._reported:
+        async with asyncio.timeout(_TIMEOUT), self._reported:
             await self._reported.wait_for(is_there)
         return desired.uid
 

@@ -27,7 +27,7 @@ DIRTY_16_MIB = f"cd /dev/shm; cat {'s ' * 16} 1<> dirty"
 class Rig:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        self.is_native = bool(cluster.shape and cluster.shape.native)
+        self.is_native = bool(cluster.config and cluster.config.native)
         self.baselines: Baselines | None = None
 
     @asynccontextmanager
@@ -54,8 +54,8 @@ class Rig:
 @contextmanager
 def rig(directory: Path, results: Results) -> Iterator[Rig]:
     cluster = Cluster(directory)
-    cluster.premises.create()
-    settings = {"metricsPort": cluster.premises.ports.claim("metrics")}
+    cluster.dir.create()
+    settings = {"metricsPort": cluster.dir.ports.claim("metrics")}
     (directory / "agent-settings.json").write_text(
         json.dumps({"capacity": CAPACITY | {"memoryOvercommit": 2}} | settings)
     )

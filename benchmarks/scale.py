@@ -20,10 +20,10 @@ from emberbox_api import access, crd
 from emberbox_api.kube import Kube, resource_path
 from emberbox_api.names import API_VERSION, Kind
 from emberbox_local import manifests
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import control_plane
 from emberbox_local.ports import is_listening
-from emberbox_local.premises import Premises
 from emberbox_node import tls
 
 NODES = 100
@@ -31,13 +31,13 @@ BURST = 1000
 MANY = 10_000
 _CREATORS = 16
 _IDLE_SECONDS = 30
-_PATIENCE = 1800
+_TIMEOUT = 1800
 _ROOT = Path(__file__).parents[1]
 
 
 class Rig:
-    def __init__(self, premises: Premises) -> None:
-        self.premises, self.plane, self.floor = premises, ControlPlane(premises), premises.daemon("floor")
+    def __init__(self, cluster_dir: ClusterDir) -> None:
+        self.dir, self.plane, self.floor = cluster_dir, ControlPlane(cluster_dir), cluster_dir.daemon("floor")
 
     async def start_floor(self) -> None:
         self.floor.start(sys.executable, "-m", "benchmarks.floor", env=self.plane.environment(), cwd=_ROOT)
@@ -45,9 +45,9 @@ class Rig:
 
     async def start_operator(self, objects: int) -> None:
         """Return when it has reconciled at least that many, and has come to rest."""
-        port = self.premises.ports.claim("metrics")
+        port = self.dir.ports.claim("metrics")
         self.plane.start_operator(f"--metrics-port={port}", "--lease-seconds=120")
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             while True:
                 await asyncio.sleep(1)
                 try:
@@ -82,18 +82,18 @@ class Rig:
     def cpu_seconds(self) -> Counter[str]:
         used = {}
         for name in ("operator", "kube-apiserver", "etcd"):
-            if pid := self.premises.daemon(name).pid:
+            if pid := self.dir.daemon(name).pid:
                 fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
                 used[name] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
         return Counter(used)
 
     def peak_mib(self, name: str) -> float:
-        status = Path(f"/proc/{self.premises.daemon(name).pid}/status").read_text()
+        status = Path(f"/proc/{self.dir.daemon(name).pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
     def stored_mib(self) -> float:
         """With Events, and whatever history etcd has not yet compacted."""
-        return (self.premises.directory / "etcd/member/snap/db").stat().st_size / (1 << 20)
+        return (self.dir.path / "etcd/member/snap/db").stat().st_size / (1 << 20)
 
 
 def _sums(metrics: str) -> Counter[str]:
@@ -106,12 +106,12 @@ def _sums(metrics: str) -> Counter[str]:
 @contextmanager
 def _rig(directory: Path, results: Results) -> Iterator[Rig]:
     """A new one for each round, so that no contender finds what another has left."""
-    (premises := Premises(directory / secrets.token_hex(4))).create()
-    ready, agents, port = Rig(premises), premises.daemon("agents"), premises.ports.claim("agents")
+    (cluster_dir := ClusterDir(directory / secrets.token_hex(4))).create()
+    ready, agents, port = Rig(cluster_dir), cluster_dir.daemon("agents"), cluster_dir.ports.claim("agents")
     with ExitStack() as held:
         for stop in (ready.plane.stop, ready.floor.stop, agents.stop):
             held.callback(stop)
-        identity = premises.agents_authority.server("agents", [tls.agent_hostname("*")])
+        identity = cluster_dir.agents_authority.server("agents", [tls.agent_hostname("*")])
         agents.start(sys.executable, "-m", "benchmarks.simulated", identity, str(port), cwd=_ROOT)
         ready.plane.start_kubernetes(control_plane.programs())
         ready.plane.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
@@ -146,7 +146,7 @@ async def _until_ready(kube: Kube, count: int) -> float:
     watching = asyncio.create_task(watch())
     await asyncio.sleep(0.05)
     began = time.perf_counter()
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(_TIMEOUT):
         await asyncio.gather(watching, *(create() for _ in range(min(count, _CREATORS))))
     return time.perf_counter() - began
 
@@ -171,7 +171,7 @@ async def apply(directory: Path, results: Results) -> None:
     for prefix in ("floor ", "") * 2:
         with _rig(directory, results) as rig:
             await (rig.start_floor() if prefix else rig.start_operator(NODES))
-            async with Kube.connect(str(rig.premises.kubeconfig)) as kube:
+            async with Kube.connect(str(rig.dir.kubeconfig)) as kube:
                 # One for each node comes first, so that every connection is open.
                 await _until_ready(kube, NODES)
                 await asyncio.sleep(2)
@@ -188,7 +188,7 @@ async def apply(directory: Path, results: Results) -> None:
 async def scale(directory: Path, results: Results) -> None:
     with _rig(directory, results) as rig:
         await rig.start_operator(NODES)
-        async with Kube.connect(str(rig.premises.kubeconfig)) as kube:
+        async with Kube.connect(str(rig.dir.kubeconfig)) as kube:
             await _until_ready(kube, NODES)
             await _settled_writes(rig)
             for count in range(BURST, MANY + 1, BURST):

@@ -144,7 +144,7 @@ class Model:
             agent.send_and_die_at(step, uid, goal)
             self.sandboxes[uid].state = goal
         node.run(f"kill -KILL {pid} 2>/dev/null || true")
-        eventually(lambda: node.run(f"test -e /proc/{pid} || echo gone"), agent.patience)
+        eventually(lambda: node.run(f"test -e /proc/{pid} || echo gone"), agent.timeout)
         node.cut_power()
         self.struck["power"] += 1
 

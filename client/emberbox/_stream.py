@@ -50,12 +50,12 @@ def opening(**fields: Any) -> Opening:
 
 
 class Connection:
-    def __init__(self, dial: Dial, first: Opening, patience: float, warn: Callable[[str], None]) -> None:
+    def __init__(self, dial: Dial, first: Opening, timeout: float, warn: Callable[[str], None]) -> None:
         self.id = first.id
         self.opened: Opened | None = None
         self.ended: Ended | None = None
         self.processes: list[ProcessInfo] = []
-        self._dial, self._first, self._patience, self._warn = dial, first, patience, warn
+        self._dial, self._first, self._timeout, self._warn = dial, first, timeout, warn
         self._failure: EmberboxError | None = None
         self._change = asyncio.Event()
         self._output: deque[tuple[Stream, int, bytes]] = deque()
@@ -172,13 +172,13 @@ class Connection:
         first, deadline, pause, last = self._first, 0.0, 0.0, None
         while not (self.ended or self._leaving):
             if self.opened is not last:
-                last, deadline, pause = self.opened, time.monotonic() + self._patience, _FIRST_PAUSE
+                last, deadline, pause = self.opened, time.monotonic() + self._timeout, _FIRST_PAUSE
                 self._warn(f"{why}; waiting for it")
             if not self._waiters:
                 # A user who is behind with the output, or busy elsewhere, is not being kept waiting.
-                deadline = time.monotonic() + self._patience
+                deadline = time.monotonic() + self._timeout
             elif time.monotonic() >= deadline:
-                raise StreamError(f"no way back after {self._patience:g} s: {why}")
+                raise StreamError(f"no way back after {self._timeout:g} s: {why}")
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             try:

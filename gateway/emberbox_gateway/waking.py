@@ -84,9 +84,9 @@ class _Kept:
 
 
 class Waking:
-    def __init__(self, kube: Kube, patience: float) -> None:
+    def __init__(self, kube: Kube, timeout: float) -> None:
         self._kube = kube
-        self._patience = patience
+        self._timeout = timeout
         self._wakers: dict[tuple[str, ConditionType], asyncio.Task[Sandbox]] = {}
         self._keepers: dict[str, tuple[_Kept, asyncio.Task[None]]] = {}
         self._users: Counter[str] = Counter()
@@ -133,7 +133,7 @@ class Waking:
         about = sandbox.metadata
         versions = self._kube.follow(resource_path(Kind.SANDBOX, about.namespace), about.name)
         try:
-            async with asyncio.timeout(self._patience), aclosing(versions):
+            async with asyncio.timeout(self._timeout), aclosing(versions):
                 while (body := await anext(versions)) and body["metadata"]["uid"] == about.uid:
                     sandbox = Sandbox.model_validate(body)
                     is_stuck = sandbox.status.holds(ConditionType.STALLED) and not _has_expired(sandbox)
@@ -143,7 +143,7 @@ class Waking:
                         request = DeadlineRequest(wake=True, uid=about.uid)
                         await deadline.move(self._kube, about.namespace, about.name, request)
         except TimeoutError:
-            message = f"Sandbox {about.name} has not woken within {self._patience:g} s."
+            message = f"Sandbox {about.name} has not woken within {self._timeout:g} s."
             raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, message) from None
         raise RefusalError(HTTPStatus.NOT_FOUND, f"Sandbox {about.name} was deleted.")
 

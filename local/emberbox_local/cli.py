@@ -37,14 +37,14 @@ def _cluster() -> Cluster:
 def demo() -> None:
     """Pause, fork and resume a sandbox on a throwaway cluster, and check each step."""
     cluster = Cluster(home() / "demo/cluster")
-    with locked(cluster.premises.directory.parent):
+    with locked(cluster.dir.path.parent):
         cluster.down(purge=True)
         try:
             cluster.up(offline=True)
             Demo(cluster).run()
         except BaseException:
             cluster.down(pause=False)
-            say(f"The demo's logs are in {cluster.premises.directory / 'logs'}")
+            say(f"The demo's logs are in {cluster.dir.path / 'logs'}")
             raise
         cluster.down(purge=True)
 
@@ -79,11 +79,11 @@ def down(
 @app.command()
 def env() -> None:
     """Print the variables that point kubectl and E2B's SDKs at the cluster: eval "$(emberbox env)"."""
-    premises, plane = _cluster().premises, _cluster().control_plane
-    if not premises.kubeconfig.exists():
+    cluster_dir, plane = _cluster().dir, _cluster().control_plane
+    if not cluster_dir.kubeconfig.exists():
         raise LocalError(f"there is no cluster in {home()}: run `emberbox up`")
-    print(f"export KUBECONFIG={shlex.quote(str(premises.kubeconfig))}")
-    print(f'export PATH={shlex.quote(str(premises.bin))}:"$PATH"')
+    print(f"export KUBECONFIG={shlex.quote(str(cluster_dir.kubeconfig))}")
+    print(f'export PATH={shlex.quote(str(cluster_dir.bin))}:"$PATH"')
     if plane.api_key_file.exists():
         print(f"export E2B_API_URL={plane.public_url} E2B_SANDBOX_URL={plane.public_url}")
         print(f"export E2B_API_KEY={plane.api_key_file.read_text()}")

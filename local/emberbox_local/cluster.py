@@ -10,13 +10,13 @@ from pathlib import Path
 from emberbox_api.sandbox import Phase
 from emberbox_api.schema import Model
 from emberbox_local import manifests, system
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import control_plane, debian, firecracker, images
 from emberbox_local.home import locked
 from emberbox_local.nodes.emulated import EmulatedNode
 from emberbox_local.nodes.native import NativeNode
 from emberbox_local.nodes.node import Node
-from emberbox_local.premises import Premises
 from emberbox_local.registry import Registry
 from emberbox_local.shell import SEARCH_PATH, LocalError, run_as_root, say, step, uninterrupted, wait_until
 from emberbox_node.client import AgentCallError
@@ -25,7 +25,7 @@ _FORMAT = 1
 _RESUME_SECONDS = 900
 
 
-class Shape(Model):
+class ClusterConfig(Model):
     format: int = _FORMAT
     nodes: int
     native: bool
@@ -34,41 +34,41 @@ class Shape(Model):
 
 class Cluster:
     def __init__(self, directory: Path) -> None:
-        self.premises = Premises(directory)
-        self.control_plane = ControlPlane(self.premises)
-        self.registry = Registry(self.premises)
-        self._shape_file = directory / "cluster.json"
+        self.dir = ClusterDir(directory)
+        self.control_plane = ControlPlane(self.dir)
+        self.registry = Registry(self.dir)
+        self._config_file = directory / "cluster.json"
 
     @property
-    def shape(self) -> Shape | None:
-        if not self._shape_file.exists():
+    def config(self) -> ClusterConfig | None:
+        if not self._config_file.exists():
             return None
-        fields = json.loads(self._shape_file.read_text())
+        fields = json.loads(self._config_file.read_text())
         if fields["format"] != _FORMAT:
-            raise LocalError(f"a later Emberbox made the cluster in {self.premises.directory}: use that one")
-        return Shape.model_validate(fields)
+            raise LocalError(f"a later Emberbox made the cluster in {self.dir.path}: use that one")
+        return ClusterConfig.model_validate(fields)
 
     @property
     def nodes(self) -> list[Node]:
-        shape = self.shape
+        config = self.config
         return (
             [
-                NativeNode(self.premises, number)
-                if shape.native
-                else EmulatedNode(self.premises, number, shape.offline)
-                for number in range(1, shape.nodes + 1)
+                NativeNode(self.dir, number)
+                if config.native
+                else EmulatedNode(self.dir, number, config.offline)
+                for number in range(1, config.nodes + 1)
             ]
-            if shape
+            if config
             else []
         )
 
     def environment(self) -> dict[str, str]:
-        return {**self.control_plane.environment(), "PATH": f"{self.premises.bin}:{SEARCH_PATH}"}
+        return {**self.control_plane.environment(), "PATH": f"{self.dir.bin}:{SEARCH_PATH}"}
 
     def up(self, nodes: int | None = None, offline: bool = False) -> None:
         """`nodes` defaults to as many as before. If this fails or is interrupted, nothing is left running."""
-        with locked(self.premises.directory):
-            before = self.shape
+        with locked(self.dir.path):
+            before = self.config
             count = nodes or (before.nodes if before else 1)
             if before and count < before.nodes:
                 raise LocalError(
@@ -78,14 +78,14 @@ class Cluster:
                 say("The cluster is already up.")
                 return
             system.require_tools()
-            pair = firecracker.find()
-            shape = Shape(nodes=count, native=_choose_native(before, pair), offline=offline)
+            binaries = firecracker.find()
+            config = ClusterConfig(nodes=count, native=_choose_native(before, binaries), offline=offline)
             programs, files, layouts = control_plane.programs(), debian.files(), images.layouts()
             self._stop(pause=True)
-            self.premises.create()
-            self._shape_file.write_text(shape.model_dump_json())
+            self.dir.create()
+            self._config_file.write_text(config.model_dump_json())
             try:
-                self._start(programs, files, layouts, pair)
+                self._start(programs, files, layouts, binaries)
             except BaseException:
                 with uninterrupted():
                     # A new cluster has no sandbox, and an old one's may have resumed already.
@@ -93,19 +93,21 @@ class Cluster:
                 raise
 
     def down(self, purge: bool = False, force: bool = False, pause: bool = True) -> None:
-        with locked(self.premises.directory), uninterrupted():
+        with locked(self.dir.path), uninterrupted():
             self._stop(pause and not purge, force)
-            if purge and self.premises.directory.exists():
+            if purge and self.dir.path.exists():
                 for node in self.nodes:
                     node.purge()
-                shutil.rmtree(self.premises.directory)
+                shutil.rmtree(self.dir.path)
 
-    def _start(self, programs: Path, files: Path, layouts: dict[str, Path], pair: firecracker.Pair) -> None:
+    def _start(
+        self, programs: Path, files: Path, layouts: dict[str, Path], binaries: firecracker.Binaries
+    ) -> None:
         nodes = self.nodes
         with step("Starting the registry, etcd, Kubernetes and the gateway"):
             self.registry.start(files / "registry")
             for node in nodes:
-                node.start(pair.directory, files)
+                node.start(binaries.directory, files)
             self.control_plane.start(programs)
             self.control_plane.make_api_key()
             for name, layout in layouts.items():
@@ -118,9 +120,11 @@ class Cluster:
             self.control_plane.kubectl("delete", "leases", "--all", f"--namespace={manifests.NAMESPACE}")
             self.control_plane.start_operator("--lease-seconds=600")
             version = (
-                nodes[0].run(f"{shlex.quote(str(pair.directory / 'firecracker'))} --version").splitlines()[0]
+                nodes[0]
+                .run(f"{shlex.quote(str(binaries.directory / 'firecracker'))} --version")
+                .splitlines()[0]
             )
-        say(f"Using {version}: {pair.origin}.")
+        say(f"Using {version}: {binaries.origin}.")
         if not self._has_resumed(nodes):
             with step("Resuming sandboxes"):
                 wait_until("sandboxes to resume", lambda: self._has_resumed(nodes), _RESUME_SECONDS)
@@ -176,10 +180,10 @@ def _suspend(node: Node) -> list[str]:
         return [str(error)] if node.daemon.pid or node.has_vms_without_agent() else []
 
 
-def _choose_native(before: Shape | None, pair: firecracker.Pair) -> bool:
+def _choose_native(before: ClusterConfig | None, binaries: firecracker.Binaries) -> bool:
     """A cluster keeps its kind of node, since their checkpoints would not restore on the other."""
     why_not = system.why_not_native()
-    if not pair.may_run_natively:
+    if not binaries.may_run_natively:
         why_not = why_not or "a third party's Firecracker is never run on this machine itself"
     if before and before.native and why_not:
         raise LocalError(f"this cluster has native nodes, but now {why_not}")

@@ -12,10 +12,10 @@ from emberbox_api import access, api_keys, crd
 from emberbox_api.kube import Json
 from emberbox_api.names import CONNECT_GROUP, GATEWAY, OPERATOR, VERSION
 from emberbox_local import manifests, pki
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.daemons import Daemon
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.ports import is_listening
-from emberbox_local.premises import Premises
 from emberbox_local.shell import LocalError, run
 from emberbox_node import certificates
 
@@ -26,13 +26,13 @@ _FRONT_PROXY = "front-proxy"
 
 
 class ControlPlane:
-    def __init__(self, premises: Premises) -> None:
-        self._premises = premises
-        self._etcd = premises.daemon("etcd")
-        self._api_server = premises.daemon("kube-apiserver")
-        self._controllers = premises.daemon("kube-controller-manager")
-        self.gateway = premises.daemon("gateway")
-        self.operator = premises.daemon("operator")
+    def __init__(self, cluster_dir: ClusterDir) -> None:
+        self._dir = cluster_dir
+        self._etcd = cluster_dir.daemon("etcd")
+        self._api_server = cluster_dir.daemon("kube-apiserver")
+        self._controllers = cluster_dir.daemon("kube-controller-manager")
+        self.gateway = cluster_dir.daemon("gateway")
+        self.operator = cluster_dir.daemon("operator")
         self.daemons = [self._etcd, self._api_server, self._controllers, self.gateway, self.operator]
 
     def start(self, programs: Path) -> None:
@@ -50,12 +50,12 @@ class ControlPlane:
         self._start_api_server(programs, options or {})
 
     def start_controllers(self, programs: Path, *options: str) -> None:
-        usual = (f"--kubeconfig={self._premises.kubeconfig}", "--secure-port=0", "--leader-elect=false")
+        usual = (f"--kubeconfig={self._dir.kubeconfig}", "--secure-port=0", "--leader-elect=false")
         self._controllers.start(programs / "kube-controller-manager", *usual, *options)
 
     def start_operator(self, *options: str, daemon: Daemon | None = None) -> None:
         """Another `daemon` makes a standby."""
-        identity = self._premises.agents_authority.client(OPERATOR)
+        identity = self._dir.agents_authority.client(OPERATOR)
         flags = _flags({"identity": identity, "lease-namespace": manifests.NAMESPACE})
         command = (sys.executable, "-m", "emberbox_operator", *flags, _AGENT_TIMEOUT, *options)
         (daemon or self.operator).start(*command, env={"KUBECONFIG": str(self.kubeconfig_for(OPERATOR))})
@@ -63,11 +63,11 @@ class ControlPlane:
     @property
     def public_url(self) -> str:
         """curl and browsers take any name under localhost for loopback."""
-        return f"http://localhost:{self._premises.ports['public']}"
+        return f"http://localhost:{self._dir.ports['public']}"
 
     @property
     def api_key_file(self) -> Path:
-        return self._premises.directory / "pki/api.key"
+        return self._dir.path / "pki/api.key"
 
     def make_api_key(self) -> None:
         """For the namespace `default`. Only once, so that it can be revoked."""
@@ -85,12 +85,12 @@ class ControlPlane:
             daemon.stop(signal.SIGKILL if daemon is self._api_server else signal.SIGTERM)
 
     def kubectl(self, *arguments: str, input: bytes = b"") -> str:
-        return run(self._premises.bin / "kubectl", *arguments, input=input, env=self.environment()).decode()
+        return run(self._dir.bin / "kubectl", *arguments, input=input, env=self.environment()).decode()
 
     def environment(self) -> dict[str, str]:
-        directory = self._premises.directory
+        directory = self._dir.path
         return {
-            "KUBECONFIG": str(self._premises.kubeconfig),
+            "KUBECONFIG": str(self._dir.kubeconfig),
             "KUBECACHEDIR": str(directory / "kubectl-cache"),
         }
 
@@ -101,8 +101,8 @@ class ControlPlane:
         )
 
     def kubeconfig_for(self, user: str, group: str | None = None, path: Path | None = None) -> Path:
-        identity = self._premises.authority("kubernetes").client(user, group)
-        server = f"https://{LOOPBACK}:{self._premises.ports[self._api_server.name]}"
+        identity = self._dir.authority("kubernetes").client(user, group)
+        server = f"https://{LOOPBACK}:{self._dir.ports[self._api_server.name]}"
         cluster = {"server": server, "certificate-authority": str(identity / "ca.crt")}
         credentials = {
             "client-certificate": str(identity / "tls.crt"),
@@ -121,20 +121,20 @@ class ControlPlane:
         return path
 
     def link_commands(self, programs: Path) -> None:
-        kubectl = self._premises.bin / "kubectl"
+        kubectl = self._dir.bin / "kubectl"
         kubectl.unlink(missing_ok=True)
         kubectl.symlink_to(programs / "kubectl")
         for name, module in (("kubectl-sandbox", "cli"), ("kubectl_complete-sandbox", "cli.completion")):
-            script = self._premises.bin / name
+            script = self._dir.bin / name
             script.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m emberbox.{module} "$@"\n')
             script.chmod(0o755)
 
     def _start_etcd(self, programs: Path) -> None:
         """With TLS, since any user of this machine can reach loopback."""
-        port, peer_port = (self._premises.ports.claim(name) for name in ("etcd", "etcd-peer"))
-        identity = self._premises.authority("etcd").server("etcd", [LOOPBACK])
+        port, peer_port = (self._dir.ports.claim(name) for name in ("etcd", "etcd-peer"))
+        identity = self._dir.authority("etcd").server("etcd", [LOOPBACK])
         options = {
-            "data-dir": self._premises.directory / "etcd",
+            "data-dir": self._dir.path / "etcd",
             "logger": "zap",
             "enable-grpc-gateway": "false",
             "listen-client-urls": f"https://{LOOPBACK}:{port}",
@@ -152,16 +152,16 @@ class ControlPlane:
         self._etcd.wait_until_ready(lambda: is_listening(port), _START_SECONDS)
 
     def _start_api_server(self, programs: Path, given: Mapping[str, object]) -> None:
-        premises = self._premises
-        serving = premises.authority("kubernetes").server("kube-apiserver", [LOOPBACK, "localhost"])
-        to_etcd = premises.authority("etcd").client("kube-apiserver")
-        proxy = premises.authority(_FRONT_PROXY).client(_FRONT_PROXY)
-        if not (token_key := premises.directory / "pki/service-accounts.key").exists():
+        cluster_dir = self._dir
+        serving = cluster_dir.authority("kubernetes").server("kube-apiserver", [LOOPBACK, "localhost"])
+        to_etcd = cluster_dir.authority("etcd").client("kube-apiserver")
+        proxy = cluster_dir.authority(_FRONT_PROXY).client(_FRONT_PROXY)
+        if not (token_key := cluster_dir.path / "pki/service-accounts.key").exists():
             pki.write_secret(token_key, certificates.key_text(certificates.new_key()))
         options = {
             "bind-address": LOOPBACK,
             "advertise-address": LOOPBACK,
-            "secure-port": premises.ports.claim(self._api_server.name),
+            "secure-port": cluster_dir.ports.claim(self._api_server.name),
             "endpoint-reconciler-type": "none",
             "service-cluster-ip-range": "192.0.2.0/24",
             # No kubelet would ever take that taint off again.
@@ -170,7 +170,7 @@ class ControlPlane:
             "tls-cert-file": serving / "tls.crt",
             "tls-private-key-file": serving / "tls.key",
             "client-ca-file": serving / "ca.crt",
-            "etcd-servers": f"https://{LOOPBACK}:{premises.ports['etcd']}",
+            "etcd-servers": f"https://{LOOPBACK}:{cluster_dir.ports['etcd']}",
             "etcd-cafile": to_etcd / "ca.crt",
             "etcd-certfile": to_etcd / "tls.crt",
             "etcd-keyfile": to_etcd / "tls.key",
@@ -186,21 +186,19 @@ class ControlPlane:
             "proxy-client-key-file": proxy / "tls.key",
         }
         self._api_server.start(programs / "kube-apiserver", *_flags({**options, **given}))
-        self.kubeconfig_for("admin", "system:masters", premises.kubeconfig)
+        self.kubeconfig_for("admin", "system:masters", cluster_dir.kubeconfig)
         front_proxy_settings = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
         self._api_server.wait_until_ready(
             lambda: self._answers("/readyz") and self._answers(front_proxy_settings), _START_SECONDS
         )
 
     def start_gateway(self, *more_options: str) -> None:
-        port = self._premises.ports.claim("gateway")
-        serving = self._premises.authority("kubernetes").server(
-            "gateway-serving", [manifests.GATEWAY_HOSTNAME]
-        )
-        identity = self._premises.agents_authority.client(GATEWAY)
-        if not (token_key := self._premises.directory / "pki/tokens.key").exists():
+        port = self._dir.ports.claim("gateway")
+        serving = self._dir.authority("kubernetes").server("gateway-serving", [manifests.GATEWAY_HOSTNAME])
+        identity = self._dir.agents_authority.client(GATEWAY)
+        if not (token_key := self._dir.path / "pki/tokens.key").exists():
             pki.write_secret(token_key, secrets.token_hex(32).encode())
-        public_port = self._premises.ports.claim("public")
+        public_port = self._dir.ports.claim("public")
         public = {"public-url": self.public_url, "public-port": public_port, "token-key": token_key}
         public |= {"key-namespace": manifests.NAMESPACE, "base-image": "emberbox.local/python"}
         # An emulated node takes minutes to unpack that image.

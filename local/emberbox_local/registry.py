@@ -13,9 +13,9 @@ from pathlib import Path
 from emberbox_api.machine import IMAGE_PATTERN
 from emberbox_api.sizes import MIB
 from emberbox_local import owner_only
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.ports import is_listening
-from emberbox_local.premises import Premises
 from emberbox_local.shell import LocalError, run
 
 HOST = "emberbox.local"
@@ -29,22 +29,22 @@ def registries_conf(address: str) -> str:
 
 
 class Registry:
-    def __init__(self, premises: Premises) -> None:
-        self.daemon = premises.daemon("registry")
-        self._premises = premises
+    def __init__(self, cluster_dir: ClusterDir) -> None:
+        self.daemon = cluster_dir.daemon("registry")
+        self._dir = cluster_dir
 
     def start(self, program: Path, env: Mapping[str, str] | None = None) -> None:
-        port = self._premises.ports.claim("registry")
+        port = self._dir.ports.claim("registry")
         config = {
             "version": "0.1",
             "log": {"level": "warn", "accesslog": {"disabled": True}},
-            "storage": {"filesystem": {"rootdirectory": str(self._premises.directory / "registry")}},
+            "storage": {"filesystem": {"rootdirectory": str(self._dir.path / "registry")}},
             "http": {"net": "unix", "addr": _SOCKET, "relativeurls": True},
         }
-        path = self._premises.directory / "registry.json"
+        path = self._dir.path / "registry.json"
         path.write_text(json.dumps(config))
         front = (sys.executable, "-IS", owner_only.__file__, str(port), _SOCKET)
-        self.daemon.start(*front, program, "serve", path, cwd=self._premises.directory, env=env)
+        self.daemon.start(*front, program, "serve", path, cwd=self._dir.path, env=env)
         self.daemon.wait_until_ready(lambda: is_listening(port), 30)
 
     def push(self, name: str, layout: Path) -> None:
@@ -60,7 +60,7 @@ class Registry:
         transport = _transport_for(archive)
         if not self.daemon.pid:
             raise LocalError("the cluster is not up: run `emberbox up`")
-        with tempfile.TemporaryDirectory(dir=self._premises.directory) as directory:
+        with tempfile.TemporaryDirectory(dir=self._dir.path) as directory:
             # skopeo cannot read a compressed docker archive.
             with tarfile.open(archive) as tar, Path(directory, "archive").open("wb") as plain:
                 assert tar.fileobj
@@ -76,7 +76,7 @@ class Registry:
         return reference
 
     def _copy(self, source: str, name: str, cwd: Path) -> None:
-        target = f"docker://{LOOPBACK}:{self._premises.ports['registry']}/{name}"
+        target = f"docker://{LOOPBACK}:{self._dir.ports['registry']}/{name}"
         options = ("--quiet", "--dest-tls-verify=false")
         run("skopeo", "--insecure-policy", "copy", *options, source, target, cwd=cwd)
 

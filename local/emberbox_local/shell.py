@@ -49,8 +49,8 @@ def run(
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
-        complaint = (errors or output)[-2000:].decode(errors="replace").strip()
-        raise LocalError(f"{Path(command[0]).name} failed: {complaint}")
+        stderr = (errors or output)[-2000:].decode(errors="replace").strip()
+        raise LocalError(f"{Path(command[0]).name} failed: {stderr}")
     return output
 
 

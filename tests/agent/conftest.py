@@ -2,7 +2,7 @@
 
 import pytest
 
-from emberbox_local.premises import Premises
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
 from tests.support.agent import Agent
@@ -12,15 +12,15 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="package")
-def premises(workspace):
-    premises = Premises(workspace / "agents")
-    premises.create()
-    return premises
+def cluster_dir(workspace):
+    cluster_dir = ClusterDir(workspace / "agents")
+    cluster_dir.create()
+    return cluster_dir
 
 
 @pytest.fixture(scope="package")
-def registry(premises):
-    return Registry(premises)
+def registry(cluster_dir):
+    return Registry(cluster_dir)
 
 
 @pytest.fixture(scope="package")
@@ -32,10 +32,10 @@ def image(registry):
 
 
 @pytest.fixture(scope="package")
-def _supervised(premises, image):
-    node = DoubleNode(premises, 1)
+def _supervised(cluster_dir, image):
+    node = DoubleNode(cluster_dir, 1)
     node.start()
-    agent = Agent(premises, node, image, memory_mib=2, patience=30)
+    agent = Agent(cluster_dir, node, image, memory_mib=2, timeout=30)
     yield agent
     agent.close()
     node.stop()

@@ -93,7 +93,7 @@ def test_a_second_agent_on_one_directory_is_refused(agent, node):
 
 
 @pytest.mark.parametrize(
-    ("file", "damage", "complaint"),
+    ("file", "damage", "message"),
     [
         (
             "record.json",
@@ -106,7 +106,7 @@ def test_a_second_agent_on_one_directory_is_refused(agent, node):
         ("desired.json", None, "is missing"),
     ],
 )
-def test_what_cannot_be_read_is_reported_and_left_alone(agent, node, file, damage, complaint):
+def test_what_cannot_be_read_is_reported_and_left_alone(agent, node, file, damage, message):
     uid, neighbour = agent.sandbox(State.PAUSED), agent.sandbox()
     agent.change(uid, State.RUNNING)
     agent.guest(uid).remember("value", "kept")
@@ -117,7 +117,7 @@ def test_what_cannot_be_read_is_reported_and_left_alone(agent, node, file, damag
         path.write_text(damage(original)) if damage else path.unlink()
 
     for request in (agent.operator.put(Kind.SANDBOX, agent.desired[uid]), agent.operator.delete(uid)):
-        with pytest.raises(AgentCallError, match=complaint):
+        with pytest.raises(AgentCallError, match=message):
             agent.call(request)
     report = agent.collect()
     assert (report.removed, str(path) in report.refusal, len(report.kept)) == ([], True, 1)

@@ -65,9 +65,9 @@ def call_as(agent, identity, node_name):
     return agent.call(call())
 
 
-def test_both_sides_check_certificates(agent, node, premises, tmp_path):
-    operator = premises.agents_authority.client(OPERATOR)
-    impostor = shutil.copytree(premises.authority("other").client(OPERATOR), tmp_path / "impostor")
+def test_both_sides_check_certificates(agent, node, cluster_dir, tmp_path):
+    operator = cluster_dir.agents_authority.client(OPERATOR)
+    impostor = shutil.copytree(cluster_dir.authority("other").client(OPERATOR), tmp_path / "impostor")
     shutil.copy(operator / "ca.crt", impostor)
     for identity, name in ((impostor, node.name), (node.identity(), node.name), (operator, "another-node")):
         with pytest.raises(AgentCallError, match="no answer"):

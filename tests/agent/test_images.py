@@ -23,8 +23,8 @@ ONE_FILE = layer(entry("file", b"content"))
 
 
 @pytest.fixture
-def repository(premises, image):
-    return Repository(premises, f"made/{secrets.token_hex(4)}")
+def repository(cluster_dir, image):
+    return Repository(cluster_dir, f"made/{secrets.token_hex(4)}")
 
 
 def pull(agent, reference):
@@ -39,7 +39,9 @@ def refusal(agent, reference):
 
 
 @contextmanager
-def front(agent, premises, before_blob, config='prefix = "front.invalid"\nlocation = "{0}"\ninsecure = true'):
+def front(
+    agent, cluster_dir, before_blob, config='prefix = "front.invalid"\nlocation = "{0}"\ninsecure = true'
+):
     """A second address of the registry. `before_blob` may return where to redirect a request for a blob."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -47,7 +49,7 @@ def front(agent, premises, before_blob, config='prefix = "front.invalid"\nlocati
             if "/blobs/" in self.path and (elsewhere := before_blob(self.path)):
                 status, headers, body = 307, [("Location", elsewhere)], b""
             else:
-                real = http.client.HTTPConnection("127.0.0.1", premises.ports["registry"])
+                real = http.client.HTTPConnection("127.0.0.1", cluster_dir.ports["registry"])
                 real.request(
                     "GET", self.path, headers={"Accept": ",".join(self.headers.get_all("Accept", []))}
                 )
@@ -82,7 +84,7 @@ def test_an_index_gives_the_image_for_this_platform(agent, repository):
     assert pull(agent, f"{repository.reference}:gone@{index['digest']}") == index["digest"]
 
 
-def test_one_pull_serves_concurrent_sandboxes_and_each_shows_its_progress(agent, premises, repository):
+def test_one_pull_serves_concurrent_sandboxes_and_each_shows_its_progress(agent, cluster_dir, repository):
     repository.image(ONE_FILE)
     fetched, go_on = [], threading.Event()
 
@@ -90,7 +92,7 @@ def test_one_pull_serves_concurrent_sandboxes_and_each_shows_its_progress(agent,
         fetched.append(path)
         go_on.wait(60)
 
-    with front(agent, premises, hold):
+    with front(agent, cluster_dir, hold):
         reference = repository.reference.replace("emberbox.local", "front.invalid")
         uids = [agent.request_sandbox(State.STOPPED, image=reference) for _ in range(3)]
         for uid in uids:
@@ -102,7 +104,7 @@ def test_one_pull_serves_concurrent_sandboxes_and_each_shows_its_progress(agent,
     assert len(fetched) == len(set(fetched)) == 2
 
 
-def test_a_failure_is_not_reported_as_the_answer_to_a_later_request(agent, premises, repository):
+def test_a_failure_is_not_reported_as_the_answer_to_a_later_request(agent, cluster_dir, repository):
     repository.image(ONE_FILE)
     asked, answers = threading.Semaphore(0), queue.Queue()
 
@@ -110,7 +112,7 @@ def test_a_failure_is_not_reported_as_the_answer_to_a_later_request(agent, premi
         asked.release()
         return answers.get(timeout=60)
 
-    with front(agent, premises, hold):
+    with front(agent, cluster_dir, hold):
         reference = repository.reference.replace("emberbox.local", "front.invalid")
         uid = agent.request_sandbox(State.RUNNING, image=reference)
         assert asked.acquire(timeout=30)
@@ -124,23 +126,23 @@ def test_a_failure_is_not_reported_as_the_answer_to_a_later_request(agent, premi
     assert during_second_pull.problem is None
 
 
-def test_a_mirror_serves_what_its_registry_cannot(agent, premises, repository):
+def test_a_mirror_serves_what_its_registry_cannot(agent, cluster_dir, repository):
     made = repository.image(ONE_FILE)
     config = (
         'prefix = "far.invalid"\nlocation = "127.0.0.1:1"\nmirror = [{{location = "{0}", insecure = true}}]'
     )
-    with front(agent, premises, lambda _: None, config):
+    with front(agent, cluster_dir, lambda _: None, config):
         assert pull(agent, repository.reference.replace("emberbox.local", "far.invalid")) == made["digest"]
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a pull its network namespace")
-def test_no_pull_reaches_a_node_address_that_is_not_listed(agent, premises, repository):
+def test_no_pull_reaches_a_node_address_that_is_not_listed(agent, cluster_dir, repository):
     repository.image(ONE_FILE)
     with socket.create_server(("127.0.0.1", 0)) as private:
         port = private.getsockname()[1]
         for host in ("127.0.0.1", "localhost", "0.0.0.0"):
             assert "a loopback address, so an administrator must" in refusal(agent, f"{host}:{port}/app")
-        with front(agent, premises, lambda _: f"http://127.0.0.1:{port}/private"):
+        with front(agent, cluster_dir, lambda _: f"http://127.0.0.1:{port}/private"):
             assert "a loopback address" in refusal(
                 agent, repository.reference.replace("emberbox.local", "front.invalid")
             )

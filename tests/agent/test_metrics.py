@@ -8,8 +8,8 @@ from tests.support.waiting import eventually
 TOKEN = "only-for-the-scraper"
 
 
-def test_only_the_token_gets_the_names_of_sandboxes(agent, node, premises, tmp_path):
-    port, token_file = premises.ports.claim("metrics"), tmp_path / "token"
+def test_only_the_token_gets_the_names_of_sandboxes(agent, node, cluster_dir, tmp_path):
+    port, token_file = cluster_dir.ports.claim("metrics"), tmp_path / "token"
 
     def scrape(authorization=None):
         connection = http.client.HTTPConnection("127.0.0.1", port)

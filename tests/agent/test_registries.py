@@ -36,7 +36,7 @@ WRONG = {"username": images.USER, "password": "wrong"}
 
 
 @pytest.fixture(autouse=True)
-def _world(monkeypatch, premises, tmp_path):
+def _world(monkeypatch, cluster_dir, tmp_path):
     """No name is looked up outside, and the fronts' loopback address passes for a public one."""
     resolve, why_refused = socket.getaddrinfo, addresses.why_refused
 
@@ -52,7 +52,7 @@ def _world(monkeypatch, premises, tmp_path):
     monkeypatch.setattr(
         addresses, "why_refused", lambda each: None if each == fronts.ADDRESS else why_refused(each)
     )
-    monkeypatch.setenv("SSL_CERT_FILE", str(premises.authority("fronts").certificate))
+    monkeypatch.setenv("SSL_CERT_FILE", str(cluster_dir.authority("fronts").certificate))
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{SEARCH_PATH}")
     for name in ("https_proxy", "http_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
@@ -65,23 +65,23 @@ def _world(monkeypatch, premises, tmp_path):
 
 
 @pytest.fixture
-def front(premises, image):
-    with running(Front(premises, [PUBLIC, INTERNAL, UNKNOWN])) as front:
+def front(cluster_dir, image):
+    with running(Front(cluster_dir, [PUBLIC, INTERNAL, UNKNOWN])) as front:
         yield front
 
 
 @pytest.fixture
-def plain_front(premises, image):
-    with running(Front(premises)) as front:
+def plain_front(cluster_dir, image):
+    with running(Front(cluster_dir)) as front:
         yield front
 
 
 @pytest.fixture
-def made(premises, front):
+def made(cluster_dir, front):
     """An image of its own, which `at(host)` names."""
 
     def make(prefix="public", **options):
-        repository = Repository(premises, name := f"{prefix}/{secrets.token_hex(4)}")
+        repository = Repository(cluster_dir, name := f"{prefix}/{secrets.token_hex(4)}")
 
         def push():
             return repository.image(layer(entry("file", secrets.token_bytes())), **options)["digest"]
@@ -134,11 +134,11 @@ def later(monkeypatch):
 
 
 @contextmanager
-def behind_tokens(premises, registry, front):
+def behind_tokens(cluster_dir, registry, front):
     registry.daemon.stop()
     try:
         realm = f"https://{PUBLIC}:{front.server_port}/token"
-        registry.start(debian.files() / "registry", fronts.token_settings(premises, realm))
+        registry.start(debian.files() / "registry", fronts.token_settings(cluster_dir, realm))
         yield
     finally:
         registry.daemon.stop()
@@ -167,7 +167,9 @@ def test_an_image_that_the_node_has_costs_one_head_and_a_new_push_is_seen_at_onc
 
 def test_retries_of_an_image_that_is_refused_cost_no_get(new_node, made, front):
     pull, image = new_node(maxSize="1Mi"), made()
-    Repository(front.premises, image.at().partition("/")[2]).image(layer(entry("large", os.urandom(2 << 20))))
+    Repository(front.cluster_dir, image.at().partition("/")[2]).image(
+        layer(entry("large", os.urandom(2 << 20)))
+    )
     assert ["images.maxSize" in pull(image.at()) for _ in range(3)] == [True] * 3
     assert front.take() == ["HEAD", "GET", "HEAD", "HEAD"]
 
@@ -199,11 +201,11 @@ def test_a_head_goes_to_the_first_source_that_answers(new_node, made, front, pla
 
 
 def test_a_proof_of_access_is_one_login_s_and_lasts_a_minute(
-    new_node, made, front, premises, registry, later
+    new_node, made, front, cluster_dir, registry, later
 ):
     pull, image = new_node(), made("private")
     by_digest = f"{image.at()}@{image.digest}"
-    with images.behind_a_password(premises, registry):
+    with images.behind_a_password(cluster_dir, registry):
         assert pull(image.at(), WRONG, GOOD) == image.digest
         front.take()
         assert (pull(by_digest, GOOD), front.take()) == (image.digest, [])
@@ -217,9 +219,9 @@ def test_a_proof_of_access_is_one_login_s_and_lasts_a_minute(
         assert "Cannot pull" in pull(by_digest, GOOD)
 
 
-def test_a_token_is_one_login_s_and_lasts_a_minute(new_node, made, front, premises, registry, later):
+def test_a_token_is_one_login_s_and_lasts_a_minute(new_node, made, front, cluster_dir, registry, later):
     pull, public, private = new_node(), made(), made("private")
-    with behind_tokens(premises, registry, front):
+    with behind_tokens(cluster_dir, registry, front):
         assert (pull(public.at()), pull(private.at(), GOOD)) == (public.digest, private.digest)
         front.take()
         assert (pull(public.at()), pull(private.at(), GOOD)) == (public.digest, private.digest)
@@ -306,12 +308,12 @@ def test_a_sandbox_says_that_it_waits_and_starts_when_the_time_is_up(agent, made
     assert (agent.settle(uid).image_digest, times[1] - times[0] >= 3) == (image.digest, True)
 
 
-def test_tls_and_plain_http_pass_a_real_proxy(new_node, made, front, plain_front, premises, monkeypatch):
+def test_tls_and_plain_http_pass_a_real_proxy(new_node, made, front, plain_front, cluster_dir, monkeypatch):
     image, plain = made(), f"{PUBLIC}:{plain_front.server_port}"
     front.intercept = lambda request: (
         "/blobs/" in request.path and (307, {"Location": f"http://{plain}{request.path}"})
     )
-    with fronts.tinyproxy(premises, "node", "pass-word", front.server_port) as port:
+    with fronts.tinyproxy(cluster_dir, "node", "pass-word", front.server_port) as port:
         monkeypatch.setenv("HTTPS_PROXY", f"http://node:pass%2Dword@127.0.0.1:{port}")
         monkeypatch.setenv("HTTP_PROXY", f"node:pass-word@127.0.0.1:{port}")
         plain_front.intercept = lambda request: (
@@ -371,9 +373,9 @@ def test_a_proxy_is_never_asked_for_an_internal_address(new_node, made, proxy, f
     assert proxy.asked == {fronts.ADDRESS}
 
 
-def test_a_proxy_can_speak_tls_itself(new_node, made, premises, monkeypatch):
+def test_a_proxy_can_speak_tls_itself(new_node, made, cluster_dir, monkeypatch):
     image = made()
-    with running(NamingProxy(premises.authority("fronts").server("proxy", ["127.0.0.1"]))) as proxy:
+    with running(NamingProxy(cluster_dir.authority("fronts").server("proxy", ["127.0.0.1"]))) as proxy:
         monkeypatch.setenv("HTTPS_PROXY", proxy.url)
         assert (new_node()(image.at()), proxy.asked) == (image.digest, {fronts.ADDRESS})
 

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 from emberbox_local import registry, system
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import conda, control_plane, debian, images
 from emberbox_local.downloads.cache import cached
 from emberbox_local.nodes import emulated
-from emberbox_local.premises import Premises
 from emberbox_local.shell import run, step
 from tests.chart import image
 from tests.support.registry import start_with_busybox
@@ -69,15 +69,15 @@ class KubeletNode(emulated.EmulatedNode):
 
     def inward_ports(self):
         return {
-            self._premises.ports.claim(f"node-{port}"): port
+            self._cluster_dir.ports.claim(f"node-{port}"): port
             for port in (KUBELET_PORT, GATEWAY_PORT, PUBLIC_PORT)
         }
 
     def outward_ports(self):
-        return super().outward_ports() | {API_SERVER: self._premises.ports["kube-apiserver"]}
+        return super().outward_ports() | {API_SERVER: self._cluster_dir.ports["kube-apiserver"]}
 
     def boot(self, plane):
-        (given := self._premises.directory / "kubelet").mkdir()
+        (given := self._cluster_dir.path / "kubelet").mkdir()
         self._configure(given, plane)
         command = [
             "/bin/sh",
@@ -133,7 +133,7 @@ class KubeletNode(emulated.EmulatedNode):
 
 
 @contextmanager
-def way_into_the_cluster(premises):
+def way_into_the_cluster(cluster_dir):
     """The API server's egress proxy, which leads to the node's forwarded ports. Yield its settings' file."""
 
     def carry(source, target):
@@ -149,12 +149,12 @@ def way_into_the_cluster(premises):
         def handle(self):
             request, *_ = iter(self.rfile.readline, b"\r\n")
             port = KUBELET_PORT if b":%d " % KUBELET_PORT in request else GATEWAY_PORT
-            with socket.create_connection(("127.0.0.1", premises.ports[f"node-{port}"])) as node:
+            with socket.create_connection(("127.0.0.1", cluster_dir.ports[f"node-{port}"])) as node:
                 self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
                 threading.Thread(target=carry, args=(node, self.request), daemon=True).start()
                 carry(self.request, node)
 
-    path, configuration = str(premises.directory / "egress.sock"), premises.directory / "egress.json"
+    path, configuration = str(cluster_dir.path / "egress.sock"), cluster_dir.path / "egress.json"
     connection = {"proxyProtocol": "HTTPConnect", "transport": {"uds": {"udsName": path}}}
     about = {"apiVersion": "apiserver.k8s.io/v1beta1", "kind": "EgressSelectorConfiguration"}
     configuration.write_text(
@@ -169,8 +169,8 @@ def way_into_the_cluster(premises):
             server.shutdown()
 
 
-def start_kubernetes(premises, plane, egress):
-    authority, binaries = premises.authority("kubernetes"), control_plane.programs()
+def start_kubernetes(cluster_dir, plane, egress):
+    authority, binaries = cluster_dir.authority("kubernetes"), control_plane.programs()
     authority.server("kube-apiserver", ["127.0.0.1", "localhost", KUBERNETES_SERVICE])
     admin = authority.client("admin", "system:masters")
     options = {
@@ -191,14 +191,14 @@ def start_kubernetes(premises, plane, egress):
 def cluster(directory):
     system.require_tools()
     system.require_emulator()
-    premises = Premises(directory)
-    premises.create()
+    cluster_dir = ClusterDir(directory)
+    cluster_dir.create()
     plane, served, node = (
-        ControlPlane(premises),
-        registry.Registry(premises),
-        KubeletNode(premises, 1, offline=True),
+        ControlPlane(cluster_dir),
+        registry.Registry(cluster_dir),
+        KubeletNode(cluster_dir, 1, offline=True),
     )
-    layout, scheduler = image.build(directory / "image"), premises.daemon("kube-scheduler")
+    layout, scheduler = image.build(directory / "image"), cluster_dir.daemon("kube-scheduler")
     with ExitStack() as held:
         for stop in (served.daemon.stop, plane.stop, scheduler.stop, node.stop):
             held.callback(stop)
@@ -209,14 +209,14 @@ def cluster(directory):
             images.write_layout(directory / "pause-layout", root, {"Entrypoint": ["/sleep", "100000d"]})
             served.push("pause", directory / "pause-layout")
             served.push("emberbox", layout)
-            start_kubernetes(premises, plane, held.enter_context(way_into_the_cluster(premises)))
-            options = (f"--kubeconfig={premises.kubeconfig}", "--secure-port=0", "--leader-elect=false")
+            start_kubernetes(cluster_dir, plane, held.enter_context(way_into_the_cluster(cluster_dir)))
+            options = (f"--kubeconfig={cluster_dir.kubeconfig}", "--secure-port=0", "--leader-elect=false")
             scheduler.start(programs() / "kube-scheduler", *options)
             node.boot(plane)
             eventually(lambda: not node.daemon.pid or " Ready " in plane.kubectl("get", "nodes"), 600)
             assert node.daemon.pid, node.daemon.log.read_text()[-3000:]
-        public = {"publicUrl": f"http://localhost:{premises.ports[f'node-{PUBLIC_PORT}']}"}
+        public = {"publicUrl": f"http://localhost:{cluster_dir.ports[f'node-{PUBLIC_PORT}']}"}
         values = VALUES | {"gateway": VALUES["gateway"] | public}
         yield SimpleNamespace(
-            premises=premises, control_plane=plane, run=node.run, busybox=busybox, values=values
+            dir=cluster_dir, control_plane=plane, run=node.run, busybox=busybox, values=values
         )

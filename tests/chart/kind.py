@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from emberbox_local import system
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import control_plane, debian
-from emberbox_local.premises import Premises
 from emberbox_local.shell import run
 from tests.chart.image import ROOT
 
@@ -33,11 +33,11 @@ def cluster(directory):
     if why := system.why_not_native() or " and ".join(missing):
         pytest.exit(f"cannot test on kind: {why}", returncode=1)
     system.require_tools()
-    premises, name = Premises(directory), f"emberbox-{secrets.token_hex(3)}"
-    premises.create()
-    (plane := ControlPlane(premises)).link_commands(control_plane.programs())
+    cluster_dir, name = ClusterDir(directory), f"emberbox-{secrets.token_hex(3)}"
+    cluster_dir.create()
+    (plane := ControlPlane(cluster_dir)).link_commands(control_plane.programs())
     run("docker", "build", "--tag=emberbox:test", ROOT)
-    ours, node = (f"--name={name}", f"--kubeconfig={premises.kubeconfig}"), f"{name}-control-plane"
+    ours, node = (f"--name={name}", f"--kubeconfig={cluster_dir.kubeconfig}"), f"{name}-control-plane"
     try:
         run(
             "kind",
@@ -50,7 +50,7 @@ def cluster(directory):
         run("kind", "load", "docker-image", ours[0], "emberbox:test")
         run("docker", "cp", debian.files() / "busybox", f"{node}:/busybox")
         yield SimpleNamespace(
-            premises=premises,
+            dir=cluster_dir,
             control_plane=plane,
             run=lambda script: run("docker", "exec", node, "sh", "-c", script).decode(),
             busybox="busybox:1.37",

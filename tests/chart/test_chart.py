@@ -17,7 +17,7 @@ from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.chart, pytest.mark.timeout(5400)]
 
-PATIENCE = 900
+TIMEOUT = 900
 HOST = "203.0.113.10"
 METRICS_TOKEN = "only-for-the-scraper"
 MAKE_HOST = f"""
@@ -34,8 +34,8 @@ MAKE_HOST = f"""
 class Release:
     def __init__(self, cluster):
         self.cluster = cluster
-        self.tenant = Tenant(cluster.premises, cluster.control_plane, PATIENCE)
-        self.values = cluster.premises.directory / "values.json"
+        self.tenant = Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
+        self.values = cluster.dir.path / "values.json"
         self.values.write_text(json.dumps(cluster.values | {"monitoring": {"tokenSecretName": "scraper"}}))
 
     def helm(self, verb, *options):
@@ -66,7 +66,7 @@ class Release:
             assert seen.returncode == 0, seen.stdout + seen.stderr
             return all(each["status"]["phase"] != "Unknown" for each in self.tenant.list())
 
-        eventually(is_well, PATIENCE)
+        eventually(is_well, TIMEOUT)
 
     def vmms(self):
         """Less the spare ones, which have no vCPU thread."""
@@ -174,7 +174,7 @@ def test_sandboxes_outlast_the_agent_s_pod_and_an_upgrade(release):
 def test_uninstalling_and_installing_again_loses_nothing(release):
     vmms, token = release.vmms(), release.tenant.sdk("dev").admission().token
     release.helm("uninstall")
-    eventually(lambda: not release.pods(), PATIENCE)
+    eventually(lambda: not release.pods(), TIMEOUT)
     assert "MEND gateway" in release.doctor().stdout
     release.helm("install")
     assert_undisturbed(release, vmms)
@@ -188,7 +188,7 @@ def test_a_node_without_kvm_says_so_and_gets_no_sandboxes(release):
     release.cluster.run("mv /dev/kvm /dev/kvm.away")
     try:
         release.kubectl("delete", "pod", release.pods()["agent"]["metadata"]["name"])
-        eventually(lambda: "/dev/kvm is missing" in release.doctor().stdout, PATIENCE)
+        eventually(lambda: "/dev/kvm is missing" in release.doctor().stdout, TIMEOUT)
         release.tenant.apply(manifest("Sandbox", "late", source={"image": release.cluster.busybox}))
         assert "nodeName" not in release.tenant.wait("late", "Unschedulable")["status"]
     finally:

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from emberbox_local import manifests
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import control_plane
-from emberbox_local.premises import Premises
 from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
 from tests.support.nodes import leftovers
@@ -19,11 +19,11 @@ from tests.support.tenant import BUSYBOX, Tenant
 
 @pytest.fixture(scope="package")
 def cluster(workspace):
-    premises = Premises(workspace / "doubles")
-    premises.create()
-    nodes = [DoubleNode(premises, 1, "1.12.1"), DoubleNode(premises, 2, "1.16.1")]
+    cluster_dir = ClusterDir(workspace / "doubles")
+    cluster_dir.create()
+    nodes = [DoubleNode(cluster_dir, 1, "1.12.1"), DoubleNode(cluster_dir, 2, "1.16.1")]
     parts = SimpleNamespace(
-        premises=premises, nodes=nodes, control_plane=ControlPlane(premises), registry=Registry(premises)
+        dir=cluster_dir, nodes=nodes, control_plane=ControlPlane(cluster_dir), registry=Registry(cluster_dir)
     )
     try:
         start_with_busybox(parts.registry)
@@ -54,7 +54,7 @@ def is_clean(cluster):
 
 @pytest.fixture
 def new_tenant(cluster):
-    return lambda: Tenant(cluster.premises, cluster.control_plane, patience=60)
+    return lambda: Tenant(cluster.dir, cluster.control_plane, timeout=60)
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def tenant(new_tenant, is_clean):
 @pytest.fixture(params=RELEASES, ids=str)
 def old_node(request, cluster, tenant):
     """A third node, with an earlier release's agent."""
-    node = DoubleNode(cluster.premises, 3, release=request.param)
+    node = DoubleNode(cluster.dir, 3, release=request.param)
     try:
         node.start()
         node.wait_for_agent()

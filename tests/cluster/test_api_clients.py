@@ -91,7 +91,7 @@ def test_a_websocket_s_retries_have_the_same_limit(relay):
 
 @pytest.fixture
 def proxy(cluster, monkeypatch):
-    port = cluster.premises.ports["kube-apiserver"]
+    port = cluster.dir.ports["kube-apiserver"]
     with running(ConnectProxy(port)) as proxy:
         for name in ("https_proxy", "NO_PROXY", "no_proxy"):
             monkeypatch.delenv(name, raising=False)
@@ -127,7 +127,7 @@ def test_a_proxy_s_refusal_names_it_without_its_password(tenant, tmp_path, proxy
 
 
 def test_the_operator_s_watches_use_its_credential_plugin(cluster, tenant, tmp_path):
-    identity = cluster.premises.authority("kubernetes").client(OPERATOR)
+    identity = cluster.dir.authority("kubernetes").client(OPERATOR)
     status = {
         "clientCertificateData": (identity / "tls.crt").read_text(),
         "clientKeyData": (identity / "tls.key").read_text(),

@@ -26,7 +26,7 @@ def settled(story):
             raise AssertionError("\n".join(untruths))
         return scene
 
-    scene = eventually(look, story.tenant.patience)
+    scene = eventually(look, story.tenant.timeout)
     print(
         "Settled:",
         *(f"{name}={condition(body, 'Ready')['reason']}" for (_, name), body in scene.objects.items()),

@@ -256,7 +256,7 @@ def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key,
     sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
     name = sandbox.get_info().name
     request = f"POST /sandboxes/{sandbox.sandbox_id}/pause HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\n\r\n"
-    address = "127.0.0.1", cluster.premises.ports["public"]
+    address = "127.0.0.1", cluster.dir.ports["public"]
     with agents_frozen(cluster.nodes), socket.create_connection(address, 30) as connection:
         connection.sendall(request.encode())
         eventually(lambda: tenant.get(name)["spec"]["state"] == "Paused")
@@ -374,7 +374,7 @@ def test_what_cannot_be_done_is_refused_with_its_cause_and_leaves_nothing(cluste
     eventually(lambda: not tenant.list())
 
     # The body is never sent, so the answer cannot have waited for it.
-    with socket.create_connection(("127.0.0.1", cluster.premises.ports["public"]), 30) as connection:
+    with socket.create_connection(("127.0.0.1", cluster.dir.ports["public"]), 30) as connection:
         head = f"POST /sandboxes HTTP/1.1\r\nHost: x\r\nX-API-Key: {key}\r\nContent-Length: {1 << 40}\r\n\r\n"
         connection.sendall(head.encode())
         assert connection.recv(12) == b"HTTP/1.1 413"

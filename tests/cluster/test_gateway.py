@@ -53,12 +53,12 @@ def test_each_subresource_gives_only_its_own_kind_of_stream(cluster, tenant):
 
 
 def claim_to_be_admin(cluster, tenant, identity):
-    context = ssl.create_default_context(cafile=cluster.premises.authority("kubernetes").certificate)
+    context = ssl.create_default_context(cafile=cluster.dir.authority("kubernetes").certificate)
     context.check_hostname = False
     if identity:
         context.load_cert_chain(identity / "tls.crt", identity / "tls.key")
     path = resource_path(Kind.SANDBOX, tenant.namespace, "absent", CONNECT_GROUP)
-    url = f"https://127.0.0.1:{cluster.premises.ports['gateway']}{path}/exec"
+    url = f"https://127.0.0.1:{cluster.dir.ports['gateway']}{path}/exec"
     request = urllib.request.Request(
         url, headers={"X-Remote-User": "admin", "X-Remote-Group": "system:masters"}
     )
@@ -71,10 +71,10 @@ def claim_to_be_admin(cluster, tenant, identity):
 
 
 def test_only_the_front_proxy_can_name_a_user(cluster, tenant):
-    front_proxy = cluster.premises.authority("front-proxy")
+    front_proxy = cluster.dir.authority("front-proxy")
     assert claim_to_be_admin(cluster, tenant, front_proxy.client("front-proxy")) == 404
     assert claim_to_be_admin(cluster, tenant, front_proxy.client("someone-else")) == 401
-    for identity in (None, cluster.premises.authority("kubernetes").client("front-proxy")):
+    for identity in (None, cluster.dir.authority("kubernetes").client("front-proxy")):
         with pytest.raises(OSError, match=r"(?i)ssl|reset|closed"):
             claim_to_be_admin(cluster, tenant, identity)
 

@@ -73,9 +73,7 @@ def test_helm_waits_until_ready_and_gives_up_at_once_on_what_has_stalled(tenant,
     failed = tools.helm_install(other, tmp_path, "bad", yaml.safe_dump_all(fleet(setup=["exit 3"])))
     took = time.monotonic() - began
     other.clear()
-    assert (failed.returncode, "Failed" in failed.stderr, took < other.patience / 2) == (1, True, True), (
-        failed
-    )
+    assert (failed.returncode, "Failed" in failed.stderr, took < other.timeout / 2) == (1, True, True), failed
 
 
 def as_lua(value):

@@ -76,7 +76,7 @@ def test_what_is_refused_at_apply(quiet_tenant, network, expected):
 
 @pytest.fixture(scope="module")
 def quiet_tenant(cluster):
-    return Tenant(cluster.premises, cluster.control_plane, patience=60)
+    return Tenant(cluster.dir, cluster.control_plane, timeout=60)
 
 
 def test_a_misspelling_closes_the_network_if_the_admission_policy_is_missing(cluster, tenant):
@@ -143,7 +143,7 @@ def test_an_allow_list_closes_the_rest_and_a_copy_opens_only_what_it_names(tenan
 
 
 def ask(cluster, headers, path="/"):
-    with closing(http.client.HTTPConnection("127.0.0.1", cluster.premises.ports["public"])) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", cluster.dir.ports["public"])) as connection:
         connection.request("GET", path, headers=headers)
         return connection.getresponse().headers
 

@@ -103,7 +103,7 @@ def lease_holder(tenant):
 def operators(cluster):
     """For starting operators with a short Lease. The usual one is back afterwards."""
     plane = cluster.control_plane
-    daemons = [cluster.premises.daemon(f"operator-{number}") for number in range(2)]
+    daemons = [cluster.dir.daemon(f"operator-{number}") for number in range(2)]
     plane.operator.stop()
     yield daemons
     for daemon in daemons:

@@ -197,7 +197,7 @@ def test_every_way_to_log_in(cluster, tenant, tmp_path):
         tenant.kubectl("create", "serviceaccount", account)
     token, later = (tenant.kubectl("create", "token", account).strip() for account in ("first", "second"))
     (tmp_path / "token").write_text(token + "\n")
-    identity = cluster.premises.authority("kubernetes").client("certified")
+    identity = cluster.dir.authority("kubernetes").client("certified")
     certificate = {
         "clientCertificateData": (identity / "tls.crt").read_text(),
         "clientKeyData": (identity / "tls.key").read_text(),
@@ -231,12 +231,12 @@ def test_a_pod_logs_in_as_its_service_account(cluster, tenant, tmp_path, monkeyp
     tenant.kubectl("create", "serviceaccount", "pod")
     (tmp_path / "token").write_text(tenant.kubectl("create", "token", "pod"))
     (tmp_path / "namespace").write_text("its-own")
-    (tmp_path / "ca.crt").write_bytes(cluster.premises.authority("kubernetes").certificate.read_bytes())
+    (tmp_path / "ca.crt").write_bytes(cluster.dir.authority("kubernetes").certificate.read_bytes())
     monkeypatch.setattr(login, "_POD_TOKEN", tmp_path / "token")
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.premises.ports["kube-apiserver"]))
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(cluster.dir.ports["kube-apiserver"]))
     refusal = who(emberbox.Config())
     assert (':pod" cannot list' in refusal, 'namespace "its-own"' in refusal) == (True, True)
 

@@ -118,7 +118,7 @@ def test_requests_for_a_public_sandbox_at_rest_cost_the_api_server_little(tenant
 
 
 def test_no_error_is_large(cluster, tenant):
-    key, port = e2b.new_key(tenant), cluster.premises.ports["public"]
+    key, port = e2b.new_key(tenant), cluster.dir.ports["public"]
     log = cluster.control_plane.gateway.log
     logged = log.stat().st_size
 

@@ -106,7 +106,7 @@ def test_values_are_waited_for_read_only_at_a_start_and_shown_nowhere(cluster, t
     tenant.wait("dev", "Running")
     assert (tenant.guest("dev").sh("printenv TOKEN"), tenant.guest("dev").read("key")) == ("rotated", SECRET)
 
-    logs = "".join(log.read_text() for log in (cluster.premises.directory / "logs").iterdir())
+    logs = "".join(log.read_text() for log in (cluster.dir.path / "logs").iterdir())
     assert "opens exec" in logs
     assert SECRET not in logs + tenant.kubectl("get", "sandboxes,events", "-o", "json")
 

@@ -26,9 +26,9 @@ def write_script(path, command):
 
 
 class DoubleNode(Node):
-    def __init__(self, premises, number, version="1.16.1", release=None):
+    def __init__(self, cluster_dir, number, version="1.16.1", release=None):
         """With a `release`, the agent and the doubles are that release's."""
-        super().__init__(premises, number)
+        super().__init__(cluster_dir, number)
         self.release = release
         self._version = version
         self.control = self.directory / "control"
@@ -57,8 +57,8 @@ class DoubleNode(Node):
             write_script(self.programs / name, f'exec {command} "$@"')
 
     def start(self, firecracker=None, debian=None):
-        self._premises.ports.claim(self.name)
-        address = f"127.0.0.1:{self._premises.ports['registry']}"
+        self._cluster_dir.ports.claim(self.name)
+        address = f"127.0.0.1:{self._cluster_dir.ports['registry']}"
         (self.directory / "registries.conf").write_text(registry.registries_conf(address))
         self.configure()
         command = (self._doubles / "supervisor.py", self.control, self.directory / "agent.json")
@@ -82,7 +82,7 @@ class DoubleNode(Node):
             "guestKernel": self.directory / "guest",
             "registriesConf": self.directory / "registries.conf",
             "machineId": self.machine_id(),
-            "port": self._premises.ports[self.name],
+            "port": self._cluster_dir.ports[self.name],
             "poolGib": 0,
             "spares": {"count": 0},
             "timeouts": TIMEOUTS,
@@ -140,4 +140,4 @@ class DoubleNode(Node):
     def _kill_agent(self):
         """The agent dies a moment after its supervisor, and keeps its port until then."""
         self.daemon.stop(signal.SIGKILL)
-        eventually(lambda: not is_listening(self._premises.ports[self.name]))
+        eventually(lambda: not is_listening(self._cluster_dir.ports[self.name]))

@@ -23,7 +23,7 @@ from emberbox_local.shell import SEARCH_PATH
 from tests.doubles import internet
 from tests.support.waiting import eventually
 
-PATIENCE = 5
+TIMEOUT = 5
 os.environ["PATH"] = SEARCH_PATH
 
 
@@ -132,7 +132,7 @@ class Guest:
     def open(self, kind=socket.SOCK_STREAM, family=socket.AF_INET):
         with namespace.entered(self.inside):
             made = socket.socket(family, kind)
-        made.settimeout(PATIENCE)
+        made.settimeout(TIMEOUT)
         return made
 
     def connect(self, address, port, kind=socket.SOCK_STREAM):

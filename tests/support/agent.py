@@ -28,17 +28,17 @@ class _DirectSandbox(AsyncSandbox):
 
 
 class Agent:
-    def __init__(self, premises, node, image, memory_mib, patience):
+    def __init__(self, cluster_dir, node, image, memory_mib, timeout):
         self.node = node
         self.image = image
         self.size = RequestedSize(memory_mib=memory_mib, disk_mib=64)
-        self.patience = patience
+        self.timeout = timeout
         self.desired = {}
         self._runner = asyncio.Runner()
 
         async def connect(name):
-            context = tls.client_context(premises.agents_authority.client(name))
-            return AgentClient(agent_session(context, patience), node.name, node.address)
+            context = tls.client_context(cluster_dir.agents_authority.client(name))
+            return AgentClient(agent_session(context, timeout), node.name, node.address)
 
         self.operator, self.gateway = (self.call(connect(name)) for name in (OPERATOR, GATEWAY))
 
@@ -52,7 +52,7 @@ class Agent:
 
     def insist(self, request):
         """Repeat a request until the agent takes it, as the operator does."""
-        deadline = time.monotonic() + self.patience
+        deadline = time.monotonic() + self.timeout
         while True:
             try:
                 return self.call(request())
@@ -89,7 +89,7 @@ class Agent:
 
     def delete(self, *uids):
         for uid in uids:
-            eventually(lambda uid=uid: self.insist(lambda: self.operator.delete(uid)), self.patience)
+            eventually(lambda uid=uid: self.insist(lambda: self.operator.delete(uid)), self.timeout)
             del self.desired[uid]
 
     def settle(self, uid):
@@ -105,7 +105,7 @@ class Agent:
         sandbox = _DirectSandbox(self.gateway, uid)
         return Guest(
             lambda *command, **options: self.call(
-                asyncio.wait_for(sandbox.run(*command, **options), self.patience)
+                asyncio.wait_for(sandbox.run(*command, **options), self.timeout)
             )
         )
 
@@ -117,7 +117,7 @@ class Agent:
         """The agent is dead within the block, and a new one answers after it."""
         pid = self.pid()
         self.node.run(f"touch {self.node.control}/hold; kill -{signal} {pid}")
-        eventually(lambda: self.node.run(f"test -e /proc/{pid} || echo gone"), self.patience)
+        eventually(lambda: self.node.run(f"test -e /proc/{pid} || echo gone"), self.timeout)
         try:
             yield
         finally:
@@ -170,7 +170,7 @@ class Agent:
     async def _follow(self, uid, wanted):
         latest = None
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.patience), aclosing(self.operator.watch()) as reports:
+            async with asyncio.timeout(self.timeout), aclosing(self.operator.watch()) as reports:
                 async for report in reports:
                     for seen in (*report.sandboxes, *report.checkpoints):
                         if seen.uid == uid:

@@ -11,7 +11,7 @@ NETWORK = {"network": {"resolvers": [internet.RESOLVER], "alsoDeny": [internet.D
 def running_cluster(directory):
     """As `emberbox up` makes it, but with the resolver and the forbidden range that a test can host."""
     cluster = Cluster(directory)
-    cluster.premises.create()
+    cluster.dir.create()
     (directory / "agent-settings.json").write_text(json.dumps(NETWORK))
     try:
         cluster.up(offline=True)

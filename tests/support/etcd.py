@@ -9,7 +9,7 @@ from emberbox_local.downloads import control_plane
 
 
 def back_up(cluster):
-    etcd, directory = cluster.premises.daemon("etcd"), cluster.premises.directory
+    etcd, directory = cluster.dir.daemon("etcd"), cluster.dir.path
     os.kill(etcd.pid, signal.SIGSTOP)
     try:
         shutil.copytree(directory / "etcd", directory / "etcd-backup")
@@ -19,7 +19,7 @@ def back_up(cluster):
 
 def restore(cluster, *options, before_operator=lambda: None):
     """`options` are the operator's."""
-    plane, directory = cluster.control_plane, cluster.premises.directory
+    plane, directory = cluster.control_plane, cluster.dir.path
     plane.stop()
     shutil.rmtree(directory / "etcd")
     (directory / "etcd-backup").rename(directory / "etcd")

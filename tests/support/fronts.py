@@ -44,11 +44,11 @@ def running(server):
 class Front(ThreadingHTTPServer):
     """Passes requests on to the registry, unless `intercept` returns a status and headers."""
 
-    def __init__(self, premises, names=()):
+    def __init__(self, cluster_dir, names=()):
         super().__init__((ADDRESS, 0), _Passing)
-        self.premises, self.seen, self.intercept = premises, [], lambda request: None
+        self.cluster_dir, self.seen, self.intercept = cluster_dir, [], lambda request: None
         if names:
-            identity = premises.authority("fronts").server(names[0], names)
+            identity = cluster_dir.authority("fronts").server(names[0], names)
             (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(
                 identity / "tls.crt", identity / "tls.key"
             )
@@ -80,7 +80,7 @@ class _Passing(BaseHTTPRequestHandler):
         elif self.path.startswith("/token"):
             status, headers, body = self.token()
         else:
-            real = http.client.HTTPConnection("127.0.0.1", self.server.premises.ports["registry"])
+            real = http.client.HTTPConnection("127.0.0.1", self.server.cluster_dir.ports["registry"])
             passed = {name: ",".join(self.headers.get_all(name, [])) for name in ("Accept", "Authorization")}
             real.request(self.command, self.path, headers=passed)
             response = real.getresponse()
@@ -106,7 +106,7 @@ class _Passing(BaseHTTPRequestHandler):
         actions = ["pull"] if is_known or name.startswith("public/") else []
         claims = {"iss": "front", "aud": fields["service"][0], "exp": int(time.time()) + 300}
         claims["access"] = [{"type": "repository", "name": name, "actions": actions}]
-        token = _signed(self.server.premises.authority("fronts").certificate, claims)
+        token = _signed(self.server.cluster_dir.authority("fronts").certificate, claims)
         return 200, {}, json.dumps({"access_token" if form else "token": token}).encode()
 
     def log_message(self, *_):
@@ -124,10 +124,10 @@ def _signed(certificate, claims):
     return b".".join((text, encoded(b"".join(each.to_bytes(32) for each in numbers)))).decode()
 
 
-def token_settings(premises, realm):
+def token_settings(cluster_dir, realm):
     """Those with which the real registry demands a front's tokens."""
     settings = {"REALM": realm, "SERVICE": "test", "ISSUER": "front"}
-    settings["ROOTCERTBUNDLE"] = str(premises.authority("fronts").certificate)
+    settings["ROOTCERTBUNDLE"] = str(cluster_dir.authority("fronts").certificate)
     return {f"REGISTRY_AUTH_TOKEN_{name}": value for name, value in settings.items()}
 
 
@@ -163,7 +163,7 @@ class _Tunnel(socketserver.StreamRequestHandler):
 
 
 @contextmanager
-def tinyproxy(premises, user, password, connect_port):
+def tinyproxy(cluster_dir, user, password, connect_port):
     """A real proxy that demands a login, and tunnels to one port only. Yield its port."""
 
     def fill(result, scratch):
@@ -171,8 +171,11 @@ def tinyproxy(premises, user, password, connect_port):
         run("dpkg", "--extract", next(scratch.glob("*.deb")), scratch)
         (scratch / "usr/bin/tinyproxy").rename(result / "tinyproxy")
 
-    program, daemon = cached("tinyproxy", "Fetching tinyproxy", fill) / "tinyproxy", premises.daemon("proxy")
-    port, config = premises.ports.claim("proxy"), premises.directory / "tinyproxy.conf"
+    program, daemon = (
+        cached("tinyproxy", "Fetching tinyproxy", fill) / "tinyproxy",
+        cluster_dir.daemon("proxy"),
+    )
+    port, config = cluster_dir.ports.claim("proxy"), cluster_dir.path / "tinyproxy.conf"
     config.write_text(
         f"Listen 127.0.0.1\nPort {port}\nBasicAuth {user} {password}\nConnectPort {connect_port}\n"
     )

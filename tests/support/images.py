@@ -38,9 +38,9 @@ def digest(content):
 
 
 class Repository:
-    def __init__(self, premises, name):
+    def __init__(self, cluster_dir, name):
         self.reference = f"emberbox.local/{name}"
-        self._origin = f"http://127.0.0.1:{premises.ports['registry']}"
+        self._origin = f"http://127.0.0.1:{cluster_dir.ports['registry']}"
         self._path = f"/v2/{name}"
 
     def image(self, *layers, config=None, architecture="amd64", zstd=False):
@@ -78,8 +78,8 @@ class Repository:
 
 
 @contextmanager
-def behind_a_password(premises, registry):
-    program, passwords = debian.files() / "registry", premises.directory / "htpasswd"
+def behind_a_password(cluster_dir, registry):
+    program, passwords = debian.files() / "registry", cluster_dir.path / "htpasswd"
     passwords.write_text(f"{USER}:{PASSWORD_HASH}\n")
     settings = {"REGISTRY_AUTH_HTPASSWD_REALM": "test", "REGISTRY_AUTH_HTPASSWD_PATH": str(passwords)}
     registry.daemon.stop()

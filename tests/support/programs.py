@@ -15,8 +15,8 @@ from tests.support.waiting import eventually
 
 @contextmanager
 def _program(cluster, name, kubeconfig, *options):
-    premises = cluster.premises
-    port, log = premises.ports.claim(f"{name}-metrics"), premises.directory / f"logs/{name}-of-test.log"
+    cluster_dir = cluster.dir
+    port, log = cluster_dir.ports.claim(f"{name}-metrics"), cluster_dir.path / f"logs/{name}-of-test.log"
     command = [sys.executable, "-m", f"emberbox_{name}", f"--metrics-port={port}", *options]
 
     def metrics():
@@ -39,7 +39,7 @@ def _program(cluster, name, kubeconfig, *options):
 @contextmanager
 def operator_with(cluster, kubeconfig, *options):
     """In place of the usual one, which is back afterwards."""
-    plane, identity = cluster.control_plane, cluster.premises.agents_authority.client(OPERATOR)
+    plane, identity = cluster.control_plane, cluster.dir.agents_authority.client(OPERATOR)
     plane.operator.stop()
     usual = (f"--identity={identity}", f"--lease-namespace={manifests.NAMESPACE}")
     try:
@@ -53,15 +53,17 @@ def operator_with(cluster, kubeconfig, *options):
 @contextmanager
 def gateway_with(cluster, kubeconfig):
     """Beside the usual one. Only its public port is of use."""
-    premises = cluster.premises
-    port = premises.ports.claim("second-public")
+    cluster_dir = cluster.dir
+    port = cluster_dir.ports.claim("second-public")
     options = {
-        "identity": premises.agents_authority.client(GATEWAY),
-        "serving": premises.authority("kubernetes").server("gateway-serving", [manifests.GATEWAY_HOSTNAME]),
-        "port": premises.ports.claim("second-gateway"),
+        "identity": cluster_dir.agents_authority.client(GATEWAY),
+        "serving": cluster_dir.authority("kubernetes").server(
+            "gateway-serving", [manifests.GATEWAY_HOSTNAME]
+        ),
+        "port": cluster_dir.ports.claim("second-gateway"),
         "public-url": f"http://localhost:{port}",
         "public-port": port,
-        "token-key": premises.directory / "pki/tokens.key",
+        "token-key": cluster_dir.path / "pki/tokens.key",
         "key-namespace": manifests.NAMESPACE,
     }
     flags = [f"--{name}={value}" for name, value in options.items()]

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from emberbox_local import system
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes import emulated, native, node
-from emberbox_local.premises import Premises
 from emberbox_local.registry import Registry
 from tests.support.agent import Agent
 from tests.support.nodes import PACEMAKER_INTERRUPTS
@@ -69,21 +69,21 @@ class SupervisedEmulated(Supervised, emulated.EmulatedNode):
 
 @contextmanager
 def real_agent(directory, emulate=False, also_share=()):
-    premises = Premises(directory)
-    premises.create()
+    cluster_dir = ClusterDir(directory)
+    cluster_dir.create()
     # Making a spare would add steps at no fixed place.
     (directory / "agent-settings.json").write_text('{"spares": {"count": 0}}')
-    registry = Registry(premises)
+    registry = Registry(cluster_dir)
     if emulate or system.why_not_native() or not firecracker.find().may_run_natively:
         system.require_emulator()
-        real = SupervisedEmulated(premises, 1, offline=True)
+        real = SupervisedEmulated(cluster_dir, 1, offline=True)
         real.also_share = also_share
     else:
-        real = SupervisedNative(premises, 1)
+        real = SupervisedNative(cluster_dir, 1)
     try:
         image = start_with_busybox(registry)
         real.boot()
-        with closing(Agent(premises, real, image, memory_mib=128, patience=300)) as agent:
+        with closing(Agent(cluster_dir, real, image, memory_mib=128, timeout=300)) as agent:
             yield agent
     except (Exception, pytest.fail.Exception) as error:
         if isinstance(real, SupervisedEmulated):

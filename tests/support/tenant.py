@@ -35,13 +35,13 @@ def condition(body, type):
 
 
 class Tenant:
-    def __init__(self, premises, control_plane, patience):
+    def __init__(self, cluster_dir, control_plane, timeout):
         self.namespace = f"test-{uuid.uuid4().hex[:8]}"
-        self.patience = patience
-        self.kubeconfig = str(premises.kubeconfig)
-        self.config = Config(kubeconfig=self.kubeconfig, namespace=self.namespace, wait=patience)
+        self.timeout = timeout
+        self.kubeconfig = str(cluster_dir.kubeconfig)
+        self.config = Config(kubeconfig=self.kubeconfig, namespace=self.namespace, wait=timeout)
         self.environment = (
-            os.environ | control_plane.environment() | {"PATH": f"{premises.bin}:{os.environ['PATH']}"}
+            os.environ | control_plane.environment() | {"PATH": f"{cluster_dir.bin}:{os.environ['PATH']}"}
         )
         login = asyncio.run(log_in(self.kubeconfig, None))
         self._server, self._tls = urlsplit(login.host).netloc, login.tls
@@ -57,7 +57,7 @@ class Tenant:
 
     def attempt(self, *arguments, input=""):
         options = {"input": input, "text": isinstance(input, str), "env": self.environment}
-        return subprocess.run(self.command(*arguments), capture_output=True, timeout=self.patience, **options)
+        return subprocess.run(self.command(*arguments), capture_output=True, timeout=self.timeout, **options)
 
     def kubectl(self, *arguments, input=""):
         result = self.attempt(*arguments, input=input)
@@ -118,7 +118,7 @@ class Tenant:
             assert ready["status"] == "True" or reason not in ("Running", "Paused", "Stopped"), ready
             return body
 
-        return eventually(has_reason, self.patience)
+        return eventually(has_reason, self.timeout)
 
     def events(self, name):
         listing = self.kubectl("get", "events", f"--field-selector=involvedObject.name={name}", "-o", "json")
@@ -161,4 +161,4 @@ class Tenant:
                 self.kubectl("delete", "--wait=false", "--ignore-not-found", *names)
             return not found
 
-        eventually(is_clear, self.patience)
+        eventually(is_clear, self.timeout)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 class Terminal:
     def __init__(self, tenant, *arguments):
-        self._patience = tenant.patience
+        self._timeout = tenant.timeout
         self._unread = b""
         self.fd, theirs = os.openpty()
         self.resize(24, 200)
@@ -43,11 +43,11 @@ class Terminal:
     def finish(self):
         while self._read():
             pass
-        self.process.wait(self._patience)
+        self.process.wait(self._timeout)
         return self._unread.decode()
 
     def _read(self):
-        assert select.select([self.fd], [], [], self._patience)[0], f"silence after {self._unread!r}"
+        assert select.select([self.fd], [], [], self._timeout)[0], f"silence after {self._unread!r}"
         data = b""
         with suppress(OSError):
             data = os.read(self.fd, 65536)

@@ -39,5 +39,5 @@ def helm_install(tenant, directory, name, manifests):
         json.dumps({"apiVersion": "v2", "name": name, "version": "1.0.0"})
     )
     (directory / name / "templates/all.yaml").write_text(manifests)
-    options = ("-n", tenant.namespace, "--wait", f"--timeout={tenant.patience}s")
+    options = ("-n", tenant.namespace, "--wait", f"--timeout={tenant.timeout}s")
     return helm(tenant.environment, directory, "install", name, directory / name, *options)

@@ -26,10 +26,10 @@ def archive(tmp_path, monkeypatch):
 
 def test_the_release_is_unpacked_once(archive, monkeypatch):
     monkeypatch.setattr(firecracker, "_RELEASE_SHA256", hashlib.sha256(archive.read_bytes()).hexdigest())
-    pair = firecracker.find()
+    binaries = firecracker.find()
     archive.unlink()
-    assert (firecracker.find(), pair.may_run_natively) == (pair, True)
-    assert {path.name: path.read_text() for path in pair.directory.iterdir()} == {
+    assert (firecracker.find(), binaries.may_run_natively) == (binaries, True)
+    assert {path.name: path.read_text() for path in binaries.directory.iterdir()} == {
         "firecracker": "firecracker",
         "jailer": "jailer",
     }

@@ -23,7 +23,7 @@ GROUP = b"users:x:100:\nstaff:x:50:app,other\n"
 
 
 @contextlib.asynccontextmanager
-async def guest_that_says(*scripts, for_ever=b"", patience=0.05):
+async def guest_that_says(*scripts, for_ever=b"", timeout=0.05):
     """Each new connection gets the next script, and then `for_ever` again and again, or silence."""
     remaining, talkers = list(scripts), []
 
@@ -41,7 +41,7 @@ async def guest_that_says(*scripts, for_ever=b"", patience=0.05):
         talkers.append(asyncio.create_task(talk(theirs, remaining.pop(0) if remaining else b"")))
         return ours
 
-    channel = Channel(dial, Timeouts(handshake=min(patience / 2, 0.5), guest=patience))
+    channel = Channel(dial, Timeouts(handshake=min(timeout / 2, 0.5), guest=timeout))
     try:
         yield channel
     finally:
@@ -66,12 +66,12 @@ def output(data=b"", flags=0, status=0, offset=5, length=None):
 
 
 def test_a_connection_that_goes_silent_is_replaced():
-    read = asyncio.run(read_once(b"OK 1\n", GREETING + output(b"hi", 1, 3 << 8), patience=5))
+    read = asyncio.run(read_once(b"OK 1\n", GREETING + output(b"hi", 1, 3 << 8), timeout=5))
     assert (read.ended.exit_code, read.data) == (3, (b"hi", b""))
 
 
 @pytest.mark.parametrize(
-    ("script", "complaint"),
+    ("script", "message"),
     [
         (b"OK 1\n" + struct.pack("<III", 0, 4, 2), "does not speak protocol 1"),
         (b"x" * (2 * CHUNK_LIMIT), "nonsense"),
@@ -86,9 +86,9 @@ def test_a_connection_that_goes_silent_is_replaced():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_nonsense_is_a_clear_error(script, complaint):
-    with pytest.raises(GuestError, match=complaint):
-        asyncio.run(read_once(script, patience=5))
+def test_nonsense_is_a_clear_error(script, message):
+    with pytest.raises(GuestError, match=message):
+        asyncio.run(read_once(script, timeout=5))
 
 
 def test_so_is_silence():
@@ -131,7 +131,7 @@ def test_whatever_one_guest_sends_gives_a_result_or_a_clear_error_and_leaves_ano
 
     async def both():
         async with asyncio.timeout(30):
-            return await asyncio.gather(hostile(), read_once(GREETING + output(b"fine"), patience=20))
+            return await asyncio.gather(hostile(), read_once(GREETING + output(b"fine"), timeout=20))
 
     assert asyncio.run(both())[1].data == (b"fine", b"")
 

@@ -9,7 +9,7 @@ from tests.support.nodes import leftovers, spares
 from tests.support.tenant import Tenant
 from tests.support.waiting import eventually
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -27,7 +27,7 @@ def cluster(workspace, request):
     with running_cluster(workspace / "real") as cluster:
         version = cluster.nodes[0].run(f"{firecracker.find().directory}/firecracker --version").split()[1]
         cluster.description = (
-            f"Firecracker {version}, on {'native' if cluster.shape.native else 'emulated'} KVM"
+            f"Firecracker {version}, on {'native' if cluster.config.native else 'emulated'} KVM"
         )
         if request.config.getoption("--require-kvm") and version != f"v{firecracker.PINNED}":
             pytest.exit(f"refusing Firecracker {version}: the pin is {firecracker.PINNED}", returncode=1)
@@ -42,7 +42,7 @@ def node(cluster, record_property):
 
 @pytest.fixture(scope="session")
 def new_tenant(cluster):
-    return lambda: Tenant(cluster.premises, cluster.control_plane, PATIENCE)
+    return lambda: Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
 
 
 @pytest.fixture(scope="session")
@@ -66,7 +66,7 @@ def is_clean(cluster, node, home_tenant):
         names = node.run("ls /sys/class/net; cut -d' ' -f2 /proc/mounts").split()
         uplinks = [name for name in names if name.startswith("ebx")]
         # On a native node, other agents may have some.
-        assert len(uplinks) == len(spares(node)) or cluster.shape.native
+        assert len(uplinks) == len(spares(node)) or cluster.config.native
         return leftovers(node), [name for name in names if name not in uplinks]
 
     # A spare may be half made.

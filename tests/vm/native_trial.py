@@ -5,8 +5,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.nodes.native import NativeNode
-from emberbox_local.premises import Premises
 from tests.support.agent import Agent
 from tests.support.waiting import eventually
 
@@ -17,14 +17,14 @@ def surroundings():
 
 
 def main(firecracker, debian, image):
-    premises = Premises(Path("/var/tmp/native"))
-    premises.create()
-    (premises.directory / "ports.json").write_text('{"registry": 5000}')
-    node, before = NativeNode(premises, 1), surroundings()
+    cluster_dir = ClusterDir(Path("/var/tmp/native"))
+    cluster_dir.create()
+    (cluster_dir.path / "ports.json").write_text('{"registry": 5000}')
+    node, before = NativeNode(cluster_dir, 1), surroundings()
     node.start(Path(firecracker), Path(debian))
     node.wait_for_agent()
     assert node.run(f"stat -f -c %T {node.store}") == "xfs\n", "tmpfs has no reflinks, so there is a pool"
-    with closing(Agent(premises, node, image, memory_mib=128, patience=300)) as agent:
+    with closing(Agent(cluster_dir, node, image, memory_mib=128, timeout=300)) as agent:
         uid = agent.sandbox()
         agent.guest(uid).remember("value", "kept")
 

@@ -67,7 +67,7 @@ def test_a_server_on_the_guest_s_hostname_is_reached(tenant, source):
     eventually(lambda: "127.0.1.1:8000" in guest.sh("netstat -ltn"))
     with (
         tenant.sdk("dev").forward(8000) as forwarding,
-        socket.create_connection(("127.0.0.1", forwarding.port), tenant.patience) as connection,
+        socket.create_connection(("127.0.0.1", forwarding.port), tenant.timeout) as connection,
     ):
         connection.sendall(b"GET / HTTP/1.0\r\n\r\n")
         assert connection.makefile("rb").read().endswith(b"hello\n")

@@ -15,7 +15,7 @@ from e2b import FileType, PtySize
 from tests.support.e2b import call, new_key, point_at
 from tests.support.waiting import eventually
 
-PATIENCE = 300
+TIMEOUT = 300
 
 
 async def done(outcome):
@@ -135,11 +135,11 @@ async def life(sdk, sandbox, tenant):
     assert not await done(sandbox.is_running())
     with pytest.raises(e2b.SandboxNotRunningException):
         await output(sandbox, "true")
-    sandbox = await done(sdk.connect(sandbox.sandbox_id, timeout=PATIENCE))
+    sandbox = await done(sdk.connect(sandbox.sandbox_id, timeout=TIMEOUT))
 
     snapshot = (await done(sandbox.create_snapshot("saved"))).snapshot_id
     assert [each.snapshot_id for each in await done(sandbox.list_snapshots().next_items())] == ["saved"]
-    restored, (child,) = await done(sdk.create(snapshot)), await done(sandbox.fork(timeout=PATIENCE))
+    restored, (child,) = await done(sdk.create(snapshot)), await done(sandbox.fork(timeout=TIMEOUT))
     everyone = (sandbox, restored, child)
     assert [await done(each.files.read("/dev/shm/value")) for each in everyone] == ["kept\n"] * 3
     listed = {each.sandbox_id for each in await done(sdk.list().next_items())}
@@ -150,7 +150,7 @@ async def life(sdk, sandbox, tenant):
     await done(child.set_timeout(1))
     assert [await done(sdk.delete_snapshot(snapshot)) for _ in range(2)] == [True, False]
     assert [await done(each.kill()) for each in (restored, sandbox, sandbox)] == [True, True, False]
-    eventually(lambda: not tenant.list(), PATIENCE)
+    eventually(lambda: not tenant.list(), TIMEOUT)
     with pytest.raises(e2b.SandboxNotFoundException):
         await done(child.get_info())
     with pytest.raises(e2b.AuthenticationException):
@@ -183,7 +183,7 @@ def test_use_wakes_it_and_a_signed_url_serves_one_file(cluster, tenant, key):
     def fetch(url, method="GET"):
         return call(cluster, "", method, f"/files?{urlsplit(url).query}", Host=sandbox.get_host(49983))
 
-    url = sandbox.download_url("/dev/shm/value", use_signature_expiration=PATIENCE)
+    url = sandbox.download_url("/dev/shm/value", use_signature_expiration=TIMEOUT)
     stale = sandbox.download_url("/dev/shm/value", use_signature_expiration=-1)
     assert {fetch(stale)[0], fetch(url.replace("value", "other"))[0], fetch(url, "POST")[0]} == {401}
     assert sandbox.get_info().state == "paused"

@@ -8,7 +8,7 @@ SECONDS = 4
 
 
 def test_a_device_keeps_interrupting_it_so_that_a_lost_timer_cannot_stop_it(cluster, node):
-    if cluster.shape.native:
+    if cluster.config.native:
         pytest.skip("only an emulator loses interrupts")
     count = PACEMAKER_INTERRUPTS
     readings = node.run(f"cat /proc/uptime; {count}; sleep {SECONDS}; {count}; cat /proc/uptime")

@@ -49,7 +49,7 @@ def test_a_tree_comes_back_as_it_went_in_one_stream_each_way(cluster, guest, ten
     (tree / "dangling").symlink_to("/absent")
     os.utime(tree / "large", (0, 1_000_000_000))
 
-    log = cluster.premises.directory / "logs/gateway.log"
+    log = cluster.dir.path / "logs/gateway.log"
     before = log.read_text().count("opens files")
     with Terminal(tenant, "upload", "dev", str(tree), "/tmp") as terminal:
         assert "MiB" in terminal.finish()
@@ -109,7 +109,7 @@ def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
             )
 
             def converse(port, request):
-                with socket.create_connection(("127.0.0.1", port), tenant.patience) as connection:
+                with socket.create_connection(("127.0.0.1", port), tenant.timeout) as connection:
                     connection.sendall(request)
                     connection.shutdown(socket.SHUT_WR)
                     return connection.makefile("rb").read()
@@ -127,7 +127,7 @@ def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
 @pytest.mark.long
 def test_a_large_transfer_takes_little_memory_anywhere(cluster, node, tenant, tmp_path, record_property):
     # An emulated node moves about 1 MiB a second. Twice the allowed rise still shows any hoarding.
-    mib = int(os.environ.get("TRANSFER_MIB", 256 if cluster.shape.native else 64))
+    mib = int(os.environ.get("TRANSFER_MIB", 256 if cluster.config.native else 64))
     guest = tenant.sandbox("dev", resources={"memory": "128Mi", "disk": "512Mi"})
     (tmp_path / "tiny").write_text("x")
     with (tmp_path / "large").open("wb") as file:

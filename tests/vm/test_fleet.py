@@ -12,7 +12,7 @@ FLEET = Path(__file__).parents[2] / "examples/fleet"
 
 def test_the_fleet_example_gives_ten_guests_one_warm_process(tenant):
     tenant.kubectl("apply", "-k", str(FLEET))
-    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.patience}s", "sandboxset/workers-v1")
+    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", "sandboxset/workers-v1")
     script = (
         "wget -qO- localhost:8000/ localhost:8000/warmed; pidof -s httpd; tail -n1 /run/emberbox/identity"
     )

@@ -160,6 +160,6 @@ def test_the_tree_search_example(tenant):
 def test_every_example_becomes_ready(tenant):
     applied = tenant.kubectl("apply", "-f", str(EXAMPLES), "-o", "name").split()
     assert len(applied) >= len(list(EXAMPLES.glob("*.yaml"))) > 0
-    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.patience}s", *applied)
+    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", *applied)
     for name in (each.partition("/")[2] for each in applied if each.startswith("sandbox.")):
         assert tenant.guest(name).hostname() == name

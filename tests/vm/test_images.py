@@ -55,7 +55,7 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
         entry("srv/theirs", uid=2345, gid=2346, mode=0o600),
         entry("srv/setuid", mode=0o755 | stat.S_ISUID),
     )
-    repository = Repository(cluster.premises, "layered")
+    repository = Repository(cluster.dir, "layered")
     config = {"User": "app", "WorkingDir": "/srv", "Env": ["GREETING=a=b c"]}
     repository.index(
         repository.image(base, architecture="arm64"),
@@ -80,7 +80,7 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
 
 
 def test_a_private_musl_image_with_nothing_else_in_it(cluster, tenant, new_tenant):
-    repository = Repository(cluster.premises, "private")
+    repository = Repository(cluster.dir, "private")
     made = repository.image(musl_layer(), config={"Entrypoint": ["/app"], "Cmd": ["localhost"]})
     source, neighbour = {"image": f"{repository.reference}@{made['digest']}"}, new_tenant()
     for owner, password in ((tenant, images.PASSWORD), (neighbour, "wrong-password")):
@@ -92,7 +92,7 @@ def test_a_private_musl_image_with_nothing_else_in_it(cluster, tenant, new_tenan
         owner.kubectl("create", "secret", "docker-registry", "login", *login)
     with_login = {"imagePullSecrets": [{"name": "login"}]}
 
-    with images.behind_a_password(cluster.premises, cluster.registry):
+    with images.behind_a_password(cluster.dir, cluster.registry):
         tenant.sandbox("dev", source, runEntrypoint=True, **with_login)
         try:
             for name, spec, advice in (("none", {}, "give a login"), ("wrong", with_login, "was accepted")):

@@ -51,7 +51,7 @@ def curl(*arguments):
 def test_the_example_expires_and_is_woken_by_curl(tenant):
     tenant.kubectl("apply", "-f", str(EXAMPLE))
     url = tenant.kubectl("sandbox", "url", "counter", "8000", "/cgi-bin/count").strip()
-    eventually(lambda: curl(url) == "1\n", tenant.patience)
+    eventually(lambda: curl(url) == "1\n", tenant.timeout)
     expired = tenant.wait("counter", "Expired")
     assert expired["status"]["phase"] == "Paused"
 

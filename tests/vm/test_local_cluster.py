@@ -75,7 +75,7 @@ def test_down_pauses_and_leaves_nothing_and_up_resumes(home):
     shell = f'eval "$({BIN}/emberbox env)"; kubectl get nodes -o name; kubectl sandbox --help'
     assert emberbox(home, "-c", shell, program="sh").startswith("node/node-1\nUsage: kubectl sandbox")
     cluster = Cluster(home / "cluster")
-    tenant = Tenant(cluster.premises, cluster.control_plane, patience=300)
+    tenant = Tenant(cluster.dir, cluster.control_plane, timeout=300)
     tenant.sandbox("running").remember("value", "kept")
     tenant.sandbox("paused", {"sandbox": "running"}, state="Paused")
 
@@ -110,7 +110,7 @@ def test_ctrl_c_halfway_leaves_nothing(home, started):
     with subprocess.Popen(
         [BIN / "emberbox", "up", "--offline"], env=environment(home), process_group=0
     ) as up:
-        eventually(lambda: Cluster(home / "cluster").premises.daemon(started).pid, 300)
+        eventually(lambda: Cluster(home / "cluster").dir.daemon(started).pid, 300)
         os.killpg(up.pid, signal.SIGINT)
     assert (up.returncode, processes_of(home), surroundings()) == (130, [], before)
 

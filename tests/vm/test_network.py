@@ -16,7 +16,7 @@ from tests.support.greetings import client_hello
 from tests.support.nodes import restart_agent
 from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest
 from tests.support.waiting import eventually
-from tests.vm.conftest import PATIENCE
+from tests.vm.conftest import TIMEOUT
 
 A, B, INSIDE, NODE = "203.0.113.10", "203.0.113.20", "198.51.100.7", "192.0.2.1"
 OPEN = "203.0.113.40"
@@ -61,12 +61,12 @@ class World:
 def scene(cluster, request, workspace):
     """A native node is this machine, whose network is not the test's to change."""
     with ExitStack() as held:
-        if cluster.shape.native:
+        if cluster.config.native:
             held.enter_context(
                 mock.patch.object(system, "why_not_native", return_value="the test makes hosts")
             )
             cluster = held.enter_context(running_cluster(workspace / "emulated"))
-            tenant, source = Tenant(cluster.premises, cluster.control_plane, PATIENCE), BUSYBOX
+            tenant, source = Tenant(cluster.dir, cluster.control_plane, TIMEOUT), BUSYBOX
         else:
             tenant, source = request.getfixturevalue("tenant"), request.getfixturevalue("source")
         held.callback((world := World(cluster.nodes[0])).close)
@@ -106,7 +106,7 @@ def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene)
     download = tenant.sdk("dev").spawn(f"wget -qO /dev/shm/drip http://{OPEN}/drip")
     eventually(lambda: f"tcp {OPEN}:80 from {NODE}" in world.seen())
     restart_agent(world.node)
-    eventually(lambda: tenant.attempt("sandbox", "exec", "dev", "--", "true").returncode == 0, PATIENCE)
+    eventually(lambda: tenant.attempt("sandbox", "exec", "dev", "--", "true").returncode == 0, TIMEOUT)
     judge("dev")
     assert [each.exit_code for each in tenant.sdk("dev").processes()] == [None]
 

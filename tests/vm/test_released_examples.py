@@ -54,7 +54,7 @@ def test_its_manifests(release, tenant):
     assert "replicas: 10" in fleet
     fleet = fleet.replace("replicas: 10", "replicas: 2")
     applied = tenant.kubectl("apply", "-f", str(examples), "-f", "-", "-o", "name", input=fleet).split()
-    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.patience}s", *applied)
+    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", *applied)
 
     for name in ("dev", "experiment", "from-base"):
         assert tenant.guest(name).hostname() == name

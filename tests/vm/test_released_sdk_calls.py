@@ -23,7 +23,7 @@ def test_the_documented_calls(tenant, source, tmp_path):
         namespace=tenant.namespace,
         context="emberbox",
         kubeconfig=tenant.kubeconfig,
-        wait=tenant.patience,
+        wait=tenant.timeout,
         on_progress=heard.append,
     )
     with Sandbox.create(

@@ -30,12 +30,12 @@ def client_that_is_behind(tenant, guest, *flags):
     command = tenant.command("sandbox", "exec", "dev", *flags, "--", "seq", str(LINES))
     with subprocess.Popen(command, env=tenant.environment, stdout=-1, stderr=-1, text=True) as client:
         try:
-            eventually(lambda: blocked() > before, tenant.patience)
+            eventually(lambda: blocked() > before, tenant.timeout)
             yield client
-            output, complaint = client.communicate(timeout=tenant.patience)
+            output, stderr = client.communicate(timeout=tenant.timeout)
         finally:
             client.kill()
-    assert (client.returncode, output.count("\n")) == (0, LINES), complaint
+    assert (client.returncode, output.count("\n")) == (0, LINES), stderr
     assert output.split() == [str(number + 1) for number in range(LINES)]
 
 
@@ -45,7 +45,7 @@ def test_it_loses_nothing_over_a_capture_a_pause_and_an_expiry(guest, tenant):
         tenant.set_state("dev", "Paused")
         tenant.set_state("dev", "Running")
         tenant.sdk("dev").set_timeout(0)
-        eventually(lambda: tenant.get("dev")["status"]["phase"] == "Paused", tenant.patience)
+        eventually(lambda: tenant.get("dev")["status"]["phase"] == "Paused", tenant.timeout)
         tenant.sdk("dev").resume()
 
 

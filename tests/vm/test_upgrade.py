@@ -21,7 +21,7 @@ from tests.support.nodes import agent_pid, leftovers
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
 from tests.support.waiting import eventually
-from tests.vm.conftest import PATIENCE
+from tests.vm.conftest import TIMEOUT
 from tests.vm.test_network import OPEN, World
 
 # The release's own `emberbox up`. The node is always emulated, since the test makes hosts in its network.
@@ -83,10 +83,10 @@ class Upgrade:
         self._agent_command = agent_command("/etc/emberbox/agent.json")
 
     def install(self):
-        premises = self.cluster.premises
-        premises.create()
-        (premises.directory / "agent-settings.json").write_text(json.dumps(NETWORK))
-        arguments = json.dumps([premises.directory, python_path(), EmulatedNode.modules], default=str)
+        cluster_dir = self.cluster.dir
+        cluster_dir.create()
+        (cluster_dir.path / "agent-settings.json").write_text(json.dumps(NETWORK))
+        arguments = json.dumps([cluster_dir.path, python_path(), EmulatedNode.modules], default=str)
         run(sys.executable, "-Pc", UP, arguments, env=self.release.environment)
         (self.node,) = self.cluster.nodes
 
@@ -133,7 +133,7 @@ class Guests:
     def with_old_plugin(self, name, script):
         command = self._tenant.command("sandbox", "exec", name, "--", "sh", "-c", script)
         return subprocess.check_output(
-            command, env=self._old_plugin, stdin=subprocess.DEVNULL, text=True, timeout=PATIENCE
+            command, env=self._old_plugin, stdin=subprocess.DEVNULL, text=True, timeout=TIMEOUT
         ).splitlines()
 
     def check(self, name, like=None, egress="open", ram=True):
@@ -202,7 +202,7 @@ def use(tenant, name, directory):
     assert (sandbox.download(f"/{text}", directory / "back") / "leaf").read_text() == text
     with sandbox.forward(8000) as forwarding:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://127.0.0.1:{forwarding.port}/written", timeout=PATIENCE) as response:
+        with direct.open(f"http://127.0.0.1:{forwarding.port}/written", timeout=TIMEOUT) as response:
             assert response.read() == text.encode()
 
 
@@ -214,7 +214,7 @@ def cycle(tenant, name):
 @pytest.mark.timeout(1800)
 def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
     cluster, node = upgrade.cluster, upgrade.node
-    tenant = Tenant(cluster.premises, cluster.control_plane, PATIENCE)
+    tenant = Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
     guests = Guests(tenant, upgrade.release)
     with closing(World(node)):
         populate(tenant, guests)
@@ -224,7 +224,7 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         # The operator and the gateway come first, and work with the old agent.
         upgrade.control_plane()
         tenant.sandbox("early-child", {"checkpoint": "template"})
-        eventually(lambda: is_unchanged(tenant, before), PATIENCE)
+        eventually(lambda: is_unchanged(tenant, before), TIMEOUT)
         assert set(vmms) < set(node.vmm_pids())
         assert upgrade.agent_is_old()
         guests.check("early-child", like="template")
@@ -241,7 +241,7 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         upgrade.agent()
         assert not upgrade.agent_is_old()
         tenant.sandbox("late-child", {"checkpoint": "template"})
-        eventually(lambda: is_unchanged(tenant, before), PATIENCE)
+        eventually(lambda: is_unchanged(tenant, before), TIMEOUT)
         assert set(vmms) < set(node.vmm_pids())
         guests.check("late-child", like="template")
         guests.check("running")

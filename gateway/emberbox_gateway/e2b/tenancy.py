@@ -69,10 +69,10 @@ class Tenant(Objects):
 
 
 class Keys(Mirror):
-    def __init__(self, kube: Kube, own_namespace: str, patience: float) -> None:
+    def __init__(self, kube: Kube, own_namespace: str, timeout: float) -> None:
         collection = f"/api/v1/namespaces/{own_namespace}/configmaps"
         super().__init__(kube, collection, _entry, labelSelector=API_KEY_LABEL)
-        self._config = Config(wait=patience)
+        self._config = Config(wait=timeout)
         self._waiting = asyncio.Semaphore(_WAITING_LIMIT)
 
     async def key_of(self, request: web.Request) -> api_keys.ApiKey | None:

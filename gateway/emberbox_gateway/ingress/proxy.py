@@ -44,11 +44,11 @@ async def drop_added_headers(request: web.Request, response: web.StreamResponse)
 
 
 class Proxy:
-    def __init__(self, entrance: Entrance, guests: aiohttp.ClientSession, patience: float) -> None:
-        """`patience` is how long a guest may take to begin its answer."""
+    def __init__(self, entrance: Entrance, guests: aiohttp.ClientSession, timeout: float) -> None:
+        """`timeout` is how long a guest may take to begin its answer."""
         self._entrance = entrance
         self._guests = guests
-        self._patience = patience
+        self._timeout = timeout
 
     async def serve(self, request: web.Request, target: Target) -> web.StreamResponse:
         try:
@@ -124,7 +124,7 @@ class Proxy:
                 return await self._join(request, url, headers)
             return await self._pass_on(request, url, headers)
         except TimeoutError as error:
-            message = f"Port {target.port} has not answered within {self._patience:g} s."
+            message = f"Port {target.port} has not answered within {self._timeout:g} s."
             raise IngressError(Cause.TIMED_OUT, message) from error
         except aiohttp.ClientError as error:
             message = f"Nothing in the sandbox answers HTTP on port {target.port}."
@@ -134,10 +134,10 @@ class Proxy:
         async def body() -> AsyncIterator[bytes]:
             async for piece in request.content.iter_any():
                 with suppress(RuntimeError):
-                    limit.reschedule(asyncio.get_running_loop().time() + self._patience)
+                    limit.reschedule(asyncio.get_running_loop().time() + self._timeout)
                 yield piece
 
-        async with asyncio.timeout(self._patience) as limit:
+        async with asyncio.timeout(self._timeout) as limit:
             answer = await self._guests.request(
                 request.method,
                 url,
@@ -169,7 +169,7 @@ class Proxy:
             headers.popall(name, None)
         protocols = [each.strip() for line in offered for each in line.split(",")]
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 guest = await self._guests.ws_connect(
                     url, headers=headers, protocols=protocols, max_msg_size=_MESSAGE_LIMIT
                 )

@@ -16,12 +16,12 @@ import sys
 from pathlib import Path
 
 from emberbox_local import registry
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads import kernels
 from emberbox_local.downloads.cache import location
 from emberbox_local.nodes import proxy
 from emberbox_local.nodes.node import CAPACITY, Node, agent_command, python_path
 from emberbox_local.pki import LOOPBACK
-from emberbox_local.premises import Premises
 from emberbox_local.shell import LocalError, run
 from emberbox_local.system import QEMU
 from emberbox_node.wire import DEFAULT_PORT
@@ -59,8 +59,8 @@ TIMEOUTS = {
 class EmulatedNode(Node):
     modules: tuple[str, ...] = _MODULES
 
-    def __init__(self, premises: Premises, number: int, offline: bool) -> None:
-        super().__init__(premises, number)
+    def __init__(self, cluster_dir: ClusterDir, number: int, offline: bool) -> None:
+        super().__init__(cluster_dir, number)
         self._offline = offline
 
     @property
@@ -97,10 +97,10 @@ class EmulatedNode(Node):
         )
 
     def inward_ports(self) -> dict[int, int]:
-        return {self._premises.ports.claim(self.name): DEFAULT_PORT}
+        return {self._cluster_dir.ports.claim(self.name): DEFAULT_PORT}
 
     def outward_ports(self) -> dict[str, int]:
-        return {REGISTRY: self._premises.ports["registry"]}
+        return {REGISTRY: self._cluster_dir.ports["registry"]}
 
     def run(self, script: str) -> str:
         """Over the node's second serial port, which `init.sh` serves."""
@@ -155,7 +155,7 @@ class EmulatedNode(Node):
         }
         exports = "" if self._offline else proxy.exports(_THIS_MACHINE, REGISTRY)
         for name, text in {
-            "emberbox/agent.json": json.dumps(settings | self._premises.agent_settings, default=str),
+            "emberbox/agent.json": json.dumps(settings | self._cluster_dir.agent_settings, default=str),
             "emberbox/agent.sh": f"{exports}exec {shlex.join(command)}\n",
             "emberbox/registries.conf": registry.registries_conf(REGISTRY),
             "emberbox/shares": "".join(f"{path}\n" for path in shares),

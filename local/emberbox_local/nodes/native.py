@@ -26,8 +26,8 @@ class NativeNode(Node):
     def start(self, firecracker: Path, debian: Path) -> None:
         self.directory.mkdir(exist_ok=True)
         registries, config = self.directory / "registries.conf", self.directory / "agent.json"
-        registries.write_text(registry.registries_conf(f"{LOOPBACK}:{self._premises.ports['registry']}"))
-        port = self._premises.ports.claim(self.name)
+        registries.write_text(registry.registries_conf(f"{LOOPBACK}:{self._cluster_dir.ports['registry']}"))
+        port = self._cluster_dir.ports.claim(self.name)
         settings = {
             "data": self.directory / "data",
             "identity": self.identity(),
@@ -41,7 +41,7 @@ class NativeNode(Node):
             # No two agents on this machine share a port, so none share uids.
             "firstUid": _FIRST_UID + port % 20_000 * _UIDS_PER_NODE,
         }
-        config.write_text(json.dumps(settings | self._premises.agent_settings, default=str))
+        config.write_text(json.dumps(settings | self._cluster_dir.agent_settings, default=str))
         self._start_agent()
 
     def has_vms_without_agent(self) -> bool:

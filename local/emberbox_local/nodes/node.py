@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from emberbox_api.names import OPERATOR
+from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads.cache import location
 from emberbox_local.pki import LOOPBACK
-from emberbox_local.premises import Premises
 from emberbox_local.shell import run
 from emberbox_node import tls
 from emberbox_node.client import AgentCallError, AgentClient, agent_session
@@ -32,12 +32,12 @@ _SUSPEND_SECONDS = 1800
 
 
 class Node(ABC):
-    def __init__(self, premises: Premises, number: int) -> None:
+    def __init__(self, cluster_dir: ClusterDir, number: int) -> None:
         self.name = f"node-{number}"
-        self.daemon = premises.daemon(self.name)
-        self.directory = premises.directory / self.name
+        self.daemon = cluster_dir.daemon(self.name)
+        self.directory = cluster_dir.path / self.name
         self.cgroup = f"emberbox-{hashlib.sha256(bytes(self.directory)).hexdigest()[:12]}"
-        self._premises = premises
+        self._cluster_dir = cluster_dir
 
     @property
     @abstractmethod
@@ -70,7 +70,7 @@ class Node(ABC):
 
     @property
     def address(self) -> str:
-        return f"{LOOPBACK}:{self._premises.ports[self.name]}"
+        return f"{LOOPBACK}:{self._cluster_dir.ports[self.name]}"
 
     def vmm_pids(self) -> list[int]:
         """The node's live Firecracker processes, as its kernel sees them, less the spare ones."""
@@ -84,7 +84,7 @@ class Node(ABC):
         return sorted(map(int, self.run(script).split()))
 
     def identity(self) -> Path:
-        return self._premises.agents_authority.server(self.name, [tls.agent_hostname(self.name)])
+        return self._cluster_dir.agents_authority.server(self.name, [tls.agent_hostname(self.name)])
 
     def machine_id(self) -> Path:
         if not (path := self.directory / "machine-id").exists():
@@ -114,7 +114,7 @@ class Node(ABC):
 
     def _call(self, request: Callable[[AgentClient], Awaitable[T]], timeout: float) -> T:
         async def call() -> T:
-            context = tls.client_context(self._premises.agents_authority.client(OPERATOR))
+            context = tls.client_context(self._cluster_dir.agents_authority.client(OPERATOR))
             async with agent_session(context, timeout) as session:
                 return await request(AgentClient(session, self.name, self.address))
 

@@ -10,32 +10,32 @@ from emberbox_local.ports import Ports
 from emberbox_local.shell import LocalError
 
 
-class Premises:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-        self.kubeconfig = directory / "kubeconfig"
-        self.bin = directory / "bin"
-        self.ports = Ports(directory / "ports.json")
+class ClusterDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.kubeconfig = path / "kubeconfig"
+        self.bin = path / "bin"
+        self.ports = Ports(path / "ports.json")
 
     @property
     def agent_settings(self) -> dict[str, object]:
         """The user's own, which take the place of ours."""
-        path = self.directory / "agent-settings.json"
+        file = self.path / "agent-settings.json"
         try:
-            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+            return dict(json.loads(file.read_bytes())) if file.exists() else {}
         except (TypeError, ValueError) as error:
-            raise LocalError(f"{path} is not a JSON object: {error}") from error
+            raise LocalError(f"{file} is not a JSON object: {error}") from error
 
     def create(self) -> None:
-        self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         for name in ("bin", "logs", "run"):
-            (self.directory / name).mkdir(exist_ok=True)
+            (self.path / name).mkdir(exist_ok=True)
 
     def daemon(self, name: str) -> Daemon:
-        return Daemon(self.directory, name)
+        return Daemon(self.path, name)
 
     def authority(self, name: str) -> Authority:
-        return Authority(self.directory / "pki" / name)
+        return Authority(self.path / "pki" / name)
 
     @cached_property
     def agents_authority(self) -> Authority:
