@@ -49,3 +49,8 @@ def test_each_link_leads_somewhere():
             assert anchor in [re.sub(r"[^-\w]", "", each.lower().replace(" ", "-")) for each in headings], (
                 source
             )
+
+
+def test_the_index_lists_each_page():
+    pages = {str(path.relative_to(ROOT / "docs")) for path in ROOT.glob("docs/**/*.md")} - {"README.md"}
+    assert set(re.findall(r"\]\((.*?)\)", page("README.md"))) == pages
