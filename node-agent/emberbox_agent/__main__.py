@@ -58,7 +58,7 @@ async def serve(settings: Settings) -> None:
         guarding,
         upkeep.run_for_ever(node),
         deny_list.keep(),
-        node.services.launcher.spares.keep(node.services.runtime),
+        node.services.launcher.spares.run(node.services.runtime),
     )
 
 

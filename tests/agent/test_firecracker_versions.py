@@ -10,7 +10,7 @@ import pytest
 from emberbox_agent.errors import SetupError
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.layout import Layout
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_agent.vmm import runtime
 from emberbox_api.sandbox import State
 from emberbox_local.shell import SEARCH_PATH
@@ -35,7 +35,7 @@ def test_a_faulty_release_is_refused_for_new_vms(tmp_path, version, fault):
     (layout := Layout(tmp_path / "store")).root.mkdir()
     layout.create()
     settings = SimpleNamespace(firecracker=tmp_path, guest_kernel=tmp_path)
-    installing = runtime.install(settings, Blobs(layout, Trust()))
+    installing = runtime.install(settings, Blobs(layout, VerifiedFiles()))
     if fault:
         with pytest.raises(SetupError, match=f"Firecracker {version} is refused, because .*{fault}"):
             asyncio.run(installing)

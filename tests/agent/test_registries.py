@@ -14,11 +14,11 @@ import pytest
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.images import addresses, isolation
-from emberbox_agent.images.library import Library
+from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.settings import Settings
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.layout import Layout
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_api.sandbox import State
 from emberbox_local.downloads import debian
 from emberbox_local.shell import SEARCH_PATH
@@ -104,14 +104,14 @@ def new_node(tmp_path):
         paths = dict.fromkeys(("data", "identity", "firecracker", "guestKernel"), data)
         own = {"registriesConf": data / "registries.conf", "images": {"keepFree": "1Mi"} | limits}
         (layout := Layout(data)).create()
-        library = Library(
-            Settings.model_validate(paths | own), layout, Blobs(layout, Trust()), asyncio.Lock()
+        puller = ImagePuller(
+            Settings.model_validate(paths | own), layout, Blobs(layout, VerifiedFiles()), asyncio.Lock()
         )
 
         def pull(reference, *logins):
             configs = [json.dumps({"auths": {reference.partition("/")[0]: each}}).encode() for each in logins]
             try:
-                return runner.run(library.get(reference, configs)).digest
+                return runner.run(puller.get(reference, configs)).digest
             except AgentError as error:
                 return str(error)
 

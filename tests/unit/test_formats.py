@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from emberbox_agent.images.shelf import ImageRecord
+from emberbox_agent.images.store import ImageRecord
 from emberbox_agent.lifecycle.pin import PinRecord
 from emberbox_agent.lifecycle.plan import SandboxRecord
 from emberbox_agent.store import chunks, records

@@ -6,20 +6,20 @@ import pytest
 from emberbox_agent.errors import CorruptError
 from emberbox_agent.store.blobs import Artifact
 from emberbox_agent.store.scrub import Scrubber
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 
 CONTENT = b"x" * (1 << 20)
 ARTIFACT = Artifact(length=len(CONTENT), sha256=hashlib.sha256(CONTENT).hexdigest())
 
 
 def test_it_finds_rot_that_left_no_trace_and_keeps_to_its_rate(tmp_path):
-    path, trust = tmp_path / "file", Trust()
+    path, verified = tmp_path / "file", VerifiedFiles()
     path.write_bytes(CONTENT[:-1] + b"?")
-    trust.vouch_for(path)
-    trust.verify_whole(path, ARTIFACT.length, ARTIFACT.sha256)
+    verified.mark_verified(path)
+    verified.verify_whole(path, ARTIFACT.length, ARTIFACT.sha256)
 
     began = time.monotonic()
-    Scrubber(trust, bytes_per_second=4 << 20).whole(path, ARTIFACT)
+    Scrubber(verified, bytes_per_second=4 << 20).whole(path, ARTIFACT)
     assert time.monotonic() - began >= 0.25
     with pytest.raises(CorruptError, match="does not match"):
-        trust.verify_whole(path, ARTIFACT.length, ARTIFACT.sha256)
+        verified.verify_whole(path, ARTIFACT.length, ARTIFACT.sha256)

@@ -81,7 +81,7 @@ async def take_over(node: Neighbours, tombstones: Tombstones) -> Inheritance:
 async def _try_to_clear(launcher: Launcher, jail: str) -> str | None:
     """One VMM that will not die must not keep the agent from all the others."""
     try:
-        await launcher.clear_away(jail)
+        await launcher.remove_jail(jail)
     except OSError as error:
         return str(error)
     return None

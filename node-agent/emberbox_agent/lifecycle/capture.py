@@ -66,7 +66,7 @@ async def capture(
             await asyncio.to_thread(services.checkpoints.publish, staged, id)
     except (OSError, VmmError, CorruptError) as error:
         if isinstance(error, CorruptError) and memory_base:
-            services.trust.forget(memory_base.path)
+            services.verified.forget(memory_base.path)
         raise AgentError(Reason.CAPTURE_FAILED, f"Cannot capture {who.name}: {error}") from error
     finally:
         await asyncio.to_thread(durable.discard, staged)

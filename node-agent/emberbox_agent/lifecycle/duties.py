@@ -93,7 +93,7 @@ class Duties:
             if due is not Start.RESUME:
                 await self._write_files(chores)
                 await self._run_setup(chores)
-                await vm.govern(*self.rules)
+                await vm.apply_limits(*self.rules)
             if hooks.after_restore and due in (Start.COPY, Start.RESUME):
                 await self._run_after_restore(vm, hooks)
             else:
@@ -120,7 +120,7 @@ class Duties:
     async def prepare_capture(self, vm: Vm) -> None:
         hooks = self._hooks
         if hooks.before_capture and not self._sandbox.record.due:
-            if vm.is_held:
+            if vm.frozen_for_space:
                 raise AgentError(Reason.STORE_FULL, "Its hook cannot run while its node's store is full.")
             hook = self.chores(vm).run_hook("beforeCapture", hooks.before_capture, hooks.timeout_seconds)
             with self._sandbox.waiting_for("hooks.beforeCapture"):

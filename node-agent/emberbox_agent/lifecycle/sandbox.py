@@ -121,7 +121,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         if self.node.suspended and not problem and has_further_to_go:
             problem = _SUSPENDED
         has_memory = life in (Life.RUNNING, Life.PAUSED)
-        is_governed = not self.vm or self.vm.obeys(*self.duties.rules)
+        is_governed = not self.vm or self.vm.limits_applied(*self.duties.rules)
         paused_in = self.record.checkpoint if life is Life.PAUSED else None
         return ObservedSandbox(
             **self.observed_fields(),
@@ -171,7 +171,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
 
     @property
     def _is_held(self) -> bool:
-        return bool(self.vm and self.vm.is_held)
+        return bool(self.vm and self.vm.frozen_for_space)
 
     def begin_removal(self) -> None:
         super().begin_removal()
@@ -179,7 +179,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
 
     def hold_changed(self) -> None:
         # A step may be waiting for the frozen guest, and must not delay the deletion that would make room.
-        if self.vm and self.vm.is_held and self.deleted.is_set():
+        if self.vm and self.vm.frozen_for_space and self.deleted.is_set():
             self.vm.process.signal_kill()
         self.wake()
 
@@ -204,7 +204,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         if self.vm:
             # Rules that cannot be set must not keep a VM from ending.
             with suppress(AgentError, VmmError) if step in (Step.PAUSE, Step.STOP) else nullcontext():
-                await self.vm.govern(*self.duties.rules)
+                await self.vm.apply_limits(*self.duties.rules)
         if self._is_held and step is not Step.PAUSE:
             return False
         if self.node.is_short_of_room and step in (Step.FETCH, Step.BOOT, Step.RESTORE):
@@ -465,7 +465,7 @@ class Sandbox(Resident[DesiredSandbox, SandboxRecord]):
         # A start that failed may also have failed to clean up.
         for jail in self.services.launcher.jail_ids():
             if jail.startswith(sandbox_id(self.desired.uid)):
-                await self.services.launcher.clear_away(jail)
+                await self.services.launcher.remove_jail(jail)
         await super().remove()
 
     def _own(self, vm: Vm) -> None:

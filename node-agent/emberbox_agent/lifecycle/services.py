@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from emberbox_agent.images.library import Library
+from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import extents, records, volume
@@ -14,7 +14,7 @@ from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.checkpoints import Checkpoint, Checkpoints
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import Runtime
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
 from emberbox_agent.vmm.launcher import Launcher
@@ -28,12 +28,12 @@ class Services:
     settings: Settings
     host: Host
     layout: Layout
-    trust: Trust
-    writers: asyncio.Lock
+    verified: VerifiedFiles
+    gc_lock: asyncio.Lock
     """Held to add or take up an image, and to collect."""
     blobs: Blobs
     checkpoints: Checkpoints
-    images: Library
+    images: ImagePuller
     network: Network
     launcher: Launcher
     runtime: Runtime
@@ -46,8 +46,8 @@ class Services:
         volume.lock(settings.data)
         layout = Layout(await volume.mount_store(settings.data, settings.pool_gib))
         layout.create()
-        trust, writers = Trust(), asyncio.Lock()
-        blobs = Blobs(layout, trust)
+        verified, gc_lock = VerifiedFiles(), asyncio.Lock()
+        blobs = Blobs(layout, verified)
         initramfs = layout.scratch / "initramfs"
         runtime.write_initramfs(settings, initramfs)
         if not (exact_holes := extents.has_exact_holes(layout.scratch)):
@@ -61,13 +61,13 @@ class Services:
             settings=settings,
             host=Host.read(settings.machine_id),
             layout=layout,
-            trust=trust,
-            writers=writers,
+            verified=verified,
+            gc_lock=gc_lock,
             blobs=blobs,
-            checkpoints=Checkpoints(layout, trust),
-            images=Library(settings, layout, blobs, writers),
+            checkpoints=Checkpoints(layout, verified),
+            images=ImagePuller(settings, layout, blobs, gc_lock),
             network=network,
-            launcher=Launcher(settings, layout, blobs, trust, network),
+            launcher=Launcher(settings, layout, blobs, verified, network),
             runtime=await runtime.install(settings, blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,

@@ -35,7 +35,7 @@ async def boot(services: Services, who: DesiredSandbox, what: Machine, disk: Pat
             await vm.api.boot(what.size)
         vm.rate_limits = RateLimits()
         await _introduce(services, vm, who, is_new=True)
-        await vm.govern(*rules)
+        await vm.apply_limits(*rules)
         await machine.write_resolver(vm.channel, namespace.TAP_ADDRESS)
     return vm
 
@@ -65,7 +65,7 @@ async def restore(
         vm.rate_limits = None if manifest.throttled else RateLimits()
         is_copy, vm.index = manifest.sandbox_uid != who.uid, manifest.index
         await _introduce(services, vm, who, is_new=is_copy)
-        await vm.govern(*rules)
+        await vm.apply_limits(*rules)
     if is_copy:
         vm.readers.take_over(expected_back=False)
     return vm

@@ -74,8 +74,8 @@ class StoreGuard:
             for sandbox, vm in running:
                 written = (so_far := vm.written()) - self._written_before.setdefault(vm, so_far)
                 holds = node.is_short_of_room and must_hold(free, self._reserve, written, len(running))
-                if holds != vm.is_held:
-                    vm.is_held = holds
+                if holds != vm.frozen_for_space:
+                    vm.frozen_for_space = holds
                     tasks.create_task(_follow_hold(sandbox, vm))
         return free
 
@@ -90,11 +90,11 @@ class StoreGuard:
 async def _follow_hold(sandbox: Sandbox, vm: Vm) -> None:
     sandbox.hold_changed()
     try:
-        await vm.follow_hold()
+        await vm.follow_space()
     except VmmError as error:
         # The next look tries a freeze again, and the sandbox's own task a thaw.
         log.warning("%s: %s", sandbox, error)
-        vm.is_held = False
+        vm.frozen_for_space = False
         sandbox.hold_changed()
 
 

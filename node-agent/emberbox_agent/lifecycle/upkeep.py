@@ -36,7 +36,7 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
     if not request.orphans:
         kept += [f"orphan {each}: its object is gone; --orphans removes it" for each in orphans]
 
-    async with services.writers:
+    async with services.gc_lock:
         try:
             if node.unreadable:
                 raise next(iter(node.unreadable.values()))
@@ -74,9 +74,9 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
 
 
 async def scrub(node: Node) -> None:
-    """Afterwards each holder verifies its checkpoint, which is free unless a file has lost its trust."""
+    """Afterwards each holder verifies its checkpoint, which is free unless a file has lost its mark."""
     services = node.services
-    scrubber = Scrubber(services.trust, services.settings.upkeep.scrub_rate)
+    scrubber = Scrubber(services.verified, services.settings.upkeep.scrub_rate)
     blobs = _used(node)
     for ref in _held(node):
         with suppress(AgentError, OSError):

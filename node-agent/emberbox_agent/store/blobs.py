@@ -10,7 +10,7 @@ from pydantic import Field
 
 from emberbox_agent.store import durable
 from emberbox_agent.store.layout import Layout
-from emberbox_agent.store.trust import Trust, sha256_of
+from emberbox_agent.store.verified import VerifiedFiles, sha256_of
 from emberbox_api.schema import Model
 
 _READ_AND_RUN = 0o555
@@ -26,15 +26,15 @@ class Blob(Artifact):
 
 
 class Blobs:
-    def __init__(self, layout: Layout, trust: Trust) -> None:
+    def __init__(self, layout: Layout, verified: VerifiedFiles) -> None:
         self._layout = layout
-        self._trust = trust
+        self._verified = verified
 
     def path(self, blob: Blob) -> Path:
         return self._layout.blobs / blob.sha256 / blob.name
 
     def verified_path(self, blob: Blob) -> Path:
-        self._trust.verify_whole(self.path(blob), blob.length, blob.sha256)
+        self._verified.verify_whole(self.path(blob), blob.length, blob.sha256)
         return self.path(blob)
 
     def add(self, source: Path, name: str) -> Blob:
@@ -56,4 +56,4 @@ class Blobs:
         durable.sync(staged)
         durable.make_directory(path.parent)
         durable.publish(staged, path)
-        self._trust.vouch_for(path)
+        self._verified.mark_verified(path)

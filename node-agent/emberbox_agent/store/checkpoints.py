@@ -6,7 +6,7 @@ from emberbox_agent.store import chunks, durable, records
 from emberbox_agent.store.blobs import Artifact
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import CheckpointRef, Manifest
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 
 MANIFEST = "manifest.json"
 STATE = "state"
@@ -24,9 +24,9 @@ _FILES = (MANIFEST, STATE, MEMORY, DISK, table_name(MEMORY), table_name(DISK))
 class Checkpoint:
     """An opened checkpoint. A file's path is given out only after the file has been verified."""
 
-    def __init__(self, directory: Path, ref: CheckpointRef, trust: Trust) -> None:
+    def __init__(self, directory: Path, ref: CheckpointRef, verified: VerifiedFiles) -> None:
         self.directory = directory
-        self._trust = trust
+        self._verified = verified
         self.whole_files: dict[str, Artifact] = {MANIFEST: ref.manifest}
         path = self.verified(MANIFEST)
         self.manifest = records.decode(Manifest, durable.read(path), path)
@@ -42,10 +42,10 @@ class Checkpoint:
 
         path = self.directory / name
         if artifact := self.whole_files.get(name):
-            self._trust.verify_whole(path, artifact.length, artifact.sha256)
+            self._verified.verify_whole(path, artifact.length, artifact.sha256)
         else:
             self.verified(table_name(name))
-            self._trust.verify(path, self.chunked_files[name].length, fault_in)
+            self._verified.verify(path, self.chunked_files[name].length, fault_in)
         return path
 
     def table(self, name: str) -> chunks.Table:
@@ -53,9 +53,9 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, layout: Layout, trust: Trust) -> None:
+    def __init__(self, layout: Layout, verified: VerifiedFiles) -> None:
         self._directory = layout.checkpoints
-        self._trust = trust
+        self._verified = verified
 
     def ids(self) -> set[str]:
         return {entry.name for entry in self._directory.iterdir()}
@@ -64,15 +64,15 @@ class Checkpoints:
         return self._directory / id
 
     def open(self, ref: CheckpointRef) -> Checkpoint:
-        return Checkpoint(self.directory(ref.id), ref, self._trust)
+        return Checkpoint(self.directory(ref.id), ref, self._verified)
 
     def publish(self, staged: Path, id: str) -> None:
         durable.publish(staged, self.directory(id))
         for name in _FILES:
-            self._trust.vouch_for(self.directory(id) / name)
+            self._verified.mark_verified(self.directory(id) / name)
 
     def remove(self, id: str) -> None:
         """A VM that still maps the memory file keeps it until it exits."""
         for name in _FILES:
-            self._trust.forget(self.directory(id) / name)
+            self._verified.forget(self.directory(id) / name)
         durable.remove(self.directory(id))

@@ -9,14 +9,14 @@ from pathlib import Path
 from emberbox_agent.store import chunks, durable
 from emberbox_agent.store.blobs import Artifact
 from emberbox_agent.store.checkpoints import Checkpoint
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 
 
 class Scrubber:
-    """It takes no lock, so a restore never waits for it. A file that it finds wrong loses its trust."""
+    """It takes no lock, so a restore never waits for it. A wrong file is hashed again at its next use."""
 
-    def __init__(self, trust: Trust, bytes_per_second: int) -> None:
-        self._trust = trust
+    def __init__(self, verified: VerifiedFiles, bytes_per_second: int) -> None:
+        self._verified = verified
         self._seconds_per_chunk = chunks.CHUNK / bytes_per_second
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -50,7 +50,7 @@ class Scrubber:
         except OSError:
             sound = False
         if not sound:
-            self._trust.forget(path)
+            self._verified.forget(path)
 
     def _paced(self, indexes: Iterable[int]) -> Iterator[int]:
         for index in indexes:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_fixed
 
 from emberbox_agent.store import durable
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_node.requirements import CGROUPS
 
 # Checkpoints have the first three names frozen into them.
@@ -44,22 +44,22 @@ class Jail:
         self._place(self.directory.rename(self.directory.with_name(f"{owner}-{self.id}")))
         self._limit(limits)
 
-    def weigh_all(self, cpus: int) -> None:
+    def set_parent_weight(self, cpus: int) -> None:
         """Have all VMs together compete for CPU as a pod does that requests that many."""
         with durable.opened(self._cgroup.parent / "cpu.weight", os.O_WRONLY) as fd:
             os.write(fd, b"%d" % min(max(cpus * _WEIGHT_OF_A_CPU, _USUAL_WEIGHT), _MOST_WEIGHT))
 
-    def lend(self, disk: Path, uid: int, files: Mapping[str, Path], trust: Trust) -> None:
-        """`files` are read-only, and there until `take_back`. Links share a page cache; copies would not."""
+    def link_files(self, disk: Path, uid: int, files: Mapping[str, Path], verified: VerifiedFiles) -> None:
+        """Give the VMM its disk, and `files` to read. Hard links share a page cache; copies would not."""
         with durable.opened(disk) as fd:
             os.fchown(fd, uid, uid)
         os.link(disk, self.root / DISK)
         for name, path in files.items():
-            trust.link(path, self.root / name)
+            verified.link(path, self.root / name)
 
-    def take_back(self, files: Mapping[str, Path], trust: Trust) -> None:
+    def unlink_files(self, files: Mapping[str, Path], verified: VerifiedFiles) -> None:
         for name, path in files.items():
-            trust.unlink(path, self.root / name)
+            verified.unlink(path, self.root / name)
 
     @contextmanager
     def empty_file(self, name: str, uid: int) -> Iterator[int]:

@@ -19,11 +19,11 @@ from emberbox_agent.store import durable
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import Runtime
-from emberbox_agent.store.trust import Trust
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_agent.vmm import console, jail, process
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.jail import Jail
-from emberbox_agent.vmm.spares import Berth, Spares
+from emberbox_agent.vmm.spares import Slot, Spares
 from emberbox_agent.vmm.vm import Vm, VmRecord
 from emberbox_api.network import Egress
 from emberbox_api.sizes import MIB
@@ -43,15 +43,15 @@ _NO_GUEST = Size(cpu=1, memory_mib=0, disk_mib=0)
 
 class Launcher:
     def __init__(
-        self, settings: Settings, layout: Layout, blobs: Blobs, trust: Trust, network: Network
+        self, settings: Settings, layout: Layout, blobs: Blobs, verified: VerifiedFiles, network: Network
     ) -> None:
         self._network = network
         self._settings = settings
         self._jails = layout.jails
         self._blobs = blobs
-        self._trust = trust
+        self._verified = verified
         self._uids: set[int] = set()
-        self.spares = Spares(settings, self._prepare_spare, self._give_up)
+        self.spares = Spares(settings, self._prepare_spare, self._release)
 
     @asynccontextmanager
     async def starting(
@@ -65,25 +65,25 @@ class Launcher:
     ) -> AsyncIterator[Vm]:
         """Yield a VMM with no guest yet, which can open the `read_only` files. It ends on a failure."""
         spare = self.spares.take(runtime, egress)
-        berth = spare or self._new_berth(f"{owner}-")
+        slot = spare or self._new_slot(f"{owner}-")
 
-        def fit_out() -> None:
+        def attach_files() -> None:
             if spare:
-                berth.jail.claim(owner, _limits(size))
-            berth.jail.lend(disk, berth.uid, read_only, self._trust)
+                slot.jail.claim(owner, _limits(size))
+            slot.jail.link_files(disk, slot.uid, read_only, self._verified)
 
-        async with self._given_up_on_failure(berth):
-            vm = berth.vm or await self._launch(berth, runtime, size, egress)
+        async with self._released_on_failure(slot):
+            vm = slot.vm or await self._launch(slot, runtime, size, egress)
             assert vm.uplink
             await vm.uplink.enforce(egress)
             try:
-                with metrics.stage("fit"):
-                    await asyncio.to_thread(fit_out)
-                vm.record = vm.record.model_copy(update={"jail": berth.jail.id})
+                with metrics.stage("attach"):
+                    await asyncio.to_thread(attach_files)
+                vm.record = vm.record.model_copy(update={"jail": slot.jail.id})
                 yield vm
             finally:
-                await asyncio.to_thread(berth.jail.take_back, read_only, self._trust)
-        berth.output.close()
+                await asyncio.to_thread(slot.jail.unlink_files, read_only, self._verified)
+        slot.output.close()
 
     def adopt(self, record: VmRecord) -> Vm:
         """The VM may have ended since, or have been left in the middle of a capture."""
@@ -103,7 +103,7 @@ class Launcher:
         with suppress(OSError):
             self._uids.add(self._jail(jail_id).root.stat().st_uid)
 
-    async def clear_away(self, jail_id: str) -> None:
+    async def remove_jail(self, jail_id: str) -> None:
         """For a jail that no record names, whose PID we therefore do not know."""
         found_jail = self._jail(jail_id)
         # Look again after each round: the jailer may have forked just before it was killed.
@@ -127,69 +127,67 @@ class Launcher:
     def _jail(self, id: str) -> Jail:
         return Jail(self._jails, self._settings.cgroup_parent, id)
 
-    def _new_berth(self, prefix: str) -> Berth:
+    def _new_slot(self, prefix: str) -> Slot:
         uid = next(uid for uid in itertools.count(self._settings.first_uid) if uid not in self._uids)
-        berth = Berth(self._jail(prefix + secrets.token_hex(8)), uid)
+        slot = Slot(self._jail(prefix + secrets.token_hex(8)), uid)
         self._uids.add(uid)
-        return berth
+        return slot
 
-    async def _prepare_spare(self, runtime: Runtime, egress: Egress) -> Berth:
-        async with self._given_up_on_failure(berth := self._new_berth(jail.SPARE)):
+    async def _prepare_spare(self, runtime: Runtime, egress: Egress) -> Slot:
+        async with self._released_on_failure(slot := self._new_slot(jail.SPARE)):
             for program in (runtime.firecracker, runtime.jailer):
                 await asyncio.to_thread(self._blobs.verified_path, program)
-            await self._launch(berth, runtime, _NO_GUEST, egress)
-        return berth
+            await self._launch(slot, runtime, _NO_GUEST, egress)
+        return slot
 
-    async def _launch(self, berth: Berth, runtime: Runtime, size: Size, egress: Egress) -> Vm:
+    async def _launch(self, slot: Slot, runtime: Runtime, size: Size, egress: Egress) -> Vm:
         with metrics.stage("network"):
-            berth.uplink = await self._network.create(berth.uid)
-            await berth.uplink.enforce(egress)
+            slot.uplink = await self._network.create(slot.uid)
+            await slot.uplink.enforce(egress)
         with metrics.stage("jail"):
-            await asyncio.to_thread(berth.jail.create)
-            vmm = await self._run_jailer(berth, berth.uplink, runtime, size)
+            await asyncio.to_thread(slot.jail.create)
+            vmm = await self._run_jailer(slot, slot.uplink, runtime, size)
             process.expose_to_oom_killer(vmm.pid)
             if cpus := self._settings.capacity.cpu:
-                berth.jail.weigh_all(cpus)
-            record = VmRecord(jail=berth.jail.id, uid=berth.uid, process=vmm, runtime=runtime)
-            berth.vm = Vm(record, berth.jail, berth.uplink, self._settings.timeouts)
-            await berth.vm.api.wait_until_listening()
-        return berth.vm
+                slot.jail.set_parent_weight(cpus)
+            record = VmRecord(jail=slot.jail.id, uid=slot.uid, process=vmm, runtime=runtime)
+            slot.vm = Vm(record, slot.jail, slot.uplink, self._settings.timeouts)
+            await slot.vm.api.wait_until_listening()
+        return slot.vm
 
     @asynccontextmanager
-    async def _given_up_on_failure(self, berth: Berth) -> AsyncIterator[None]:
+    async def _released_on_failure(self, slot: Slot) -> AsyncIterator[None]:
         try:
             yield
         except Exception as error:
-            last_words = console.tail(berth.output) or "nothing"
-            await self._give_up(berth)
+            printed = console.tail(slot.output) or "nothing"
+            await self._release(slot)
             if isinstance(error, VmmError | GuestError | OSError):
                 reason = error.reason if isinstance(error, GuestError) else Reason.START_FAILED
-                raise AgentError(
-                    reason, f"The VM did not start: {error}. It printed: {last_words}"
-                ) from error
+                raise AgentError(reason, f"The VM did not start: {error}. It printed: {printed}") from error
             raise
 
-    async def _give_up(self, berth: Berth) -> None:
-        berth.output.close()
-        if berth.uplink:
-            await berth.uplink.close()
-        await self.clear_away(berth.jail.id)
-        self._uids.discard(berth.uid)
+    async def _release(self, slot: Slot) -> None:
+        slot.output.close()
+        if slot.uplink:
+            await slot.uplink.close()
+        await self.remove_jail(slot.jail.id)
+        self._uids.discard(slot.uid)
 
     async def _run_jailer(
-        self, berth: Berth, uplink: Uplink, runtime: Runtime, size: Size
+        self, slot: Slot, uplink: Uplink, runtime: Runtime, size: Size
     ) -> process.ProcessId:
         jailer = await asyncio.create_subprocess_exec(
             self._blobs.path(runtime.jailer),
-            *("--id", berth.jail.vmm_id, "--exec-file", self._blobs.path(runtime.firecracker)),
-            *("--uid", str(berth.uid), "--gid", str(berth.uid), "--chroot-base-dir", self._jails),
+            *("--id", slot.jail.vmm_id, "--exec-file", self._blobs.path(runtime.firecracker)),
+            *("--uid", str(slot.uid), "--gid", str(slot.uid), "--chroot-base-dir", self._jails),
             *("--netns", f"/proc/{os.getpid()}/fd/{uplink.inside}", "--new-pid-ns"),
             *("--cgroup-version", "2", "--parent-cgroup", self._settings.cgroup_parent),
             *(word for name, value in _limits(size).items() for word in ("--cgroup", f"{name}={value}")),
             *("--", "--api-sock", jail.API, "--level", "Warning"),
             stdin=asyncio.subprocess.DEVNULL,
-            stdout=berth.output,
-            stderr=berth.output,
+            stdout=slot.output,
+            stderr=slot.output,
             env={},
             start_new_session=True,
         )
@@ -197,7 +195,7 @@ class Launcher:
             if status := await jailer.wait():
                 raise VmmError(f"the jailer exited with status {status}")
         # No guest has run yet, so this file can still be believed.
-        return process.ProcessId.of(int(durable.read(berth.jail.root / "firecracker.pid")))
+        return process.ProcessId.of(int(durable.read(slot.jail.root / "firecracker.pid")))
 
 
 def _limits(size: Size) -> dict[str, str]:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Berth:
+class Slot:
     """What there is so far of a VM that has not started."""
 
     jail: Jail
@@ -34,31 +34,29 @@ class Spares:
     def __init__(
         self,
         settings: Settings,
-        prepare: Callable[[Runtime, Egress], Awaitable[Berth]],
-        give_up: Callable[[Berth], Awaitable[None]],
+        prepare: Callable[[Runtime, Egress], Awaitable[Slot]],
+        release: Callable[[Slot], Awaitable[None]],
     ) -> None:
         self._settings = settings
-        self._prepare, self._give_up = prepare, give_up
-        self._ready: list[Berth] = []
+        self._prepare, self._release = prepare, release
+        self._ready: list[Slot] = []
         self._count = settings.spares.count
         self._egress = OPEN
         self._asked = asyncio.Event()
         self._refilling = asyncio.Lock()
 
-    def take(self, runtime: Runtime, egress: Egress) -> Berth | None:
+    def take(self, runtime: Runtime, egress: Egress) -> Slot | None:
         """The next spare gets these rules, since the next start is likeliest to want the same."""
         self._egress = egress
         self._asked.set()
         newest_first = reversed(self._ready)
-        for berth in sorted(
-            newest_first, key=lambda each: not (each.uplink and each.uplink.enforces(egress))
-        ):
-            if berth.vm and berth.vm.alive and berth.vm.record.runtime == runtime:
-                self._ready.remove(berth)
-                return berth
+        for slot in sorted(newest_first, key=lambda each: not (each.uplink and each.uplink.enforces(egress))):
+            if slot.vm and slot.vm.alive and slot.vm.record.runtime == runtime:
+                self._ready.remove(slot)
+                return slot
         return None
 
-    async def keep(self, runtime: Runtime) -> None:
+    async def run(self, runtime: Runtime) -> None:
         while True:
             self._asked.clear()
             try:
@@ -74,13 +72,13 @@ class Spares:
         async with self._refilling:
             while self._ready:
                 with suppress(OSError):
-                    await self._give_up(self._ready.pop())
+                    await self._release(self._ready.pop())
 
     async def _refill(self, runtime: Runtime) -> None:
         async with self._refilling:
             for dead in [each for each in self._ready if each.vm and not each.vm.alive]:
                 self._ready.remove(dead)
-                await self._give_up(dead)
+                await self._release(dead)
             while len(self._ready) < self._count:
                 self._ready.append(await self._prepare(runtime, self._egress))
                 log.info("a spare VMM is ready")

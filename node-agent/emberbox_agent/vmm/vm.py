@@ -54,7 +54,7 @@ class Vm:
         self.channel = Channel(lambda: its_jail.dial(jail.VSOCK), timeouts)
         self.readers = Readers(self.channel, timeouts.reattach)
         self.maybe_frozen = False
-        self.is_held = False
+        self.frozen_for_space = False
         """Frozen for want of room in the store. That is apart from `freeze` and `thaw`, and outlasts them."""
         self._must_stay_frozen = False
         self._switching = asyncio.Lock()
@@ -67,10 +67,10 @@ class Vm:
     def alive(self) -> bool:
         return not self.process.exited.done()
 
-    def obeys(self, egress: Egress, limits: RateLimits) -> bool:
+    def limits_applied(self, egress: Egress, limits: RateLimits) -> bool:
         return self.rate_limits == limits and bool(self.uplink and self.uplink.egress == egress)
 
-    async def govern(self, egress: Egress, limits: RateLimits) -> None:
+    async def apply_limits(self, egress: Egress, limits: RateLimits) -> None:
         if self.uplink:
             await self.uplink.enforce(egress)
         if limits != self.rate_limits:
@@ -104,10 +104,10 @@ class Vm:
             self._must_stay_frozen = False
             await self._thaw_unless_needed()
 
-    async def follow_hold(self) -> None:
-        """After a change of `is_held`. It takes no sandbox's lock, since a step may be what writes."""
+    async def follow_space(self) -> None:
+        """Freeze or thaw as `frozen_for_space` says. It waits for no step, which may be what writes."""
         async with self._switching:
-            await (self._freeze() if self.is_held else self._thaw_unless_needed())
+            await (self._freeze() if self.frozen_for_space else self._thaw_unless_needed())
 
     def written(self) -> int:
         """The bytes that the VMM has written to files so far."""
@@ -125,7 +125,7 @@ class Vm:
         await self.api.freeze()
 
     async def _thaw_unless_needed(self) -> None:
-        if not self.maybe_frozen or self._must_stay_frozen or self.is_held:
+        if not self.maybe_frozen or self._must_stay_frozen or self.frozen_for_space:
             return
         certain, self._just_snapshotted = self._just_snapshotted, False
         try:
@@ -161,8 +161,8 @@ class Vm:
         while left > 0:
             if await self.process.wait(step := min(left, 1)):
                 return
-            # Time during which it is held is not the guest's to use.
-            left -= 0 if self.is_held else step
+            # Time during which it is frozen is not the guest's to use.
+            left -= 0 if self.frozen_for_space else step
         log.warning("jail %s: the guest did not shut down, so unflushed writes are lost", self.jail.id)
 
     async def destroy(self) -> None:

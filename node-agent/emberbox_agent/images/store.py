@@ -28,11 +28,11 @@ class ImageRecord(Image):
         return Image(**{name: getattr(self, name) for name in Image.model_fields})
 
 
-class Shelf:
-    def __init__(self, layout: Layout, blobs: Blobs, writers: asyncio.Lock) -> None:
+class ImageStore:
+    def __init__(self, layout: Layout, blobs: Blobs, gc_lock: asyncio.Lock) -> None:
         self._layout = layout
         self._blobs = blobs
-        self._writers = writers
+        self._gc_lock = gc_lock
 
     async def public(self, repository: str, digest: str) -> Image | None:
         """For someone who has proved nothing."""
@@ -52,7 +52,7 @@ class Shelf:
         """For someone to whom the repository has served all of it."""
         if not (record := await self._take_up(digest)) or not (image := await self._sound(record)):
             return None
-        async with self._writers:
+        async with self._gc_lock:
             if record := await asyncio.to_thread(records.load, ImageRecord, self._path(digest)):
                 known = record.repositories
                 noted = known | {repository: is_public or known.get(repository, False)}
@@ -65,7 +65,7 @@ class Shelf:
         self, repository: str, digest: str, is_public: bool, rootfs: Path, configuration: oci.Configuration
     ) -> Image:
         process = configuration.config
-        async with self._writers:
+        async with self._gc_lock:
             record = ImageRecord(
                 digest=digest,
                 rootfs=await asyncio.to_thread(self._blobs.add, rootfs, "rootfs"),
@@ -76,7 +76,7 @@ class Shelf:
         return record.image
 
     async def _take_up(self, digest: str) -> ImageRecord | None:
-        async with self._writers:
+        async with self._gc_lock:
             if record := await asyncio.to_thread(records.load, ImageRecord, self._path(digest)):
                 # The collector's grace now covers it, until the sandbox's record does.
                 os.utime(self._path(digest))

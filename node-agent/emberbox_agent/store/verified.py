@@ -39,7 +39,7 @@ def _examine(path: Path, length: int, fault_in: Callable[[int], str | None]) -> 
         return fault_in(fd)
 
 
-class Trust:
+class VerifiedFiles:
     def __init__(self) -> None:
         self._verdicts: dict[Path, tuple[_Stamp, str | None]] = {}
         """With what was wrong, if anything, so that a stalled sandbox's retries hash nothing either."""
@@ -61,7 +61,7 @@ class Trust:
     def verify_whole(self, path: Path, length: int, sha256: str) -> None:
         self.verify(path, length, lambda fd: None if sha256_of(fd) == sha256 else "does not match its digest")
 
-    def vouch_for(self, path: Path) -> None:
+    def mark_verified(self, path: Path) -> None:
         """For a file that the agent has just written and hashed."""
         self._verdicts[path] = _stamp(path), None
 
@@ -83,7 +83,7 @@ class Trust:
             trusted = self._verdicts.get(path) == (_stamp(path), None)
             yield
             if trusted:
-                self.vouch_for(path)
+                self.mark_verified(path)
 
     def _lock(self, path: Path) -> threading.Lock:
         return self._locks.setdefault(path, threading.Lock())

@@ -22,7 +22,7 @@ from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.reference import Reference, host_of, is_within
 from emberbox_agent.images.registry import Found, Registry
 from emberbox_agent.images.routes import Routes
-from emberbox_agent.images.shelf import Shelf
+from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
 from emberbox_agent.store.blobs import Blobs
@@ -38,11 +38,11 @@ class _Pull:
     stage: Callable[[], str] = field(default=lambda: "asking the registry")
 
 
-class Library:
-    def __init__(self, settings: Settings, layout: Layout, blobs: Blobs, writers: asyncio.Lock) -> None:
+class ImagePuller:
+    def __init__(self, settings: Settings, layout: Layout, blobs: Blobs, gc_lock: asyncio.Lock) -> None:
         self._settings = settings
         self._scratch = layout.scratch
-        self._shelf = Shelf(layout, blobs, writers)
+        self._images = ImageStore(layout, blobs, gc_lock)
         self._memory = Memory()
         self._pulls: WeakValueDictionary[tuple[str, str], _Pull] = WeakValueDictionary()
         self._builds: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -77,7 +77,7 @@ class Library:
     ) -> Image:
         repository, limits = reference.repository, self._settings.images
         self._require_allowed(repository)
-        if reference.digest and (image := await self._shelf.public(repository, reference.digest)):
+        if reference.digest and (image := await self._images.public(repository, reference.digest)):
             return image
         routes = await asyncio.to_thread(Routes, self._settings.registries_conf)
         to_try = await asyncio.to_thread(
@@ -94,7 +94,7 @@ class Library:
                 found = await registry.find(reference, to_try)
                 pull = self._pulls.setdefault((repository, found.digest), pull)
                 async with pull.turn:
-                    held = await self._shelf.served_by(repository, found.digest, not found.login)
+                    held = await self._images.served_by(repository, found.digest, not found.login)
                     return held or await self._pull(registry, found, pull)
 
     def _require_allowed(self, repository: str) -> None:
@@ -118,10 +118,10 @@ class Library:
             configuration = await asyncio.to_thread(oci.Configuration.read, layout)
             pull.stage = lambda: "unpacking"
             async with self._builds.setdefault(found.digest, asyncio.Lock()):
-                if image := await self._shelf.admit(*origin):
+                if image := await self._images.admit(*origin):
                     return image
                 await rootfs.build(self._settings, layout, filesystem)
-                return await self._shelf.add(*origin, filesystem, configuration)
+                return await self._images.add(*origin, filesystem, configuration)
         finally:
             await asyncio.to_thread(durable.discard, scratch)
 
