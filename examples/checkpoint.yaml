@@ -1,4 +1,4 @@
-# Keep `dev`, from sandbox.yaml, as it is now, and start another sandbox from that moment.
+# Captures the sandbox `dev` of sandbox.yaml in a Checkpoint, and starts another sandbox from that.
 apiVersion: emberbox.dev/v1alpha1
 kind: Checkpoint
 metadata: {name: base}

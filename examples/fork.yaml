@@ -1,4 +1,4 @@
-# A copy of `dev`, from sandbox.yaml, with the same processes and the same files.
+# A fork of the sandbox `dev` of sandbox.yaml. It starts with the same processes and the same files.
 apiVersion: emberbox.dev/v1alpha1
 kind: Sandbox
 metadata: {name: experiment}

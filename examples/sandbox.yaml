@@ -1,3 +1,4 @@
+# A sandbox that boots from an image. fork.yaml and checkpoint.yaml copy it.
 apiVersion: emberbox.dev/v1alpha1
 kind: Sandbox
 metadata: {name: dev}

@@ -28,7 +28,7 @@ IDEAS = {
 
 
 def ask(sandbox: Sandbox, process_id: str, code: str, answers_so_far: int) -> float:
-    """Attaching replays earlier output, in a fork too."""
+    """Run a line of code, and return the tour's length. Attaching replays earlier answers, so skip those."""
     with sandbox.process(process_id) as interpreter:
         interpreter.write(code + "\n")
         printed = b""

@@ -9,9 +9,9 @@ image:
 
 # json or text.
 logFormat: json
-# Of the certificates that the operator issues. It renews them halfway. From 400h to 9999h.
+# The lifetime of the certificates that the operator issues, from 400h to 9999h. It renews them halfway.
 certificateLifetime: 2160h
-# How long the operator and the gateway wait for an agent's answer.
+# How long the operator and the gateway wait for a node agent's answer.
 agentTimeoutSeconds: 15
 
 probes:
@@ -21,10 +21,10 @@ probes:
   patienceSeconds: 300
 
 operator:
-  # One works, and the others stand by.
+  # One replica is active, and the others stand by.
   replicas: 2
   leaseSeconds: 15
-  # For every namespace that has no annotation of its own, such as 1h, 8h, "64", 128Gi and 1Ti.
+  # The limits of each namespace, unless its annotations override them. For example: 1h, 8h, "64", 128Gi, 1Ti.
   limits: {defaultTtl: "", maxTtl: "", maxCpu: "", maxMemory: "", maxDisk: ""}
   metricsPort: 9448
   resources:
@@ -35,21 +35,21 @@ operator:
 
 gateway:
   replicas: 2
-  # Where users reach the gateway's public port, such as https://sandboxes.example.com. Sandboxes get the
-  # names below that host. With none, the port is closed: no requests to guests, and no E2B API.
+  # Where users reach the gateway's public port, such as https://sandboxes.example.com. Each sandbox gets
+  # subdomains of that host. If this is empty, the port is closed: no requests to guests, and no E2B API.
   publicUrl: ""
-  # An Ingress for that host and the names below it.
+  # An Ingress for that host and its subdomains.
   ingress:
     enabled: false
     className: ""
     annotations: {}
-    # With a certificate for both.
+    # A Secret whose certificate covers the host and its subdomains.
     tlsSecretName: ""
   # What the E2B template `base` boots in a namespace that has no Checkpoint of that name.
   baseImage: python:3.12-slim
   wakeTimeoutSeconds: 120
   answerTimeoutSeconds: 300
-  # These three must differ, also while the public one is closed.
+  # These three ports must differ, even while the public one is closed.
   port: 8443
   publicPort: 8080
   metricsPort: 9449
@@ -61,15 +61,15 @@ gateway:
   tolerations: []
 
 agent:
-  # Each node's share for sandboxes, before overcommit. The agent's pod requests this and the overhead, so
-  # that the scheduler keeps it free of other pods.
+  # Each node's share for sandboxes, before overcommit. The node agent's pod requests this plus the overhead,
+  # so that the scheduler does not give it to other pods.
   sandboxes: {cpu: 2, memoryMiB: 4096}
   overhead: {milliCpu: 250, memoryMiB: 512}
-  # To request another cpu or memory than that sum.
+  # Set cpu or memory here to request that instead of the sum above.
   requests: {}
-  # On the node. It has the only copy of the node's sandboxes.
+  # A directory on each node. It has the only copy of the node's sandboxes.
   dataPath: /var/lib/emberbox
-  # The agent's own, as docs/reference/configuration.md lists them. Those that the chart sets are refused here.
+  # The node agent's settings: see docs/reference/configuration.md. Those that the chart sets are refused here.
   settings: {}
   # The text of a containers-registries.conf, for mirrors.
   registriesConf: ""
@@ -80,24 +80,24 @@ agent:
     httpProxy: ""
     # Hosts, domains and ranges that are reached directly, with commas between them.
     noProxy: ""
-    # For a URL with a password: a Secret with the keys HTTPS_PROXY and HTTP_PROXY. The values above come first.
+    # For a URL with a password: a Secret with the keys HTTPS_PROXY and HTTP_PROXY. The values above override it.
     secretName: ""
   metricsPort: 9447
   # The time to pause all sandboxes when the node shuts down, if the kubelet allows as much.
   terminationGracePeriodSeconds: 300
-  # With this, pods of lower priority are evicted to free the share. With "", the agent waits for room.
+  # Pods of lower priority are evicted to free the share for sandboxes. With "", the node agent waits for room.
   priorityClassName: system-node-critical
-  # Besides emberbox.dev/sandboxes=true.
+  # Labels that a node needs in addition to emberbox.dev/sandboxes=true.
   nodeSelector: {}
   tolerations: [{operator: Exists}]
 
 monitoring:
-  # The first two need the Prometheus Operator, and the last Grafana's sidecar.
+  # serviceMonitor and alerts need the Prometheus Operator. dashboard needs Grafana's sidecar.
   serviceMonitor: false
   alerts: false
   dashboard: false
-  # Those by which your Prometheus selects monitors and rules.
+  # The labels by which your Prometheus selects monitors and rules.
   labels: {}
-  # A Secret whose key `token` has 16 bytes or more. Agents give figures for each sandbox, with its name, only
+  # A Secret whose key `token` has 16 bytes or more. Node agents serve the metrics that name sandboxes only
   # to a request that has this bearer token. The ServiceMonitor sends it.
   tokenSecretName: ""

@@ -9,7 +9,7 @@ spec:
       setup:
       - mkdir -p /srv/site
       - echo hello > /srv/site/index.html
-      # What a real server would spend its start-up on is here a random value, kept in RAM.
+      # A random value in RAM stands for a slow start-up. Every sandbox from this template has the same one.
       command:
       - sh
       - -c

@@ -44,7 +44,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end }}
 
-{{/* A Deployment, as far as the operator's and the gateway's are alike: down to its one container. */}}
+{{/* The part of a Deployment that the operator and the gateway share, up to its one container. */}}
 {{- define "emberbox.deployment" -}}
 {{- $root := index . 0 -}}
 {{- $own := get $root.Values (index . 1) -}}
@@ -84,7 +84,7 @@ spec:
       hostNetwork: true
       {{- end }}
       nodeSelector: {{ merge (dict "kubernetes.io/arch" "amd64") ($own.nodeSelector | default dict) | toJson }}
-      # Root on this pod's node has its keys, so it keeps away from guests where it can.
+      # Root on a node can read this pod's keys, so prefer nodes that run no guests.
       affinity:
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

@@ -44,7 +44,7 @@ spec:
       # VMs leave the pod's cgroup and outlive it, so their processes and interfaces are the node's.
       hostPID: true
       hostNetwork: true
-      # The node's resolvers, so that guests learn nothing from the cluster's.
+      # Use the node's resolvers, so that guests learn nothing from the cluster's.
       dnsPolicy: Default
       {{- with $own.priorityClassName }}
       priorityClassName: {{ quote . }}
@@ -76,11 +76,11 @@ spec:
             - {name: settings, mountPath: /etc/emberbox, readOnly: true}
             - {name: identity, mountPath: /run/identity, readOnly: true}
             - {name: machine-id, mountPath: /run/machine-id, readOnly: true}
-            # Its XFS pool stays mounted from one pod to the next.
+            # The XFS pool must stay mounted from one pod to the next.
             - {name: data, mountPath: /var/lib/emberbox, mountPropagation: Bidirectional}
             - {name: devices, mountPath: /dev}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
-            # It asks systemd whether a SIGTERM means that the node is going down.
+            # The agent asks systemd whether a SIGTERM means that the node is going down.
             - {name: dbus, mountPath: /run/dbus, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- if $tokenSecret }}
@@ -96,6 +96,6 @@ spec:
         - {name: dbus, hostPath: {path: /run/dbus, type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         {{- with $tokenSecret }}
-        # Optional, so that a missing token costs metrics and not the node.
+        # Optional, so that the agent still starts if the token's Secret is missing.
         - {name: metrics-token, secret: {secretName: {{ quote . }}, optional: true}}
         {{- end }}

@@ -20,7 +20,7 @@
             - --token-key=/run/tokens/key
             - --answer-timeout={{ $own.answerTimeoutSeconds }}
             {{- end }}
-          # Until the Service has stopped sending to it.
+          # Keep serving until the Service has stopped sending requests to this pod.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           ports:
             - {name: api, containerPort: {{ $own.port }}}
@@ -49,7 +49,7 @@ spec:
     - {name: public, port: 80, targetPort: public}
     {{- end }}
 ---
-# The operator keeps its caBundle.
+# The operator fills in caBundle, and keeps it up to date.
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService
 metadata: {name: v1alpha1.connect.emberbox.dev}

@@ -21,7 +21,7 @@ spec:
   podTargetLabels: [app.kubernetes.io/component]
   endpoints:
     - port: metrics
-      # A sandbox's namespace must not give way to the agent's.
+      # Keep a sandbox's `namespace` label, which Prometheus would replace with the agent's.
       honorLabels: true
       {{- with $own.tokenSecretName }}
       authorization: {credentials: {name: {{ quote . }}, key: token}}

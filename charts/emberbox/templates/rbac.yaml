@@ -20,7 +20,7 @@ subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Nam
 {{- end }}
 {{- end }}
 ---
-# The gateway reads how to recognise the API server.
+# The gateway reads the front proxy's CA, to recognise requests from the API server.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata: {name: emberbox-gateway, namespace: kube-system}
