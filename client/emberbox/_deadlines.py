@@ -9,12 +9,12 @@ from http import HTTPStatus
 from emberbox._objects import Objects, require_same
 from emberbox.config import DEFAULT_TTL, DefaultSeconds
 from emberbox.errors import ApiError, EmberboxError, NotReadyError
-from emberbox_api.deadline import ExpiryAction
 from emberbox_api.durations import LONGEST, to_timedelta
 from emberbox_api.kube import Json
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, State
 from emberbox_api.status import ConditionType
+from emberbox_api.ttl import ExpiryAction
 
 _RENEWALS_IN_A_SPAN = 3
 _LONGEST_REST = 20

@@ -10,10 +10,11 @@ from typing import Any, Self
 from emberbox import _api
 from emberbox.config import Config
 from emberbox.errors import ApiError, NotReadyError
-from emberbox_api.deadline import Deadline
+from emberbox_api.deadline import annotations
 from emberbox_api.kube import MERGE_PATCH, Json, Kube, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.status import Condition, ConditionType, Reason, Status
+from emberbox_api.ttl import Deadline
 
 # Waiting would be right for a manifest. Someone who is waiting would rather be told.
 _NOT_WORTH_WAITING = (
@@ -148,8 +149,9 @@ def require_same(name: str, uid: str, found: str) -> None:
 
 def _current_readiness(body: Json) -> Condition | None:
     status = body.get("status", {})
-    deadline = Deadline.model_validate(status.get("deadline", {"state": ""}))
-    if body["kind"] == Kind.SANDBOX and not deadline.has_seen(body["metadata"].get("annotations", {})):
+    applied = Deadline.model_validate(status["deadline"]) if "deadline" in status else None
+    pending = annotations.pending(body["metadata"].get("annotations", {}), applied)
+    if body["kind"] == Kind.SANDBOX and any(pending):
         return None
     ready = Status.model_validate(status).condition(ConditionType.READY)
     return ready if ready and ready.observed_generation == body["metadata"]["generation"] else None

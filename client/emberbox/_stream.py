@@ -26,7 +26,7 @@ from emberbox_api.streams import (
     Ended,
     Notice,
     Opened,
-    Opening,
+    OpenRequest,
     ProcessInfo,
     Stream,
     TerminalSize,
@@ -44,13 +44,13 @@ class _BrokenError(Exception):
     """The process may still be there."""
 
 
-def opening(**fields: Any) -> Opening:
+def opening(**fields: Any) -> OpenRequest:
     with translated():
-        return Opening(**{"id": secrets.token_hex(6), **fields})
+        return OpenRequest(**{"id": secrets.token_hex(6), **fields})
 
 
 class Connection:
-    def __init__(self, dial: Dial, first: Opening, timeout: float, warn: Callable[[str], None]) -> None:
+    def __init__(self, dial: Dial, first: OpenRequest, timeout: float, warn: Callable[[str], None]) -> None:
         self.id = first.id
         self.opened: Opened | None = None
         self.ended: Ended | None = None
@@ -196,7 +196,7 @@ class Connection:
                     raise
                 why = str(error)
 
-    async def _converse(self, first: Opening) -> None:
+    async def _converse(self, first: OpenRequest) -> None:
         try:
             message = first.model_dump_json(exclude_defaults=True)
         except ValueError:

@@ -15,7 +15,7 @@ from emberbox._stream import Connection
 from emberbox._tree import Count, Entry, Kind, Unpacker
 from emberbox.errors import TransferError
 from emberbox.process import printable
-from emberbox_api.streams import Stream
+from emberbox_api.streams import KEEP_MODE, Stream
 
 _COMPLAINT_LIMIT = 2000
 
@@ -36,7 +36,7 @@ async def write(connect: Connect, content: bytes, mode: int | None, warn: Warn) 
 
     def parts() -> Iterator[bytes]:
         yield Entry(
-            Kind.FILE, b"", _tree.KEEP_MODE if mode is None else stat.S_IMODE(mode), int(time.time())
+            Kind.FILE, b"", KEEP_MODE if mode is None else stat.S_IMODE(mode), int(time.time())
         ).pack()
         starts = range(0, len(content), _tree.PIECE_LIMIT)
         yield from _tree.pack_pieces((content[at : at + _tree.PIECE_LIMIT] for at in starts), lambda _: None)

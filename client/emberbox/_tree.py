@@ -20,8 +20,6 @@ from emberbox.errors import TransferError
 
 PIECE_LIMIT = 128 << 10
 DEPTH_LIMIT = 128
-KEEP_MODE = 0xFFFF
-"""In an upload: that of the file that is there, or 0644."""
 _NAME_LIMIT = 255
 _TARGET_LIMIT = 4095
 _HEADER = Struct("<BHHq")

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from emberbox_api import names
-from emberbox_api.deadline import RENEWED_UNTIL_ANNOTATION, WOKEN_FOR_DEFAULT_ANNOTATION
+from emberbox_api.deadline import annotations as deadline_annotations
 from emberbox_api.durations import DURATION_ADVICE, MOMENT_PATTERN, cel_is_duration
 from emberbox_api.names import CONNECT_GROUP, FORK_VERB, GROUP, Kind, Maintenance
 from emberbox_api.network import Egress, Ingress, Network
@@ -66,12 +66,8 @@ def objects() -> Iterator[Json]:
     yield from _annotations(
         GROUP,
         Kind.SANDBOX.plural,
-        {
-            names.EXPIRES_AT_ANNOTATION: (is_moment, moment_advice),
-            RENEWED_UNTIL_ANNOTATION: (is_moment, moment_advice),
-            names.WOKEN_FOR_ANNOTATION: (cel_is_duration("VALUE"), DURATION_ADVICE),
-            WOKEN_FOR_DEFAULT_ANNOTATION: (cel_is_duration("VALUE"), DURATION_ADVICE),
-        },
+        dict.fromkeys(deadline_annotations.TIMES, (is_moment, moment_advice))
+        | dict.fromkeys(deadline_annotations.DURATIONS, (cel_is_duration("VALUE"), DURATION_ADVICE)),
     )
     is_maintenance = f"VALUE in {[mode.value for mode in Maintenance]}"
     yield from _annotations(
@@ -116,11 +112,9 @@ def _confined_gateway() -> Iterator[Json]:
             granting("", ["namespaces"], "get"),
         ],
     }
-    deadline = [names.EXPIRES_AT_ANNOTATION, names.WOKEN_AT_ANNOTATION, names.WOKEN_FOR_ANNOTATION]
-    deadline += [RENEWED_UNTIL_ANNOTATION, WOKEN_FOR_DEFAULT_ANNOTATION]
     same = [f"object.metadata.?{each} == oldObject.metadata.?{each}" for each in _GUARDED_METADATA]
     same += [
-        f"{one}.metadata.?annotations.orValue({{}}).all(name, name in {deadline}"
+        f"{one}.metadata.?annotations.orValue({{}}).all(name, name in {list(deadline_annotations.ALL)}"
         f" || {one}.metadata.annotations[?name] == {other}.metadata.?annotations[?name])"
         for one, other in (("object", "oldObject"), ("oldObject", "object"))
     ]

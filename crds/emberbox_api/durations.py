@@ -28,10 +28,10 @@ def to_timedelta(duration: str) -> timedelta:
     raise ValueError(f"{duration!r} is not a duration: {DURATION_ADVICE}")
 
 
-def to_moment(text: str) -> datetime | None:
-    """None if it is not one."""
+def to_moment(text: str | None) -> datetime | None:
+    """Parse an RFC 3339 time. Return None for anything else."""
     try:
-        return datetime.fromisoformat(text) if re.fullmatch(MOMENT_PATTERN, text) else None
+        return datetime.fromisoformat(text) if text and re.fullmatch(MOMENT_PATTERN, text) else None
     except ValueError:
         return None
 

@@ -8,14 +8,15 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
-from email.utils import parsedate_to_datetime
+from contextlib import aclosing, asynccontextmanager
+from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 import aiohttp
 
+from emberbox_api import retry_after
 from emberbox_api.login import Login, LoginError, log_in, renew
 from emberbox_api.names import GROUP, VERSION, Kind
 
@@ -234,11 +235,8 @@ def _retry_after(status: int, headers: Mapping[str, str]) -> float | None:
     is_throttled = status == HTTPStatus.TOO_MANY_REQUESTS
     if not is_throttled and status < HTTPStatus.INTERNAL_SERVER_ERROR:
         return None
-    if (given := headers.get("Retry-After", "")).isdecimal():
-        return float(given)
-    with suppress(ValueError, OverflowError):
-        return max(parsedate_to_datetime(given).timestamp() - time.time(), 0)
-    return 1 if is_throttled else None
+    wait = retry_after.seconds(headers.get("Retry-After", ""), datetime.now(UTC))
+    return 1 if wait is None and is_throttled else wait
 
 
 def _message(body: str) -> str:

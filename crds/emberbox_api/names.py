@@ -1,4 +1,4 @@
-"""Names that appear in manifests and URLs. All of them are public."""
+"""Names that appear in manifests and URLs. All are public, as are those in `deadline.annotations`."""
 
 from enum import StrEnum
 
@@ -20,9 +20,6 @@ MAINTENANCE_ANNOTATION = f"{GROUP}/maintenance"
 MAINTENANCE_REACHED_ANNOTATION = f"{GROUP}/maintenance-reached"
 IN_USE_ANNOTATION = f"{GROUP}/in-use"
 
-EXPIRES_AT_ANNOTATION = f"{GROUP}/expires-at"
-WOKEN_AT_ANNOTATION = f"{GROUP}/woken-at"
-WOKEN_FOR_ANNOTATION = f"{GROUP}/woken-for"
 OVERRULE_NODE_ANNOTATION = f"{GROUP}/overrule-node"
 TOKEN_VERSION_ANNOTATION = f"{GROUP}/token-version"
 METADATA_ANNOTATION = f"{GROUP}/e2b-metadata"

@@ -6,14 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from emberbox_api.deadline import Deadline, Ttl
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
-from emberbox_api.network import Egress, Network
+from emberbox_api.network import Egress, Ingress, Network
 from emberbox_api.schema import FIXED_SOURCE, NAME_LIMIT, NAME_PATTERN, Model, exactly_one, rule, rules
 from emberbox_api.sizes import cel_at_least
 from emberbox_api.status import Metadata, PlacedStatus, Reason
 from emberbox_api.stored import StoredCheckpoint
+from emberbox_api.ttl import Deadline, Ttl
 from emberbox_api.workload import ONE_COMMAND
 
 COPIED_CREDENTIALS = "The copy has every credential that was in the memory or on the disk of its source."
@@ -175,6 +175,14 @@ class SandboxStatus(PlacedStatus):
     hold_changes: int | None = None
     """How often `hold` or `diskCappedAt` has changed. With the generation, it orders the node's requests."""
 
+    @property
+    def has_expired(self) -> bool:
+        return bool(self.deadline and self.deadline.expired_at)
+
+    @property
+    def has_default_deadline(self) -> bool:
+        return bool(self.deadline and self.deadline.renews_for)
+
 
 class Sandbox(Model):
     """A Firecracker microVM that can be paused with its memory, resumed and forked."""
@@ -183,3 +191,15 @@ class Sandbox(Model):
     metadata: Metadata
     spec: SandboxSpec
     status: SandboxStatus = Field(default_factory=SandboxStatus)
+
+    @property
+    def ingress(self) -> Ingress:
+        """The rules in force. The spec comes first, so that closing a sandbox need not wait for its node."""
+        sections = (each.ingress for each in (self.spec.network, self.status.network) if each)
+        ingress = next(filter(None, sections), Ingress())
+        return Ingress() if ingress.model_extra else ingress
+
+    @property
+    def wakes_on_use(self) -> bool:
+        is_wanted = self.spec.state is State.RUNNING and not self.metadata.deletion_timestamp
+        return is_wanted and self.ingress.auto_resume

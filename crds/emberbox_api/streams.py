@@ -1,7 +1,7 @@
 """The WebSockets that the gateway carries between a client and an agent. Each joins one guest process.
 
-The client sends an `Opening`, and later any number of `Control`s. The agent sends `Notice`s: first that the
-stream is open, and last how it ended. All those are JSON, in text messages.
+The client sends an `OpenRequest`, and later any number of `Control`s. The agent sends `Notice`s: first that
+the stream is open, and last how it ended. All of these are JSON, in text messages.
 
 A binary message is a `FRAME`, of a stream and a byte offset, and then data. One with no data goes the other
 way, and acknowledges all before its offset. Each side keeps what has not been acknowledged, and sends only so
@@ -27,6 +27,8 @@ FRAME = Struct("<BQ")
 OFFSET_LIMIT = 1 << 62
 
 TIMED_OUT = 124
+KEEP_MODE = 0xFFFF
+"""As the mode of an uploaded file: keep the mode of the file that it replaces, or use 0644."""
 
 ProcessId = Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
 _Offset = Annotated[int, Field(ge=0, le=OFFSET_LIMIT)]
@@ -73,7 +75,7 @@ class Run(_Request):
     tell_pid: bool = False
 
 
-class Nudge(_Request):
+class ProcessControl(_Request):
     """For a running process, which another client may be reading. The answer lists it, if there is one."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
@@ -105,7 +107,7 @@ class Verb(StrEnum):
     END_WATCHER = "end-watcher"
 
 
-class Errand(Transfer):
+class FileOp(Transfer):
     """`node-agent/guest/tools` describes what each prints. One that fails exits with the errno."""
 
     verb: Verb
@@ -122,7 +124,7 @@ class Log(_Request):
     network: bool = False
 
 
-class Opening(_Request):
+class OpenRequest(_Request):
     """It asks for at most one thing. With none, it attaches to the process that has this id."""
 
     id: ProcessId
@@ -137,8 +139,8 @@ class Opening(_Request):
     run: Run | None = None
     signal: _Signal | None = None
     processes: bool | None = None
-    nudge: Nudge | None = None
-    errand: Errand | None = None
+    nudge: ProcessControl | None = None
+    errand: FileOp | None = None
     upload: Transfer | None = None
     download: Transfer | None = None
     port: Port | None = None

@@ -21,7 +21,7 @@ _SHORTEST_TOKEN = 16
 _subject: ContextVar[dict[str, str] | None] = ContextVar("subject", default=None)
 
 
-def speak_of(kind: str, namespace: str, name: str) -> None:
+def set_log_subject(kind: str, namespace: str, name: str) -> None:
     """What this task logs from now on names that object, as does what its new tasks and threads log."""
     _subject.set({"namespace": namespace, kind.lower(): name} if namespace else {kind.lower(): name})
 

@@ -22,9 +22,10 @@ from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.ingress import tunnels
 from emberbox_gateway.ingress.proxy import Proxy
 from emberbox_gateway.listener import listening
+from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.server import Gateway
 from emberbox_gateway.tokens import Tokens
-from emberbox_gateway.waking import Waking
+from emberbox_gateway.waking import Waker
 from emberbox_node import tls
 from emberbox_node.client import agent_session
 
@@ -39,12 +40,13 @@ async def serve(arguments: argparse.Namespace) -> None:
         identity = tls.renewing_client_context(arguments.identity, arguments.shared_agent_certificate)
         to_agents = agent_session(identity, arguments.agent_timeout)
         agents = Agents(kube, await held.enter_async_context(to_agents))
-        front_proxy, waking = await FrontProxy.discover(kube), Waking(kube, arguments.wake_timeout)
+        front_proxy, renewer = await FrontProxy.discover(kube), Renewer(kube)
+        waker = Waker(kube, renewer, arguments.wake_timeout)
         entrance = None
         if arguments.public_url:
             directory = Directory(kube)
             entrance = Entrance(
-                arguments.public_url, kube, directory, Tokens(arguments.token_key), agents, waking
+                arguments.public_url, kube, directory, Tokens(arguments.token_key), agents, waker, renewer
             )
             keys = Keys(kube, arguments.key_namespace or kube.namespace, arguments.wake_timeout)
             for name, mirror in (("Sandboxes", directory), ("API keys", keys)):
@@ -63,7 +65,7 @@ async def serve(arguments: argparse.Namespace) -> None:
                     auto_decompress=False,
                 )
             )
-        app = Gateway(kube, front_proxy, agents, waking, entrance).application()
+        app = Gateway(kube, front_proxy, agents, waker, renewer, entrance).application()
         serving = tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving))
         await held.enter_async_context(
             listening(app, arguments.address, arguments.port, serving, max_headers=HEADER_LIMIT)

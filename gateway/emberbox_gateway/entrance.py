@@ -12,9 +12,10 @@ from emberbox_api.status import ConditionType
 from emberbox_gateway.agents import Agents, is_running
 from emberbox_gateway.directory import Directory
 from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.throttle import TokenBucket
 from emberbox_gateway.tokens import Purpose, Tokens
-from emberbox_gateway.waking import Waking
+from emberbox_gateway.waking import Waker
 from emberbox_node.wire import sandbox_id
 
 _READ_RATE, _READ_BURST = 10, 50
@@ -28,7 +29,8 @@ class Entrance:
     directory: Directory
     tokens: Tokens
     agents: Agents
-    waking: Waking
+    waker: Waker
+    renewer: Renewer
     _reads: TokenBucket = field(default_factory=lambda: TokenBucket(_READ_RATE, _READ_BURST), init=False)
 
     async def find(self, id: str, token: str, purpose: Purpose) -> Sandbox | None:
@@ -36,7 +38,7 @@ class Entrance:
         sandbox = await self.directory.find(id, self.tokens.was_issued(token, id, purpose))
         if not sandbox or sandbox.metadata.deletion_timestamp:
             return None
-        telemetry.speak_of(sandbox.kind, sandbox.metadata.namespace, sandbox.metadata.name)
+        telemetry.set_log_subject(sandbox.kind, sandbox.metadata.namespace, sandbox.metadata.name)
         return sandbox
 
     async def is_stranger(self, id: str, token: str, purpose: Purpose) -> bool:
@@ -58,4 +60,4 @@ class Entrance:
                 sandbox = await self.directory.find(sandbox_id(known.metadata.uid))
         if not sandbox:
             raise RefusalError(HTTPStatus.NOT_FOUND, "There is no sandbox with this id.")
-        return await self.waking.awake(sandbox, condition)
+        return await self.waker.wake(sandbox, condition)

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from emberbox_api import telemetry
-from emberbox_api.deadline import DeadlineRequest
+from emberbox_api.deadline.requests import DeadlineRequest
 from emberbox_api.ingress import Admission
 from emberbox_api.kube import Kube, resource_path
 from emberbox_api.maintenance import GcRequest
@@ -21,8 +21,9 @@ from emberbox_gateway import access, deadline, metrics, refusals, relay
 from emberbox_gateway.agents import Agents
 from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.refusals import RefusalError, require_uid
+from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.tokens import Purpose
-from emberbox_gateway.waking import Waking, ingress_of
+from emberbox_gateway.waking import Waker
 from emberbox_node.client import STREAM_HEARTBEAT_SECONDS
 from emberbox_node.wire import sandbox_id
 
@@ -53,7 +54,7 @@ _DISCOVERY = {
 @web.middleware
 async def _name_the_sandbox(request: web.Request, handler: Handler) -> web.StreamResponse:
     if namespace := request.match_info.get("namespace"):
-        telemetry.speak_of(Kind.SANDBOX, namespace, request.match_info["name"])
+        telemetry.set_log_subject(Kind.SANDBOX, namespace, request.match_info["name"])
     return await handler(request)
 
 
@@ -63,10 +64,12 @@ class Gateway:
         kube: Kube,
         front_proxy: access.FrontProxy,
         agents: Agents,
-        waking: Waking,
+        waker: Waker,
+        renewer: Renewer,
         entrance: Entrance | None,
     ) -> None:
-        self._waking = waking
+        self._waker = waker
+        self._renewer = renewer
         self._entrance = entrance
         self._kube = kube
         self._front_proxy = front_proxy
@@ -118,7 +121,7 @@ class Gateway:
         admission = Admission(
             id=sandbox_id(sandbox.metadata.uid),
             token=self._entrance.tokens.of(sandbox, Purpose.TRAFFIC),
-            public=ingress_of(sandbox).allow_public_traffic,
+            public=sandbox.ingress.allow_public_traffic,
             gateway=str(self._entrance.url),
         )
         return web.json_response(admission.to_json())
@@ -141,7 +144,7 @@ class Gateway:
         sandbox = await reading
         require_uid(sandbox, request.query.get("uid"))
         if is_use:
-            sandbox = await self._waking.awake(sandbox, ConditionType.RUNNING)
+            sandbox = await self._waker.wake(sandbox, ConditionType.RUNNING)
         async with await (await self._agents.of(sandbox)).stream(
             sandbox.metadata.uid, Subresource(asked)
         ) as agent:
@@ -155,7 +158,7 @@ class Gateway:
             log.info("%r opens %s of %s/%s", user["user"], asked, namespace, name)
             with (
                 metrics.STREAMS.track_inprogress(),
-                self._waking.kept_awake(sandbox) if is_use else nullcontext(),
+                self._renewer.in_use(sandbox) if is_use else nullcontext(),
             ):
                 await relay.join(client, agent)
             await client.close()

@@ -56,7 +56,7 @@ class Controller:
         await self._queue.run(self._measured, _WORKERS)
 
     async def _measured(self, key: Key) -> None:
-        telemetry.speak_of(*(node_key(key.namespace) if key.kind == HELD else key))
+        telemetry.set_log_subject(*(node_key(key.namespace) if key.kind == HELD else key))
         with metrics.RECONCILES.time(), metrics.RECONCILE_ERRORS.count_exceptions():
             await self._work_on(key)
 

@@ -107,7 +107,7 @@ def test_timeout_replaces_and_refresh_only_extends(tenant):
     dev.resume()
     assert seconds_left(tenant, "dev") == about(300)
     dev.pause()
-    with pytest.raises(ApiError, match="says Paused"):
+    with pytest.raises(ApiError, match="is Paused, so it has no deadline"):
         dev.set_timeout(60)
 
 

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from emberbox_api.names import EXPIRES_AT_ANNOTATION
 from tests.support import etcd
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -31,11 +30,11 @@ def test_an_older_etcd_destroys_nothing_and_shows_nothing_untrue(cluster, tenant
     # With no operator, so that the backup alone has deadlines that have passed.
     cluster.control_plane.operator.stop()
     soon = f"{datetime.now(UTC) + timedelta(seconds=2):%Y-%m-%dT%H:%M:%SZ}"
-    tenant.kubectl("annotate", "sandbox", "paused", "extended", f"{EXPIRES_AT_ANNOTATION}={soon}")
+    tenant.kubectl("annotate", "sandbox", "paused", "extended", f"emberbox.dev/expires-at={soon}")
     etcd.back_up(cluster)
     later = f"{datetime.now(UTC) + timedelta(hours=2):%Y-%m-%dT%H:%M:%SZ}"
     tenant.kubectl(
-        "annotate", "--overwrite", "sandbox", "paused", "extended", f"{EXPIRES_AT_ANNOTATION}={later}"
+        "annotate", "--overwrite", "sandbox", "paused", "extended", f"emberbox.dev/expires-at={later}"
     )
     cluster.control_plane.start_operator()
 

@@ -6,12 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from emberbox_api.names import (
-    EXPIRES_AT_ANNOTATION,
-    MAINTENANCE_ANNOTATION,
-    MAX_CPU_ANNOTATION,
-    WOKEN_AT_ANNOTATION,
-)
+from emberbox_api.names import MAINTENANCE_ANNOTATION, MAX_CPU_ANNOTATION
 from tests.support.tenant import BUSYBOX, SMALL, manifest
 from tests.support.waiting import eventually
 
@@ -27,9 +22,9 @@ NEEDS = {
 
 @contextmanager
 def expiry(tenant):
-    tenant.kubectl("annotate", "sandbox", "--all", f"{EXPIRES_AT_ANNOTATION}={datetime.now(UTC).isoformat()}")
+    tenant.kubectl("annotate", "sandbox", "--all", f"emberbox.dev/expires-at={datetime.now(UTC).isoformat()}")
     yield
-    tenant.kubectl("annotate", "sandbox", "--all", f"{WOKEN_AT_ANNOTATION}=now")
+    tenant.kubectl("annotate", "sandbox", "--all", "emberbox.dev/woken-at=now")
 
 
 def maintenance(mode):

@@ -1,39 +1,61 @@
 """The rules of a deadline, on a clock that the test moves."""
 
+import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
+from emberbox_api.deadline import expiry
+from emberbox_api.deadline.renewal import Usage
+from emberbox_api.deadline.requests import DeadlineRequest, NotRunningError, expire_paused, patch_for
 from emberbox_api.durations import to_timedelta
 from emberbox_api.sandbox import Sandbox
-from emberbox_operator.controllers.sandbox import deadlines
 from emberbox_operator.scheduling.limits import Limits
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
 MINUTE = {"duration": "60s"}
 DEFAULT_MINUTE = {"defaultDuration": "60s"}
+AUTO_RESUME = {"ingress": {"autoResume": True}}
+
+
+def moment(seconds):
+    return START + timedelta(seconds=seconds)
 
 
 class Life:
-    def __init__(self, ttl=None, **limits):
-        self.spec, self.status, self.annotations = {"source": {"image": "a"}, "ttl": ttl}, {}, {}
+    """One Sandbox, as the operator and the gateway change it."""
+
+    def __init__(self, ttl=None, network=None, **limits):
+        self.spec = {"source": {"image": "a"}, "ttl": ttl, "network": network}
+        self.status, self.annotations = {"phase": "Running"}, {}
         self.limits = Limits(**{name: timedelta(seconds=value) for name, value in limits.items()})
 
+    @property
+    def sandbox(self):
+        metadata = {"name": "dev", "annotations": self.annotations}
+        return Sandbox.model_validate({"metadata": metadata, "spec": self.spec, "status": self.status})
+
+    def annotate(self, patch):
+        self.annotations = {name: value for name, value in (self.annotations | patch).items() if value}
+
+    def request(self, second, **fields):
+        self.annotate(patch := patch_for(DeadlineRequest(**fields), self.sandbox, moment(second)))
+        return patch
+
     def at(self, seconds, has_vm=True, is_idle=False, asked=None, woken=None, renewed=None, **spec):
-        """Return the deadline in seconds, and whether it has expired."""
+        """Reconcile it. Return the deadline in seconds, and whether it has expired."""
         self.spec |= spec
         if asked is not None:
-            moment = asked if isinstance(asked, str) else (START + timedelta(seconds=asked)).isoformat()
-            self.annotations["emberbox.dev/expires-at"] = moment
+            text = asked if isinstance(asked, str) else moment(asked).isoformat()
+            self.annotations["emberbox.dev/expires-at"] = text
         if renewed is not None:
-            self.annotations["emberbox.dev/renewed-until"] = (START + timedelta(seconds=renewed)).isoformat()
+            self.annotations["emberbox.dev/renewed-until"] = moment(renewed).isoformat()
         if woken:
             self.annotations["emberbox.dev/woken-at"] = woken
-        metadata = {"name": "dev", "annotations": self.annotations}
-        sandbox = Sandbox.model_validate({"metadata": metadata, "spec": self.spec, "status": self.status})
-        clock = deadlines.advance(sandbox, self.limits, START + timedelta(seconds=seconds), has_vm, is_idle)
-        self.status = {"expiresAt": clock.expires_at, "deadline": clock.deadline}
-        deletion = deadlines.deletion_time(sandbox, clock)
+        clock = expiry.advance(sandbox := self.sandbox, self.limits, moment(seconds), has_vm, is_idle)
+        self.status |= {"expiresAt": clock.expires_at, "deadline": clock.deadline}
+        deletion = expiry.deletion_time(sandbox, clock)
         self.deletion = deletion and (deletion - START).total_seconds()
         return clock.expires_at and (clock.expires_at - START).total_seconds(), bool(clock.expired_at)
 
@@ -188,6 +210,174 @@ def test_a_change_of_limits_wakes_nothing():
     life.at(10)
     life.limits = Limits()
     assert life.at(20, has_vm=False) == (10, True)
+
+
+def test_a_restart_drops_the_deadline_and_a_pending_request():
+    life = Life(MINUTE)
+    life.at(0)
+    life.at(60)
+    life.request(61, seconds=5)
+    clock = expiry.restart(life.sandbox)
+    life.status |= {"expiresAt": clock.expires_at, "deadline": clock.deadline}
+    assert life.at(62) == (122, False)
+
+
+@pytest.mark.parametrize(
+    ("ttl", "requests", "deadline", "is_default"),
+    [
+        (MINUTE, [{"seconds": 5}], 15, False),
+        (MINUTE, [{"at_least_seconds": 5}], 60, False),
+        (MINUTE, [{"at_least_seconds": 90}], 100, False),
+        (MINUTE, [{"wake": True}], 60, False),
+        (MINUTE, [{"wake_for_seconds": 4.5}], 15, False),
+        (MINUTE, [{"wake_for_seconds": 5}, {"wake_for_seconds": 9, "is_default": True}], 19, True),
+        (None, [{"at_least_seconds": 90}], None, False),
+        (DEFAULT_MINUTE, [{"seconds": 90}], 100, False),
+        (DEFAULT_MINUTE, [{"at_least_seconds": 90}], 100, True),
+        # The second request comes before the operator has seen the first.
+        (MINUTE, [{"seconds": 900}, {"at_least_seconds": 90}], 910, False),
+        (DEFAULT_MINUTE, [{"at_least_seconds": 900}, {"at_least_seconds": 90}], 910, True),
+        (DEFAULT_MINUTE, [{"seconds": 5}, {"at_least_seconds": 20}], 30, False),
+        (DEFAULT_MINUTE, [{"wake_for_seconds": 5}, {"at_least_seconds": 90}], 100, False),
+    ],
+)
+def test_requests_for_a_running_sandbox(ttl, requests, deadline, is_default):
+    life = Life(ttl)
+    life.at(0)
+    for fields in requests:
+        life.request(10, **fields)
+    assert (life.at(10), life.sandbox.status.has_default_deadline) == ((deadline, False), is_default)
+
+
+def test_many_requests_to_wake_write_once_and_forget_an_earlier_duration():
+    life = Life(MINUTE)
+    life.request(0, wake_for_seconds=5)
+    life.at(0)
+    assert life.at(5) == (5, True)
+    assert [bool(life.request(seconds, wake=True)) for seconds in (6, 7)] == [True, False]
+    assert life.at(10) == (70, False)
+
+
+@pytest.mark.parametrize(
+    ("state", "phase", "age", "fields", "cause"),
+    [
+        ("Paused", "Paused", 0, {"seconds": 5}, "is Paused, so it has no deadline"),
+        ("Stopped", "Stopped", 0, {"wake": True}, "is Stopped, so it has no deadline"),
+        ("Running", "Running", 60, {"at_least_seconds": 5}, "has expired, and only a running one"),
+        ("Running", "Resuming", 0, {"at_least_seconds": 5}, "is Resuming, and only a running one"),
+    ],
+)
+def test_requests_that_are_refused(state, phase, age, fields, cause):
+    life = Life(MINUTE)
+    life.at(0)
+    life.at(age, state=state)
+    life.status["phase"] = phase
+    with pytest.raises(NotRunningError, match=cause):
+        life.request(age, **fields)
+
+
+@pytest.mark.parametrize(
+    ("ttl", "network", "expires"),
+    [
+        (None, AUTO_RESUME, True),
+        (MINUTE, AUTO_RESUME, True),
+        (MINUTE, None, False),
+        ({"action": "Stop"}, AUTO_RESUME, False),
+        ({"action": "Delete"}, AUTO_RESUME, False),
+        ({"deleteAfter": "1h"}, AUTO_RESUME, False),
+    ],
+)
+def test_a_pause_becomes_an_expiry_only_if_use_would_wake_it_with_its_memory(ttl, network, expires):
+    life = Life(ttl, network)
+    assert not expire_paused(life.sandbox, START)
+    life.at(0, has_vm=False, state="Paused")
+    life.annotate(expire_paused(life.sandbox, START))
+    # The operator's clock is behind.
+    assert life.at(-30, has_vm=False, state="Running")[1] is expires
+
+
+def run_until_expiry(life, uses, changes=None):
+    """Play the gateway and the operator. Return when it expires, and how many renewals were written."""
+    usage, writes = None, 0
+    for second in range(2000):
+        now = moment(second)
+        if change := (changes or {}).get(second):
+            change()
+        if life.at(second)[1]:
+            return second, writes
+        for begin, end in uses:
+            if second == begin:
+                usage = usage or Usage(life.sandbox, now)
+                usage.begin(life.sandbox, now)
+            if second == end:
+                usage.end(now)
+        if usage and usage.check_at <= now:
+            if usage.is_settled(now):
+                usage = None
+                continue
+            life.annotate(patch := usage.patch(life.sandbox, now))
+            usage.checked(life.sandbox, now)
+            writes += bool(patch)
+    raise AssertionError("it never expires")
+
+
+EACH_SECOND = [(second, second) for second in range(1, 101)]
+
+
+@pytest.mark.parametrize(
+    ("life", "uses", "expires", "writes"),
+    [
+        (Life(DEFAULT_MINUTE), [], 60, 0),
+        (Life(DEFAULT_MINUTE), [(5, 6)], 66, 1),
+        (Life(DEFAULT_MINUTE), [(59, 59)], 119, 1),
+        (Life(DEFAULT_MINUTE), [(1, 150)], 210, 8),
+        (Life(DEFAULT_MINUTE), [(1, 30), (20, 50), (100, 101)], 161, 5),
+        (Life(DEFAULT_MINUTE), EACH_SECOND, 160, 5),
+        (Life(default_ttl=60), [(1, 100)], 160, 5),
+        (Life(DEFAULT_MINUTE, max_ttl=30), [(1, 100)], 130, 10),
+        (Life(MINUTE), [(1, 100)], 60, 0),
+        (Life(max_ttl=60), [(1, 100)], 60, 0),
+        (Life(MINUTE, AUTO_RESUME), [(5, 6)], 66, 2),
+        (Life(MINUTE, AUTO_RESUME), [(1, 100)], 160, 8),
+        (Life(MINUTE, AUTO_RESUME), EACH_SECOND, 160, 8),
+        (Life(DEFAULT_MINUTE, AUTO_RESUME), [(5, 6)], 306, 2),
+        (Life({"defaultDuration": "10m"}, AUTO_RESUME), [(5, 6)], 606, 1),
+    ],
+)
+def test_a_renewed_deadline_ends_one_duration_after_the_last_use(life, uses, expires, writes):
+    assert run_until_expiry(life, uses) == (expires, writes)
+
+
+@pytest.mark.parametrize("ttl", [{"duration": "1h"}, DEFAULT_MINUTE])
+def test_auto_resume_outlasts_a_maximum_that_is_shorter_than_its_duration(ttl):
+    expires, writes = run_until_expiry(Life(ttl, AUTO_RESUME, max_ttl=30), [(1, 100)])
+    assert 130 <= expires <= 140
+    assert writes < 20
+
+
+@pytest.mark.parametrize(
+    ("ttl", "uses", "expires"),
+    [
+        ({"defaultDuration": "300s"}, [(1, 2)], 70),
+        ({"duration": "300s"}, [(1, 2)], 70),
+        ({"duration": "300s"}, [(1, 2), (30, 31)], 331),
+    ],
+)
+def test_with_auto_resume_a_short_timeout_holds_until_the_next_use(ttl, uses, expires):
+    life = Life(ttl, AUTO_RESUME)
+    assert run_until_expiry(life, uses, {10: lambda: life.request(10, seconds=60)})[0] == expires
+
+
+def test_a_long_use_notices_a_default_that_comes_later():
+    life = Life()
+    assert run_until_expiry(life, [(1, 200)], {50: lambda: life.at(50, ttl=DEFAULT_MINUTE)})[0] == 260
+
+
+def test_one_module_knows_the_names_of_the_annotations():
+    root = Path(__file__).parents[2]
+    names = re.compile(r"/(expires-at|renewed-until|woken-(at|for|for-default))[\"']")
+    knowing = [path.name for path in root.glob("*/emberbox*/**/*.py") if names.search(path.read_text())]
+    assert knowing == ["annotations.py"]
 
 
 @pytest.mark.parametrize("text", ["", "0s", "90", "1d", "1m1h", "87601h", "-1s", "1s\n"])

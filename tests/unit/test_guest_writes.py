@@ -9,8 +9,9 @@ import subprocess
 
 import pytest
 
-from emberbox._tree import KEEP_MODE, Entry, Kind, pack, pack_piece
+from emberbox._tree import Entry, Kind, pack, pack_piece
 from emberbox_agent.guest import initramfs
+from emberbox_api.streams import KEEP_MODE
 
 TOOLS = initramfs.INIT.with_name("tools")
 WHOLE = Entry(Kind.FILE, b"", KEEP_MODE).pack() + pack_piece(b"new") + pack_piece(b"")

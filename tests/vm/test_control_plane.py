@@ -2,7 +2,6 @@
 
 from datetime import UTC, datetime, timedelta
 
-from emberbox_api.names import EXPIRES_AT_ANNOTATION
 from tests.support import etcd
 from tests.support.tenant import condition, manifest
 from tests.support.waiting import eventually
@@ -14,9 +13,9 @@ def test_an_older_etcd_does_not_delete_a_sandbox_that_was_paused_since(cluster, 
     # With no operator, so that the backup alone has a deadline that has passed.
     cluster.control_plane.operator.stop()
     past = f"{datetime.now(UTC) - timedelta(seconds=1):%Y-%m-%dT%H:%M:%SZ}"
-    tenant.kubectl("annotate", "sandbox", "dev", f"{EXPIRES_AT_ANNOTATION}={past}")
+    tenant.kubectl("annotate", "sandbox", "dev", f"emberbox.dev/expires-at={past}")
     etcd.back_up(cluster)
-    tenant.kubectl("annotate", "sandbox", "dev", f"{EXPIRES_AT_ANNOTATION}-")
+    tenant.kubectl("annotate", "sandbox", "dev", "emberbox.dev/expires-at-")
     cluster.control_plane.start_operator("--lease-seconds=600")
     tenant.set_state("dev", "Paused")
 

@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from emberbox_api.deadline import ExpiryAction
 from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model, Text
+from emberbox_api.ttl import ExpiryAction
 
 METADATA_LIMIT = 64 << 10
 _DEFAULT_TIMEOUT = 300

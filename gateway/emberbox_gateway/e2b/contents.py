@@ -14,6 +14,7 @@ from emberbox import _tree
 from emberbox._transfer import Answer
 from emberbox.errors import EmberboxError
 from emberbox_api.kube import Json
+from emberbox_api.streams import KEEP_MODE
 from emberbox_gateway.e2b import errors
 from emberbox_gateway.e2b.visit import Visit
 from emberbox_gateway.refusals import RefusalError
@@ -62,7 +63,7 @@ async def upload(visit: Visit, request: web.Request) -> web.StreamResponse:
 
 async def _write(visit: Visit, path: str, pieces: AsyncIterator[bytes]) -> Json:
     async with await visit.files("upload", path=path) as connection:
-        await connection.write(_tree.Entry(_tree.Kind.FILE, b"", _tree.KEEP_MODE, int(time.time())).pack())
+        await connection.write(_tree.Entry(_tree.Kind.FILE, b"", KEEP_MODE, int(time.time())).pack())
         async for piece in pieces:
             if connection.ended:
                 break

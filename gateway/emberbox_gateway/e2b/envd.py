@@ -81,7 +81,7 @@ class Envd:
         may_have_expired = known.status.expires_at and known.status.expires_at < datetime.now(UTC) + _SOON
         sandbox = await self._running(known, afresh=bool(may_have_expired))
         try:
-            with self._entrance.waking.kept_awake(sandbox), metrics.STREAMS.track_inprogress():
+            with self._entrance.renewer.in_use(sandbox), metrics.STREAMS.track_inprogress():
                 yield Visit(await self._entrance.agents.guest(sandbox), user or None)
         except (StreamError, ApiError) as error:
             if not (now := await self._entrance.directory.afresh(sandbox)) or not is_running(now):

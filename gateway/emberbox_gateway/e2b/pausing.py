@@ -1,20 +1,16 @@
 """E2B's pause, which use undoes if the sandbox has `autoResume`."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from http import HTTPStatus
 
 from emberbox.errors import ApiError
-from emberbox_api.kube import Json
-from emberbox_api.names import EXPIRES_AT_ANNOTATION, Kind
+from emberbox_api.deadline.requests import expire_paused
+from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox, State
-from emberbox_gateway import deadline
 from emberbox_gateway.e2b.tenancy import Tenant
 from emberbox_gateway.refusals import RefusalError
-from emberbox_gateway.waking import ingress_of
 
-_CLOCK_SKEW = timedelta(minutes=1)
-"""How far the operator's clock may be behind ours."""
 _TRIES = 20
 
 
@@ -35,35 +31,23 @@ class Pausing:
 
 
 async def _pause(tenant: Tenant, sandbox: Sandbox) -> None:
-    # By its spec first: an expiry would go past a hook that fails, and a renewal could undo it.
-    body = await tenant.change(sandbox, state=State.PAUSED)
+    # Pause by the spec first: an expiry would ignore a failing hook, and a renewal could undo it.
+    body, name = await tenant.change(sandbox, state=State.PAUSED), sandbox.metadata.name
     for _ in range(_TRIES):
         paused = Sandbox.model_validate(body)
-        is_ours = (paused.metadata.uid, paused.spec.state) == (sandbox.metadata.uid, State.PAUSED)
-        if not (is_ours and _would_wake_after_expiry(paused)):
+        annotations = expire_paused(paused, datetime.now(UTC))
+        if not annotations or paused.metadata.uid != sandbox.metadata.uid:
             return
-        if expired := await _turn_into_expiry(tenant, paused):
+        # One write, so that the operator never finds a reason to resume. It names the version, because a
+        # later one may have a `ttl` that deletes.
+        metadata = {"resourceVersion": paused.metadata.resource_version, "annotations": annotations}
+        try:
+            expired = await tenant.patch(name, {"metadata": metadata, "spec": {"state": State.RUNNING}})
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            body = await tenant.get(Kind.SANDBOX, name)
+        else:
             await tenant.wait_until_ready(expired)
             return
-        body = await tenant.get(Kind.SANDBOX, sandbox.metadata.name)
     raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "The sandbox is paused, but keeps changing.")
-
-
-def _would_wake_after_expiry(sandbox: Sandbox) -> bool:
-    ttl = sandbox.spec.ttl
-    return (not ttl or ttl.loses_nothing) and ingress_of(sandbox).auto_resume
-
-
-async def _turn_into_expiry(tenant: Tenant, paused: Sandbox) -> Json | None:
-    """Use wakes only what has expired. It is one write, so the operator never finds a reason to resume.
-
-    Return None if the object has changed, since its `ttl` may now delete it.
-    """
-    past = {EXPIRES_AT_ANNOTATION: deadline.written(datetime.now(UTC) - _CLOCK_SKEW)}
-    about = {"resourceVersion": paused.metadata.resource_version, "annotations": past}
-    try:
-        return await tenant.patch(paused.metadata.name, {"metadata": about, "spec": {"state": State.RUNNING}})
-    except ApiError as error:
-        if error.status != HTTPStatus.CONFLICT:
-            raise
-        return None

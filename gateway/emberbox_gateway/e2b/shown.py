@@ -5,15 +5,14 @@ from contextlib import suppress
 
 from pydantic import TypeAdapter
 
-from emberbox_api.deadline import ExpiryAction
 from emberbox_api.kube import Json
 from emberbox_api.names import METADATA_ANNOTATION, TEMPLATE_ANNOTATION
 from emberbox_api.network import OPEN, Egress
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
+from emberbox_api.ttl import ExpiryAction
 from emberbox_gateway.entrance import Entrance
 from emberbox_gateway.tokens import Purpose
-from emberbox_gateway.waking import ingress_of
 from emberbox_node.wire import sandbox_id
 
 ENVD_VERSION = "0.5.7"
@@ -68,7 +67,7 @@ def listed(body: Json) -> Json:
 
 def whole(body: Json, entrance: Entrance) -> Json:
     sandbox = Sandbox.model_validate(body)
-    out, inward, ttl = egress(sandbox), ingress_of(sandbox), sandbox.spec.ttl
+    out, inward, ttl = egress(sandbox), sandbox.ingress, sandbox.spec.ttl
     lists = {"allowOut": out.allow_out or [], "denyOut": out.deny_out or []}
     return listed(body) | {
         "domain": entrance.url.host_port_subcomponent,

@@ -12,7 +12,7 @@ from emberbox import Config
 from emberbox._objects import Objects
 from emberbox.errors import ApiError
 from emberbox_api import api_keys
-from emberbox_api.deadline import DeadlineRequest
+from emberbox_api.deadline.requests import DeadlineRequest
 from emberbox_api.kube import Json, Kube, KubeError, segment
 from emberbox_api.names import API_KEY_LABEL, E2B_ROLE, GATEWAY, Kind
 from emberbox_api.sandbox import Sandbox

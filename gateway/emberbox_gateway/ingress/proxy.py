@@ -26,7 +26,6 @@ from emberbox_gateway.ingress.errors import Cause, IngressError
 from emberbox_gateway.ingress.requests import Target
 from emberbox_gateway.refusals import RefusalError
 from emberbox_gateway.tokens import Purpose
-from emberbox_gateway.waking import ingress_of
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class Proxy:
                 return self._move_token_to_cookie(request)
             sandbox = await self._running(sandbox, request, target)
             tunnels.dialling.set(lambda: self._dial(sandbox, request, target))
-            with self._entrance.waking.kept_awake(sandbox):
+            with self._entrance.renewer.in_use(sandbox):
                 return await self._exchange(request, target)
         except RefusalError as error:
             raise IngressError(_CAUSES.get(error.status, Cause.UNAVAILABLE), str(error)) from error
@@ -70,7 +69,7 @@ class Proxy:
         token = requests.token_of(request, target)
         if not (sandbox := await self._entrance.find(target.id, token, Purpose.TRAFFIC)):
             raise IngressError(Cause.UNKNOWN, "There is no sandbox with this id.")
-        is_public = ingress_of(sandbox).allow_public_traffic
+        is_public = sandbox.ingress.allow_public_traffic
         if not is_public and not self._entrance.tokens.opens(token, sandbox, Purpose.TRAFFIC):
             message = f"This sandbox is private. Send the token from `kubectl sandbox url` in {TOKEN_HEADER}."
             raise IngressError(Cause.FORBIDDEN, message)

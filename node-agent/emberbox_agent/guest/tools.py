@@ -8,8 +8,6 @@ from emberbox_agent.guest import files
 from emberbox_agent.guest.channel import Channel
 from emberbox_agent.guest.program import Program
 
-KEEP_MODE = 0xFFFF
-
 
 @cache
 def _binary() -> tuple[str, bytes]:

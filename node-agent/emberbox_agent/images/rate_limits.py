@@ -3,15 +3,14 @@
 A wait is for one login in one repository, so that one tenant's limit does not hold up another's pulls.
 """
 
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from email.utils import parsedate_to_datetime
 from typing import Literal
 
 from emberbox_agent.images.errors import RateLimitedError
 from emberbox_agent.images.expiring import Expiring
 from emberbox_agent.images.logins import Login, fingerprint
 from emberbox_agent.images.reference import host_of
+from emberbox_api import retry_after
 
 Method = Literal["HEAD", "GET"]
 
@@ -19,26 +18,17 @@ _DEFAULT_SECONDS = 60
 _LONGEST_SECONDS = 6 * 3600
 
 
-def wait_seconds(retry_after: str, now: datetime) -> float:
-    """The header has a number of seconds, or a date."""
-    seconds: float = _DEFAULT_SECONDS
-    with suppress(ValueError, OverflowError):
-        if retry_after.isdecimal():
-            seconds = int(retry_after)
-        else:
-            moment = parsedate_to_datetime(retry_after)
-            seconds = (moment.replace(tzinfo=moment.tzinfo or UTC) - now).total_seconds()
-    return min(max(seconds, 1), _LONGEST_SECONDS)
+def wait_seconds(header: str, now: datetime) -> float:
+    seconds = retry_after.seconds(header, now)
+    return _DEFAULT_SECONDS if seconds is None else min(max(seconds, 1), _LONGEST_SECONDS)
 
 
 class RateLimits:
     def __init__(self) -> None:
         self._until: Expiring[tuple[str, bytes, Method], datetime] = Expiring(1024)
 
-    def note(
-        self, repository: str, login: Login | None, method: Method, retry_after: str
-    ) -> RateLimitedError:
-        seconds = wait_seconds(retry_after, now := datetime.now(UTC))
+    def note(self, repository: str, login: Login | None, method: Method, header: str) -> RateLimitedError:
+        seconds = wait_seconds(header, now := datetime.now(UTC))
         until = now + timedelta(seconds=seconds)
         self._until.put((repository, fingerprint(login), method), until, seconds)
         return RateLimitedError(host_of(repository), until)

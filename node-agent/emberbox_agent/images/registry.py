@@ -172,7 +172,7 @@ class Registry:
                 complaint = error.complaint
         # Raised out here, so that no traceback leads to the complaint as it came.
         if re.search(_TOO_MANY_REQUESTS, complaint):
-            raise self._memory.limits.note(*self._origin(reference, login), "GET", retry_after="")
+            raise self._memory.limits.note(*self._origin(reference, login), "GET", header="")
         raise PullError(self._explain(complaint, login))
 
     def _explain(self, complaint: str, login: Login | None) -> str:

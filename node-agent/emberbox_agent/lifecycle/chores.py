@@ -24,7 +24,7 @@ from emberbox_agent.network.namespace import GUEST_ADDRESS
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.status import Reason
-from emberbox_api.streams import TIMED_OUT
+from emberbox_api.streams import KEEP_MODE, TIMED_OUT
 from emberbox_api.workload import File, HttpProbe, Probe
 
 HOOK_LOG = "/run/emberbox/hook.log"
@@ -82,7 +82,7 @@ class Chores:
                     channel, file.path, content, int(file.mode or "644", 8), owner, durable=True
                 )
                 return 0
-            mode = int(file.mode, 8) if file.mode else tools.KEEP_MODE
+            mode = int(file.mode, 8) if file.mode else KEEP_MODE
             install = await tools.program(channel, "install", file.path, len(content), mode, *owner)
         except RefusedError as refusal:
             return refusal.errno & 0xFFFF

@@ -189,7 +189,7 @@ class Resident(ABC, Generic[D, R]):
     async def run(self) -> None:
         """Return when the resident has been deleted and nothing of it is left."""
         kind = Kind.SANDBOX if isinstance(self.desired, DesiredSandbox) else Kind.CHECKPOINT
-        telemetry.speak_of(kind, self.namespace, self.desired.name)
+        telemetry.set_log_subject(kind, self.namespace, self.desired.name)
         timeouts = self.services.settings.timeouts
         delay = 0.0
         while True:

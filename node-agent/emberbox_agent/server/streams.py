@@ -25,12 +25,12 @@ from emberbox_api.streams import (
     FRAME,
     MESSAGE_LIMIT,
     Ended,
-    Errand,
+    FileOp,
     Log,
     Notice,
-    Nudge,
     Opened,
-    Opening,
+    OpenRequest,
+    ProcessControl,
     ProcessInfo,
     Run,
     Stream,
@@ -86,11 +86,11 @@ async def serve(
     return socket
 
 
-async def _opening(socket: web.WebSocketResponse, subresource: Subresource) -> Opening:
+async def _opening(socket: web.WebSocketResponse, subresource: Subresource) -> OpenRequest:
     first = await socket.receive(_OPENING_SECONDS)
     if first.type is not WSMsgType.TEXT:
         raise BadRequestError("the first message must be the opening, as text")
-    opening = Opening.model_validate_json(first.data)
+    opening = OpenRequest.model_validate_json(first.data)
     asked = {name for names in _REQUESTS.values() for name in names if getattr(opening, name)}
     if len(asked) > 1 or not asked <= _REQUESTS[subresource]:
         raise BadRequestError(f"{subresource} takes one of: {', '.join(sorted(_REQUESTS[subresource]))}")
@@ -103,7 +103,7 @@ def _expanded(path: str, account: accounts.Account, expand_home: bool) -> str:
 
 
 class _Request:
-    def __init__(self, socket: web.WebSocketResponse, sandbox: Sandbox, opening: Opening) -> None:
+    def __init__(self, socket: web.WebSocketResponse, sandbox: Sandbox, opening: OpenRequest) -> None:
         if (
             sandbox.record.life is not Life.RUNNING
             or sandbox.record.due
@@ -156,7 +156,7 @@ class _Request:
                 return each
         raise GuestError(_REFUSALS[errno.ESRCH])
 
-    async def _nudge(self, nudge: Nudge) -> list[ProcessInfo]:
+    async def _nudge(self, nudge: ProcessControl) -> list[ProcessInfo]:
         found = [each for each in await self._processes() if each.pid == nudge.pid and each.exit_code is None]
         for each in found:
             nudged = Process(self._vm.channel, Purpose.EXEC.id(int(each.id, 16)))
@@ -201,7 +201,7 @@ class _Request:
             timeout_seconds=run.timeout_seconds,
         )
 
-    async def _errand(self, errand: Errand) -> Program:
+    async def _errand(self, errand: FileOp) -> Program:
         other = errand.watcher or ""
         if errand.destination:
             other = (await self._locate(errand.model_copy(update={"path": errand.destination})))[0]

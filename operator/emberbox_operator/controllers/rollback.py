@@ -4,7 +4,8 @@ The node then has a later version of an object than the API server does. Acting 
 delete newer work, so the object stalls until a person overrules the node.
 """
 
-from emberbox_api.names import EXPIRES_AT_ANNOTATION, OVERRULE_NODE_ANNOTATION
+from emberbox_api.deadline import expiry
+from emberbox_api.names import OVERRULE_NODE_ANNOTATION
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import PlacedStatus, Reason
 from emberbox_node.wire import Observed
@@ -52,8 +53,7 @@ def stall(obj: Object, observed: Observed) -> BlockedError:
 def _overruling(obj: Object, observed: Observed) -> PlacedStatus:
     offset = (obj.status.revision_offset or 0) + observed.revision
     changes: dict[str, object] = {"node_ahead": None, "revision_offset": offset}
-    # The backup's deadline is out of date, so the clock starts anew.
-    if isinstance(obj, Sandbox) and (deadline := obj.status.deadline):
-        seen = {"expired_at": None, "requested": obj.metadata.annotations.get(EXPIRES_AT_ANNOTATION)}
-        changes |= {"expires_at": None, "deadline": deadline.model_copy(update=seen)}
+    if isinstance(obj, Sandbox):
+        clock = expiry.restart(obj)
+        changes |= {"expires_at": clock.expires_at, "deadline": clock.deadline}
     return obj.status.model_copy(update=changes)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
+from emberbox_api.deadline import expiry
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import API_VERSION
 from emberbox_api.sandbox import COPIED_CREDENTIALS, Sandbox
 from emberbox_api.sandbox_set import SandboxSet
 from emberbox_api.status import ConditionType, Reason
 from emberbox_operator.controllers.conditions import OBSTACLES
-from emberbox_operator.controllers.sandbox import deadlines
 from emberbox_operator.objects import Object, has_had_content, is_template, source_key
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def _news_of_sandbox(before: Sandbox, after: Sandbox) -> Iterator[tuple[str, str
         yield "Warning", "CommandFailed", f"The command exited with {after.status.exit_code}."
     was, now = (each.status.deadline and each.status.deadline.expired_at for each in (before, after))
     if now and not was:
-        yield "Normal", Reason.EXPIRED, f"Its time is up. The action is {deadlines.action(after)}."
+        yield "Normal", Reason.EXPIRED, f"Its time is up. The action is {expiry.action(after)}."
 
 
 def news(before: Object | SandboxSet, after: Object | SandboxSet) -> Iterator[tuple[str, str, str]]:

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from emberbox_api.deadline import ExpiryAction
+from emberbox_api.deadline import expiry
+from emberbox_api.deadline.expiry import Clock
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.names import MAINTENANCE_ANNOTATION, Maintenance
 from emberbox_api.sandbox import Hold, Phase, Sandbox, State
 from emberbox_api.sizes import from_mib
 from emberbox_api.status import Reason
+from emberbox_api.ttl import ExpiryAction
 from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.agents.registry import Fleet
-from emberbox_operator.controllers.sandbox import deadlines
-from emberbox_operator.controllers.sandbox.deadlines import Clock
 from emberbox_operator.objects import key_of, largest_size, revision_of
 from emberbox_operator.runtime.cache import View, namespace_key, node_key
 from emberbox_operator.runtime.index import Key
@@ -57,8 +57,8 @@ class Warden:
         """Only once its status, and so an Event, has told of the expiry."""
         if not (sandbox.status.deadline and sandbox.status.deadline.expired_at):
             return False
-        clock = deadlines.advance(sandbox, self.limits(sandbox), now := datetime.now(UTC), None, False)
-        return (deadlines.deletion_time(sandbox, clock) or datetime.max.replace(tzinfo=UTC)) <= now
+        clock = expiry.advance(sandbox, self.limits(sandbox), now := datetime.now(UTC), None, False)
+        return (expiry.deletion_time(sandbox, clock) or datetime.max.replace(tzinfo=UTC)) <= now
 
     def why_over_cap(self, sandbox: Sandbox) -> str | None:
         """For one that has no node yet."""
@@ -114,8 +114,8 @@ class Warden:
         is_current = observed is not None and observed.revision == revision_of(sandbox)
         has_vm = observed.has_vm if observed and (observed.has_vm or is_current) else None
         is_idle = bool(observed and is_current and observed.idle)
-        clock = deadlines.advance(sandbox, limits, now := datetime.now(UTC), has_vm, is_idle)
-        due = deadlines.deletion_time(sandbox, clock) if clock.expired_at else clock.expires_at
+        clock = expiry.advance(sandbox, limits, now := datetime.now(UTC), has_vm, is_idle)
+        due = expiry.deletion_time(sandbox, clock) if clock.expired_at else clock.expires_at
         # A deletion that is overdue may be waiting for the node.
         self._remind(key_of(sandbox), now + _OVERDUE_LOOK if due and due <= now else due)
 
@@ -141,13 +141,13 @@ class Warden:
 def _terms_of_rest(sandbox: Sandbox, clock: Clock, maintenance: Maintenance | None) -> Terms:
     if sandbox.spec.state is State.STOPPED:
         return Terms(clock)
-    action = deadlines.action(sandbox)
+    action = expiry.action(sandbox)
     if clock.expired_at and action is not ExpiryAction.DELETE and maintenance is not Maintenance.STOP:
         # To stop one that is paused would take a start, which maintenance rules out.
         stops = action is ExpiryAction.STOP and not maintenance
         hold = Hold(reason=Reason.EXPIRED, state=State.STOPPED if stops else State.PAUSED)
         why = f"It expired at {_written(clock.expired_at)}. `kubectl sandbox resume` wakes it."
-        if deletion := deadlines.deletion_time(sandbox, clock):
+        if deletion := expiry.deletion_time(sandbox, clock):
             why += f" Otherwise it is deleted at {_written(deletion)}."
         return Terms(clock, hold, why)
     if maintenance:

@@ -120,7 +120,7 @@ def _of_sandbox(sandbox: Sandbox, found: Findings, now: datetime) -> SandboxStat
 
 def _is_extension(sandbox: Sandbox, expires_at: datetime | None) -> bool:
     ttl, before = sandbox.spec.ttl, sandbox.status.expires_at
-    return bool(ttl and not ttl.loses_nothing and before and expires_at and expires_at > before)
+    return bool(ttl and ttl.is_destructive and before and expires_at and expires_at > before)
 
 
 def _stopped_for_maintenance_at(sandbox: Sandbox, hold: Hold | None, now: datetime) -> datetime | None:

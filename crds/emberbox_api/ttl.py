@@ -1,0 +1,67 @@
+"""A Sandbox's `spec.ttl` and `status.deadline`. The package `deadline` has the rules."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from pydantic import ConfigDict
+
+from emberbox_api.durations import Duration
+from emberbox_api.schema import Model, rule, rules
+
+
+class ExpiryAction(StrEnum):
+    PAUSE = "Pause"
+    STOP = "Stop"
+    DELETE = "Delete"
+
+
+class Ttl(Model):
+    """When the sandbox expires, and what happens then. A change starts the clock anew."""
+
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            rule(
+                "!has(self.deleteAfter) || self.action != 'Delete'",
+                "action Delete leaves nothing to delete later: leave out one of the two",
+                ".deleteAfter",
+            )
+        )
+    )
+
+    duration: Duration | None = None
+    """From each start or resume, such as 90s or 1h30m."""
+    idle: Duration | None = None
+    """Without an attached command, a transfer, a forwarded connection or a request."""
+    default_duration: Duration | None = None
+    """For a sandbox with neither duration nor idle, in place of its namespace's default-ttl. Use renews
+    such a deadline."""
+    action: ExpiryAction = ExpiryAction.PAUSE
+    """Pause keeps memory and disk, and Stop the disk. Delete removes the object, which Git may create
+    again."""
+    delete_after: Duration | None = None
+    """Delete the object once it has been expired for this long."""
+
+    @property
+    def is_destructive(self) -> bool:
+        """Whether an expiry loses memory or more, at once or later."""
+        return self.action is not ExpiryAction.PAUSE or bool(self.delete_after)
+
+
+class Deadline(Model):
+    """What the deadline was worked out from, so that only a change of these moves it."""
+
+    ttl: Ttl | None = None
+    state: str
+    """The spec's."""
+    requested: str | None = None
+    """The last value of the annotation emberbox.dev/expires-at."""
+    woken: str | None = None
+    """The last value of the annotation emberbox.dev/woken-at."""
+    woken_for: str | None = None
+    """The duration that came with it, until the VM is up and that begins."""
+    renewed: str | None = None
+    """The last value of the annotation emberbox.dev/renewed-until."""
+    renews_for: str | None = None
+    """How far use puts the deadline off. Only a default deadline has this, and none that was chosen."""
+    expired_at: datetime | None = None
+    """When the sandbox expired, if it has."""
