@@ -1,4 +1,4 @@
-"""Running other programs. Arguments never pass through a shell."""
+"""Runs other programs. Arguments never pass through a shell."""
 
 import asyncio
 import subprocess
@@ -7,18 +7,18 @@ from contextlib import suppress
 from pathlib import Path
 
 _STDERR_KEPT = 1 << 16
-_COMPLAINT_LIMIT = 1500
+_MESSAGE_LIMIT = 1500
 _WATCH_SECONDS = 0.05
-_BRIEF_SECONDS = 120
+_BLOCKING_SECONDS = 120
 
 Watcher = Callable[[asyncio.subprocess.Process], Awaitable[None]]
-"""Called again and again while a program runs. If it raises, the program is killed."""
+"""Called repeatedly while a program runs. If it raises, the program is killed."""
 
 
 class ProgramError(Exception):
-    def __init__(self, program: str | Path, complaint: str) -> None:
-        super().__init__(f"{Path(program).name} failed: {complaint[-_COMPLAINT_LIMIT:]}")
-        self.complaint = complaint
+    def __init__(self, program: str | Path, stderr: str) -> None:
+        super().__init__(f"{Path(program).name} failed: {stderr[-_MESSAGE_LIMIT:]}")
+        self.stderr = stderr
 
 
 async def run(
@@ -40,16 +40,16 @@ async def run(
             env=env,
             pass_fds=pass_fds,
             umask=umask,
-            # If we die while a watcher has it stopped, the kernel ends a group that we leave orphaned.
+            # If the agent dies while a watcher has stopped the program, the kernel ends its orphaned group.
             process_group=0 if watcher else None,
         )
     except OSError as error:
         raise ProgramError(program, str(error)) from error
     assert process.stdout
     assert process.stderr
-    ending = asyncio.gather(process.stdout.read(), _end_of(process.stderr), process.wait())
+    finished = asyncio.gather(process.stdout.read(), _tail(process.stderr), process.wait())
     try:
-        while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS if watcher else None))[0]:
+        while not (await asyncio.wait([finished], timeout=_WATCH_SECONDS if watcher else None))[0]:
             assert watcher
             await watcher(process)
     finally:
@@ -57,29 +57,29 @@ async def run(
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
-    output, errors, status = await ending
+    output, stderr, status = await finished
     if status:
-        raise ProgramError(program, errors.decode(errors="replace").strip() or f"exit status {status}")
+        raise ProgramError(program, stderr.decode(errors="replace").strip() or f"exit status {status}")
     return output
 
 
-def run_here(program: str, *arguments: str, input: str = "") -> str:
-    """For a brief one that must start in this thread's network namespace. It blocks."""
+def run_blocking(program: str, *arguments: str, input: str = "") -> str:
+    """Run a short program in this thread's network namespace, blocking until it ends."""
     try:
-        ended = subprocess.run(
-            [program, *arguments], input=input.encode(), capture_output=True, timeout=_BRIEF_SECONDS
+        result = subprocess.run(
+            [program, *arguments], input=input.encode(), capture_output=True, timeout=_BLOCKING_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProgramError(program, str(error)) from error
-    if ended.returncode:
-        complaint = ended.stderr[:_COMPLAINT_LIMIT].decode(errors="replace").strip()
-        raise ProgramError(program, complaint or f"exit status {ended.returncode}")
-    return ended.stdout.decode(errors="replace")
+    if result.returncode:
+        stderr = result.stderr[:_MESSAGE_LIMIT].decode(errors="replace").strip()
+        raise ProgramError(program, stderr or f"exit status {result.returncode}")
+    return result.stdout.decode(errors="replace")
 
 
-async def _end_of(stream: asyncio.StreamReader) -> bytes:
-    """An image can make umoci warn about each of its files."""
-    end = b""
-    while piece := await stream.read(_STDERR_KEPT):
-        end = (end + piece)[-_STDERR_KEPT:]
-    return end
+async def _tail(stream: asyncio.StreamReader) -> bytes:
+    """Read to the end and keep only the last bytes: umoci can warn about every file of an image."""
+    tail = b""
+    while chunk := await stream.read(_STDERR_KEPT):
+        tail = (tail + chunk)[-_STDERR_KEPT:]
+    return tail

@@ -26,15 +26,12 @@ _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
 
 _HOST = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?(:[0-9]{1,5})?"
 _Host = Annotated[str, Field(pattern=f"^{_HOST}$")]
-_Prefix = Annotated[str, Field(pattern=f"^{_HOST}(/[-._a-z0-9]+)*$")]
-_Names = Annotated[str, Field(pattern=r"^(\*|(\*\.)?[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$")]
+_RepositoryPrefix = Annotated[str, Field(pattern=f"^{_HOST}(/[-._a-z0-9]+)*$")]
+_DomainPattern = Annotated[str, Field(pattern=r"^(\*|(\*\.)?[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$")]
 
 _WELL_KNOWN_REGISTRIES = (
-    *(
-        "*.docker.io",
-        "*.docker.com",
-        "docker-images-prod.6aa30f8b08e16409b46e0173d6de2f56.r2.cloudflarestorage.com",
-    ),
+    *("*.docker.io", "*.docker.com"),
+    "docker-images-prod.6aa30f8b08e16409b46e0173d6de2f56.r2.cloudflarestorage.com",
     *("ghcr.io", "pkg-containers.githubusercontent.com", "quay.io", "*.quay.io"),
 )
 
@@ -61,9 +58,9 @@ class Capacity(_Section):
 
 
 class Images(_Section):
-    allowed_registries: list[_Prefix] = Field(default_factory=list)
+    allowed_registries: list[_RepositoryPrefix] = Field(default_factory=list)
     internal_hosts: list[_Host] = Field(default_factory=list)
-    proxy_resolves: list[_Names] = Field(default_factory=lambda: list(_WELL_KNOWN_REGISTRIES))
+    proxy_resolves: list[_DomainPattern] = Field(default_factory=lambda: list(_WELL_KNOWN_REGISTRIES))
     max_size: Annotated[_Bytes, Field(gt=0)] = 32 << 30
     max_files: PositiveInt = 1_000_000
     keep_free: _Bytes = 3 << 30

@@ -1,4 +1,4 @@
-"""Making keys and certificates."""
+"""Creates keys and X.509 certificates."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 BACKDATED = timedelta(days=1)
-"""For machines whose clocks are behind."""
+"""How long before its issue a certificate is valid, for machines whose clocks are behind."""
 
 _PEM = serialization.Encoding.PEM
 
@@ -29,14 +29,15 @@ def key_text(key: ec.EllipticCurvePrivateKey) -> bytes:
 
 @dataclass(frozen=True)
 class Credential:
+    """A certificate with its private key."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
     @classmethod
     def read(cls, certificate: bytes, key: bytes) -> Self:
-        if not isinstance(
-            private := serialization.load_pem_private_key(key, None), ec.EllipticCurvePrivateKey
-        ):
+        private = serialization.load_pem_private_key(key, None)
+        if not isinstance(private, ec.EllipticCurvePrivateKey):
             raise ValueError("not an elliptic-curve key")
         return cls(x509.load_pem_x509_certificate(certificate), private)
 
@@ -54,8 +55,8 @@ class Credential:
 
 
 def authority(name: str, now: datetime, lifetime: timedelta) -> Credential:
-    signs = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    return _issue(None, _name(name), [x509.BasicConstraints(True, 0), signs], now, lifetime)
+    can_sign = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    return _issue(None, _name(name), [x509.BasicConstraints(True, 0), can_sign], now, lifetime)
 
 
 def client(
@@ -86,9 +87,9 @@ def _issue(
     lifetime: timedelta,
 ) -> Credential:
     key = new_key()
-    signer, signer_s_name = (issuer.key, issuer.certificate.subject) if issuer else (key, subject)
+    signer, issuer_name = (issuer.key, issuer.certificate.subject) if issuer else (key, subject)
     builder = x509.CertificateBuilder(
-        signer_s_name, subject, key.public_key(), x509.random_serial_number(), None, None
+        issuer_name, subject, key.public_key(), x509.random_serial_number(), None, None
     )
     builder = builder.not_valid_before(now - BACKDATED).not_valid_after(now + lifetime)
     for extension in (
@@ -96,9 +97,8 @@ def _issue(
         x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     ):
-        builder = builder.add_extension(
-            extension, isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
-        )
+        critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
+        builder = builder.add_extension(extension, critical)
     return Credential(builder.sign(signer, hashes.SHA256()), key)
 
 

@@ -1,4 +1,4 @@
-"""The client of one agent. Every call can be repeated safely."""
+"""The client for one node agent. Every call is idempotent."""
 
 import asyncio
 import ssl
@@ -25,7 +25,7 @@ class AgentCallError(Exception):
 
 
 def agent_address(node: Mapping[str, Any]) -> str | None:
-    """Where the agent of a Node object listens."""
+    """Return the address of the agent on this Node object."""
     if override := node["metadata"].get("annotations", {}).get(AGENT_ADDRESS_ANNOTATION):
         return str(override)
     for entry in node.get("status", {}).get("addresses", []):
@@ -55,18 +55,19 @@ class AgentClient:
         await self._request("PUT", f"/{kind.plural}/{desired.uid}", desired.to_json())
 
     async def give(self, uid: str, secrets: Secrets) -> None:
+        """Send the values from Secrets and ConfigMaps that a sandbox is waiting for."""
         await self._request("PUT", f"/sandboxes/{uid}/secrets", secrets.to_json())
 
     async def deny(self, addresses: ClusterAddresses) -> None:
-        """Return once they hold for new VMs. Running ones follow at once."""
+        """Add the cluster's addresses to the deny list. Running VMs may follow just after this returns."""
         await self._request("PUT", "/cluster-addresses", addresses.to_json())
 
     async def delete(self, uid: str) -> bool:
-        """Ask for a sandbox or checkpoint to be removed, and say whether it is gone."""
+        """Ask the agent to remove a sandbox or checkpoint, and return whether it is gone."""
         return bool((await self._request("DELETE", f"/objects/{uid}"))["gone"])
 
     async def orphan(self, uid: str) -> bool:
-        """Say that its object has vanished. Return whether the agent has it."""
+        """Tell the agent that this UID's object is gone, and return whether the agent has its data."""
         return bool((await self._request("POST", f"/objects/{uid}/orphan"))["held"])
 
     async def collect(self, request: GcRequest) -> GcReport:
@@ -89,7 +90,7 @@ class AgentClient:
                 async for message in socket:
                     if message.type is aiohttp.WSMsgType.TEXT:
                         yield Report.model_validate_json(message.data)
-        raise AgentCallError(f"the agent on {self.node} closed the connection")
+        raise AgentCallError(f"the node agent on {self.node} closed the connection")
 
     async def stream(self, uid: str, subresource: Subresource) -> aiohttp.ClientWebSocketResponse:
         if not self._warming or self._warming.done():
@@ -100,7 +101,7 @@ class AgentClient:
             )
 
     async def _warm(self) -> None:
-        """A stream uses up its connection. This leaves one in the pool, which saves the next a handshake."""
+        """Refill the connection pool, since a stream uses one up. The next stream skips the handshake."""
         await asyncio.sleep(_WARM_AFTER_SECONDS)
         with suppress(AgentCallError):
             if not self._session.closed:
@@ -127,7 +128,7 @@ class AgentClient:
                 headers=self._headers,
             ) as response:
                 if not response.ok:
-                    raise AgentCallError(f"the agent on {self.node} refused: {await response.text()}")
+                    raise AgentCallError(f"the node agent on {self.node} refused: {await response.text()}")
                 return await response.json()
 
     @contextmanager
@@ -137,5 +138,5 @@ class AgentClient:
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "timed out"
             raise AgentCallError(
-                f"no answer from the agent on {self.node} at {self.address}: {cause}"
+                f"no answer from the node agent on {self.node} at {self.address}: {cause}"
             ) from error

@@ -21,29 +21,29 @@ def agent_hostname(node: str) -> str:
 
 
 class Renewing(ssl.SSLContext):
-    """Each connection gets the files as they are then, so a rotation needs no restart."""
+    """A TLS context that reloads its files when they change, so a rotation needs no restart."""
 
     def __new__(cls, *_: object, **__: object) -> Self:
         return super().__new__(cls, ssl.PROTOCOL_TLS_CLIENT)
 
     def __init__(self, directory: Path, load: Callable[[], ssl.SSLContext], peer: str | None = None) -> None:
-        """`peer` is the name that a server must have, whichever was dialled."""
+        """`peer` is the name to verify in the server's certificate, in place of the one that was dialled."""
         self._directory, self._load, self._peer = directory, load, peer
-        self._stamps, self._present = self._read_stamps(), load()
+        self._versions, self._current = self._file_versions(), load()
 
     def wrap_bio(self, *buffers: Any, **options: Any) -> ssl.SSLObject:
         try:
-            if (stamps := self._read_stamps()) != self._stamps:
-                self._stamps, self._present = stamps, self._load()
+            if (versions := self._file_versions()) != self._versions:
+                self._versions, self._current = versions, self._load()
         except OSError as error:
             log.warning("keeping the earlier certificate, since %s is unusable: %s", self._directory, error)
         if self._peer:
             options["server_hostname"] = self._peer
-        return self._present.wrap_bio(*buffers, **options)
+        return self._current.wrap_bio(*buffers, **options)
 
-    def _read_stamps(self) -> list[tuple[int, int]]:
+    def _file_versions(self) -> list[tuple[int, int]]:
         files = (self._directory / name for name in ("tls.crt", "tls.key", "ca.crt"))
-        return [(about.st_ino, about.st_mtime_ns) for about in map(Path.stat, filter(Path.exists, files))]
+        return [(stat.st_ino, stat.st_mtime_ns) for stat in map(Path.stat, filter(Path.exists, files))]
 
 
 def client_context(identity: Path) -> ssl.SSLContext:

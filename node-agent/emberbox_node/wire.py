@@ -30,12 +30,12 @@ def sandbox_id(uid: str) -> str:
 
 
 class Feature(StrEnum):
-    """What an agent may lack. It ignores fields that it does not know, so each new one needs a feature."""
+    """What an older agent may lack. Agents ignore unknown fields, so each new field needs a feature."""
 
     STAMPS = "stamps"
-    """It keeps and reports `Desired.stamp`."""
+    """The agent stores and reports `Desired.stamp`."""
     CLUSTER_DENY = "clusterDeny"
-    """It takes `ClusterAddresses`."""
+    """The agent accepts `ClusterAddresses`."""
 
 
 class Size(Model):
@@ -53,7 +53,7 @@ class RequestedSize(Model):
     disk_mib: Annotated[int, Field(ge=1)] | None = None
 
     def at_boot(self, present: Size | None, from_image: bool) -> Size:
-        """What is left out takes the default for an image, and stays as it is for a copy."""
+        """Fill in what is unset: from the defaults for an image, and from the present size for a copy."""
         rest = _DEFAULT_SIZE if from_image or not present else present
         return Size(
             cpu=self.cpu or rest.cpu,
@@ -63,7 +63,7 @@ class RequestedSize(Model):
 
 
 class Source(Model):
-    """One of these, or none once the node has the content and no longer needs the source."""
+    """At most one is set. None is needed once the node has the content."""
 
     image: Annotated[str, Field(pattern=IMAGE_PATTERN)] | None = None
     sandbox: Uid | None = None
@@ -71,7 +71,7 @@ class Source(Model):
 
 
 class Stamp(Model):
-    """What a request was made from. After a restore of etcd, equal revisions can differ in content."""
+    """Identifies what a request was made from. After an etcd restore, equal revisions can differ."""
 
     generation: int
     spec: str
@@ -90,7 +90,7 @@ class Desired(Model):
     """Only rises, so that a late request cannot undo a newer one."""
     source: Source
     orphaned: bool = False
-    """Its object has vanished. It stays at rest until that comes back, or someone collects it."""
+    """Its Kubernetes object is gone. It does not run until the object returns, and GC can remove it."""
     stamp: Stamp | None = None
 
     def asks_the_same_as(self, other: "Desired") -> bool:
@@ -104,12 +104,12 @@ class DesiredSandbox(Desired):
     guest: GuestSpec = Field(default_factory=GuestSpec)
     has_pull_secrets: bool = False
     hold: Hold | None = None
-    """One that stops the sandbox is in `state` too."""
+    """Why the sandbox may not run. A hold that stops it also shows in `state`."""
     idle_seconds: float | None = None
     index: int = 0
-    """Among its siblings."""
+    """Its position in a SandboxSet, or among the forks of one request."""
     setup: list[str] | None = None
-    """Given, even if empty, when the sandbox is there only to build a template."""
+    """Set, even if empty, when the sandbox exists only to build a template."""
     setup_egress: Egress | None = None
     networked: bool = True
     """An agent of release 0.1.0 closes egress unless it is sent this. Later ones ignore it."""
@@ -119,7 +119,9 @@ class DesiredSandbox(Desired):
 
 
 class Need(StrEnum):
-    """A part of the spec whose Secrets and ConfigMaps a step is waiting for. A node never names one."""
+    """A part of the spec whose Secrets and ConfigMaps a step is waiting for.
+
+    Agents cannot ask for a Secret by name, so a compromised node gets only what its own sandboxes use."""
 
     LOGINS = "imagePullSecrets"
     ENV = "env"
@@ -127,7 +129,7 @@ class Need(StrEnum):
 
 
 class Secrets(Model):
-    """The answer to some needs. It serves one try of one step. What is optional and missing is left out."""
+    """The values for some needs, used for one attempt at one step. Missing optional values are left out."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -152,7 +154,7 @@ class Problem(Model):
 
 
 class Observed(Desired):
-    """It begins with the desired state that the agent holds."""
+    """The desired state that the agent has stored, plus what it observes."""
 
     phase: str
     has_content: bool = False
@@ -179,11 +181,11 @@ class ObservedSandbox(Observed):
     frozen: bool = False
     """It has expired, and could not be paused."""
     held_back: bool = False
-    """True if it would take a step, but for its hold."""
+    """True if only its hold keeps it from taking a step."""
     idle: bool = False
     network: Network | None = None
     load: Size | None = None
-    """What it takes of the node, or is about to take."""
+    """The node's resources that it uses, or is about to use."""
 
 
 class ObservedCheckpoint(Observed):
@@ -201,7 +203,7 @@ class Report(Model):
     sandboxes: list[ObservedSandbox] = Field(default_factory=list)
     checkpoints: list[ObservedCheckpoint] = Field(default_factory=list)
     unreadable: dict[str, Problem] = Field(default_factory=dict)
-    """By UID, what the node has and can say nothing about. Every report lists all of it."""
+    """The objects whose records the node cannot read, by UID. Every report lists them all."""
     removed: list[str] = Field(default_factory=list)
     capacity: Size
     features: list[str] = Field(default_factory=list)

@@ -250,7 +250,7 @@ def test_rules_that_cannot_be_set_leave_no_way_out(rig, monkeypatch):
     guest = rig.guest()
     with monkeypatch.context() as patched:
         patched.setenv("PATH", "/nowhere")
-        with pytest.raises(AgentError, match="cannot set its rules: nft failed"):
+        with pytest.raises(AgentError, match="cannot apply its rules: nft failed"):
             guest.allow(denyOut=[B])
     assert not guest.reaches(B)
     guest.allow(denyOut=[B])

@@ -154,7 +154,7 @@ def test_a_lookup_beyond_a_limit_is_listed(rig, monkeypatch):
 
 @pytest.mark.parametrize(("length", "seconds", "limit"), [(64 << 10, 10, "64 KiB"), (100, 0.1, "0.1 s")])
 def test_a_head_beyond_a_limit_is_not_blamed_on_the_policy(guest, monkeypatch, length, seconds, limit):
-    monkeypatch.setattr(proxy, "_GREETING_SECONDS", seconds)
+    monkeypatch.setattr(proxy, "_SNIFF_SECONDS", seconds)
     with guest.connect(A, 80) as connection:
         connection.sendall(b"GET / HTTP/1.1\r\nHost: a.example.com\r\nLong: ".ljust(length, b"x"))
         assert connection.recv(4096).endswith(f"within {limit}\n".encode())

@@ -39,7 +39,7 @@ def test_an_attached_command_waits_longest_but_not_for_ever(monkeypatch, expecte
     monkeypatch.setattr(readers, "OWNER_SECONDS", 1)
 
     async def main():
-        readers.Readers(init := Init(), patience=0).take_over(expected_back)
+        readers.Readers(init := Init(), reattach_seconds=0).take_over(expected_back)
         async with asyncio.timeout(30):
             return [await init.let_go.get() for _ in order]
 

@@ -195,7 +195,7 @@ def test_a_closed_sandbox_causes_no_lookup_but_of_the_name_that_it_may_have(look
 
 
 def test_absent_names_push_no_other_refusal_off_the_list():
-    (refusals := Refusals()).note("dns", "forbidden.example", NOT_ALLOWED)
+    (refusals := Refusals()).record("dns", "forbidden.example", NOT_ALLOWED)
     for number in range(300):
-        refusals.note("dns", f"{number}.example", "another cause")
+        refusals.record("dns", f"{number}.example", "another cause")
     assert [len(refusals.recent()), refusals.recent()[0].what] == [257, "dns forbidden.example"]

@@ -74,7 +74,7 @@ def test_a_connection_that_goes_silent_is_replaced():
     ("script", "message"),
     [
         (b"OK 1\n" + struct.pack("<III", 0, 4, 2), "does not speak protocol 1"),
-        (b"x" * (2 * CHUNK_LIMIT), "nonsense"),
+        (b"x" * (2 * CHUNK_LIMIT), "malformed reply"),
         (GREETING + struct.pack("<II", 0, 1 << 30), "the limit is"),
         (GREETING + struct.pack("<II", 2**32 - 1, 0), "refused READ"),
         (GREETING + reply(b"short"), "malformed"),

@@ -8,7 +8,7 @@ import pytest
 from emberbox_agent.images import addresses, logins, rate_limits
 from emberbox_agent.images.errors import PullError
 from emberbox_agent.images.reference import Reference
-from emberbox_agent.images.routes import Routes
+from emberbox_agent.images.registries_conf import RegistriesConf
 
 
 @pytest.mark.parametrize(
@@ -109,5 +109,5 @@ BY_DIGEST = f"@sha256:{'0' * 64}"
 )
 def test_a_head_goes_only_where_skopeo_would(tmp_path, conf, version, asked):
     (path := tmp_path / "registries.conf").write_text(conf)
-    sources = Routes(path).sources(Reference.parse(f"example.com/app{version}"))
+    sources = RegistriesConf(path).sources(Reference.parse(f"example.com/app{version}"))
     assert [each.repository for each in sources] == [f"{each}/app" for each in asked]

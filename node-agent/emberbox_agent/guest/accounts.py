@@ -1,4 +1,4 @@
-"""Resolving a user against the guest's own passwd and group files."""
+"""Resolves a user against the guest's own passwd and group files."""
 
 from dataclasses import dataclass
 

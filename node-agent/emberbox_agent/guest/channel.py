@@ -1,8 +1,8 @@
-"""Requests to a guest's init that outlast captures.
+"""Sends requests to a guest's init over vsock, and retries them across captures.
 
-A capture resets vsock, and the host's end then hears nothing, not even an end of file. So the channel is
-held for a capture: it drops its connections, and each request waits and is then sent again on a new one.
-The protocol makes that safe. A request that goes unanswered for too long is sent again the same way.
+A capture resets vsock, and the host's end hears nothing, not even an end of file. So `hold` drops every
+connection before a capture, and requests wait for `release` and are then sent again on new connections.
+A request that times out is sent again too. Every request in the protocol is idempotent.
 """
 
 import asyncio
@@ -19,20 +19,20 @@ from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
 _IDLE_LIMIT = 4
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.1
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class GuestError(AgentError):
-    """The guest is gone, silent or talking nonsense."""
+    """The guest is gone, does not answer, or broke the protocol."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Reason.GUEST_UNRESPONSIVE, message)
 
 
 class SilenceError(GuestError):
-    """The VM is there, and its init does not answer."""
+    """The VM is running, but its init does not answer."""
 
 
 class RefusedError(GuestError):
@@ -51,14 +51,15 @@ class Channel:
         self._writers: set[asyncio.StreamWriter] = set()
         self._usable = asyncio.Event()
         self._usable.set()
-        self._holds = 0
+        self._epoch = 0
+        """Rises at each `hold`. A connection from an earlier epoch is dead."""
         self._closed_because: str | None = None
         self._closed = asyncio.Event()
         self._features: dict[Feature, bool] = {}
 
     def hold(self) -> None:
         self._usable.clear()
-        self._holds += 1
+        self._epoch += 1
         self._idle.clear()
         for writer in list(self._writers):
             self._drop(writer)
@@ -67,20 +68,20 @@ class Channel:
         self._usable.set()
 
     def close(self, because: str) -> None:
-        """Fail all requests, present and future. The first cause given is the one reported."""
+        """Fail all requests, present and future. Only the first cause is reported."""
         self._closed_because = self._closed_because or because
         self._closed.set()
         self.hold()
         self.release()
 
     async def fail_when_closed(self) -> NoReturn:
-        """For those who have no request under way, and must hear of the VM's end all the same."""
+        """Wait until the VM ends, and raise. For callers that have no request in flight."""
         await self._closed.wait()
         assert self._closed_because
         raise GuestError(self._closed_because)
 
     async def has(self, feature: Feature) -> bool:
-        """The init may come from a checkpoint of an earlier release."""
+        """Whether the init has this feature. One from an earlier release's checkpoint may not."""
         if feature not in self._features:
             try:
                 await self.call(Op.HAS, protocol.U32.pack(feature))
@@ -94,10 +95,12 @@ class Channel:
     async def call(
         self, op: Op, payload: bytes | Callable[[], bytes] = b"", *, within: float = 0, may_wait: bool = False
     ) -> bytes:
-        """`may_wait` is for requests that wait on a command: those go on while init answers a handshake."""
+        """Send a request and return its reply, retrying for `within` seconds.
+
+        With `may_wait`, the request may block on a command for as long as init still answers handshakes."""
         loop = asyncio.get_running_loop()
         within = within or self._timeouts.guest
-        deadline, patience, pause = loop.time() + within, self._timeouts.handshake, _FIRST_PAUSE
+        deadline, handshake, backoff = loop.time() + within, self._timeouts.handshake, _FIRST_BACKOFF
         while True:
             if self._closed_because:
                 raise GuestError(self._closed_because)
@@ -105,20 +108,20 @@ class Channel:
                 await self._usable.wait()
                 deadline = loop.time() + within
                 continue
-            holds, connection = self._holds, None
+            epoch, connection = self._epoch, None
             try:
-                connection = self._idle.pop() if self._idle else await self._connect(patience)
-                async with asyncio.timeout(within if may_wait else max(patience, within / 3)):
+                connection = self._idle.pop() if self._idle else await self._connect(handshake)
+                async with asyncio.timeout(within if may_wait else max(handshake, within / 3)):
                     code, reply = await _exchange(connection, op, payload() if callable(payload) else payload)
             except (OSError, EOFError) as error:
-                if (connection and may_wait) or holds != self._holds:
+                if (connection and may_wait) or epoch != self._epoch:
                     deadline = loop.time() + within
                 elif loop.time() > deadline:
                     raise SilenceError(f"the guest's init has not answered for {within:g} s") from error
                 if isinstance(error, TimeoutError):
-                    patience = max(self._timeouts.handshake, min(2 * patience, deadline - loop.time()))
+                    handshake = max(self._timeouts.handshake, min(2 * handshake, deadline - loop.time()))
             else:
-                if holds == self._holds and len(self._idle) < _IDLE_LIMIT:
+                if epoch == self._epoch and len(self._idle) < _IDLE_LIMIT:
                     self._idle.append(connection)
                     connection = None
                 if code:
@@ -127,18 +130,18 @@ class Channel:
             finally:
                 if connection:
                     self._drop(connection[1])
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_BACKOFF)
 
-    async def _connect(self, patience: float) -> _Connection:
-        """Just after a restore a connection can be accepted and then go silent, so each is tried first."""
-        holds = self._holds
+    async def _connect(self, timeout: float) -> _Connection:
+        """Connect and say hello: just after a restore, a connection can be accepted and then go silent."""
+        epoch = self._epoch
         reader, writer = await asyncio.open_unix_connection(sock=self._dial(), limit=protocol.CHUNK_LIMIT)
         self._writers.add(writer)
         try:
-            if holds != self._holds:
+            if epoch != self._epoch:
                 raise ConnectionResetError
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 writer.write(b"CONNECT %d\n" % protocol.VSOCK_PORT)
                 await reader.readuntil(b"\n")
                 hello = await _exchange((reader, writer), Op.HELLO, b"")
@@ -147,7 +150,7 @@ class Channel:
         except BaseException as error:
             self._drop(writer)
             if isinstance(error, asyncio.LimitOverrunError):
-                raise GuestError("the VMM answered a vsock request with nonsense") from error
+                raise GuestError("the VMM sent a malformed reply to a vsock request") from error
             raise
         return reader, writer
 

@@ -1,4 +1,4 @@
-"""Small files inside a guest."""
+"""Reads and writes small files inside a guest."""
 
 import errno
 
@@ -11,7 +11,7 @@ _PAST_ANY_END = 1 << 40
 
 
 async def read_start(channel: Channel, path: str) -> bytes:
-    """The first `CHUNK_LIMIT` bytes, or nothing if there is no such file."""
+    """Return a file's first `CHUNK_LIMIT` bytes, which are empty if it does not exist."""
     return await _read(channel, path, 0) or b""
 
 
@@ -27,8 +27,8 @@ async def write(
     owner: tuple[int, int] = (0, 0),
     durable: bool = False,
 ) -> None:
-    about = protocol.WRITE_FILE.pack(mode, *owner, durable)
-    await channel.call(Op.WRITE_FILE, about + protocol.strings(path) + content)
+    header = protocol.WRITE_FILE.pack(mode, *owner, durable)
+    await channel.call(Op.WRITE_FILE, header + protocol.strings(path) + content)
 
 
 async def _read(channel: Channel, path: str, offset: int) -> bytes | None:

@@ -7,7 +7,7 @@ INIT = Path(__file__).with_name("bin") / "init"
 
 
 def build(modules: Path) -> bytes:
-    """In the "newc" cpio format, with nothing in it that differs from one build to the next."""
+    """Return a cpio archive in the "newc" format. The same inputs give the same bytes."""
     entries = [("init", stat.S_IFREG | 0o755, INIT.read_bytes()), ("modules", stat.S_IFDIR | 0o755, b"")]
     entries += [
         (f"modules/{module.name}", stat.S_IFREG | 0o644, module.read_bytes())
@@ -17,9 +17,8 @@ def build(modules: Path) -> bytes:
     archive = b""
     for inode, (name, mode, content) in enumerate(entries, start=1):
         fields = (inode, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
-        archive += _padded(b"070701" + b"%08X" * len(fields) % fields + name.encode() + b"\0") + _padded(
-            content
-        )
+        header = b"070701" + b"%08X" * len(fields) % fields + name.encode() + b"\0"
+        archive += _padded(header) + _padded(content)
     return archive
 
 

@@ -1,4 +1,4 @@
-"""What is done to a guest as a whole: before its first command after a boot or restore, and at its end."""
+"""Prepares a guest after a boot or restore (clock, entropy, name and resolver), and shuts it down."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from emberbox_agent.guest.protocol import Op
 log = logging.getLogger(__name__)
 
 HOSTNAME_ADDRESS = "127.0.1.1"
-_OUR_MARK = b"# emberbox"
+_MARKER = b"# emberbox"
 
 
 async def renew(channel: Channel, hostname: str, within: float) -> None:
@@ -25,7 +25,9 @@ async def renew(channel: Channel, hostname: str, within: float) -> None:
 
 
 async def write_name(channel: Channel, name: str, id: str, index: int, is_new: bool) -> bool:
-    """Say whether it could. A guest whose disk is full must still start, or nobody could mend it."""
+    """Write the identity and host name files, and return whether that worked.
+
+    A guest whose disk is full must still start, or nobody could free the space."""
     identity = f"name={name}\nid={id}\nindex={index}\n"
     try:
         await files.write(channel, "/run/emberbox/identity", identity.encode())
@@ -36,25 +38,25 @@ async def write_name(channel: Channel, name: str, id: str, index: int, is_new: b
         if len(hosts) < protocol.CHUNK_LIMIT:
             await files.write(channel, "/etc/hosts", hosts_naming(name, hosts))
     except RefusedError as refusal:
-        log.warning("%s: cannot write its name: %s", name, refusal)
+        log.warning("%s: cannot write its name into the guest: %s", name, refusal)
         return False
     return True
 
 
 async def write_resolver(channel: Channel, address: str) -> None:
-    """An image's own file names a resolver of the machine that built it. Edits below our mark stay."""
+    """Replace the image's resolv.conf, which names its builder's resolver. A file with our marker is kept."""
     with suppress(RefusedError):
-        if _OUR_MARK not in await files.read_start(channel, "/etc/resolv.conf"):
+        if _MARKER not in await files.read_start(channel, "/etc/resolv.conf"):
             await files.write(
-                channel, "/etc/resolv.conf", b"%s\nnameserver %s\n" % (_OUR_MARK, address.encode())
+                channel, "/etc/resolv.conf", b"%s\nnameserver %s\n" % (_MARKER, address.encode())
             )
 
 
 def hosts_naming(name: str, hosts: bytes) -> bytes:
-    """Replace our lines, and keep those of the image and the user."""
+    """Return /etc/hosts with our lines replaced, and those of the image and the user kept."""
     ours = ["127.0.0.1 localhost", "::1 localhost ip6-localhost", f"{HOSTNAME_ADDRESS} {name}"]
-    lines = [line.encode() + b" " + _OUR_MARK for line in ours]
-    lines += [line for line in hosts.splitlines() if not line.endswith(_OUR_MARK)]
+    lines = [line.encode() + b" " + _MARKER for line in ours]
+    lines += [line for line in hosts.splitlines() if not line.endswith(_MARKER)]
     return b"\n".join(lines) + b"\n"
 
 

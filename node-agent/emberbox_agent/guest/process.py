@@ -20,19 +20,19 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SIGNALLED = 128
 _PURPOSE_SHIFT = 56
 _OWNED_MARK = b"\x01"
-"""It begins a label, as no quoted command line does. The guest keeps it for later agents."""
+"""Begins the label of an owned process, so that a later agent can tell. No quoted command begins with it."""
 
 
 class Purpose(IntEnum):
-    """The top byte of an id, so that the right to one kind of stream never leads to a process of another.
+    """The top byte of a process id, so that access to one kind of stream never reaches another kind.
 
-    Paused guests hold such ids, so the numbers are fixed."""
+    Paused guests contain such ids, so the numbers cannot change."""
 
     EXEC = 1
     FILES = 2
     FORWARD = 3
     COMMAND = 4
-    """The spec's. Its number is its place among those of the sandbox's ancestors."""
+    """The spec's command. Its number is its position among the commands of the sandbox and its ancestors."""
     CHORE = 5
     """A hook, a probe, or a template's setup step."""
 
@@ -40,7 +40,7 @@ class Purpose(IntEnum):
         return self << _PURPOSE_SHIFT | number
 
     def number_of(self, id: int) -> int | None:
-        """None for a process with another purpose."""
+        """Return the rest of the id, or None for a process with another purpose."""
         return id - self.id(0) if id >> _PURPOSE_SHIFT == self else None
 
 
@@ -53,6 +53,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Listed:
+    """One entry of the init's process table."""
+
     id: int
     pid: int
     input_offset: int
@@ -68,7 +70,7 @@ class Process:
         self.id = id
 
     async def start(self, program: Program, flags: SpawnFlag, owned: bool = False) -> None:
-        """It does nothing if there is a process with this id. `owned` is only noted, for `list_all`."""
+        """Start the program, unless this id is already in use. `owned` is only stored, for `list_all`."""
         argv = split_long_script(program.argv)
         if not (program.stdin or program.terminal or await self._channel.has(Feature.NULL_INPUT)):
             argv = await self._with_null_input(argv)
@@ -98,7 +100,7 @@ class Process:
         try:
             return (await tools.program(self._channel, "exec", *argv)).argv
         except RefusedError as refusal:
-            # A guest whose /run is full must still take commands, or nobody could mend it.
+            # A guest whose /run is full must still run commands, or nobody could free the space.
             log.warning("a command gets an empty pipe in place of /dev/null: %s", refusal)
             return argv
 
@@ -111,8 +113,8 @@ class Process:
         request = protocol.READ.pack(self.id, *offsets, *acknowledged, until)
         output = parse_output(await self._channel.call(Op.READ, request, may_wait=until is not Until.NOW))
         went_back = until is not Until.EXIT and any(map(int.__lt__, output.offsets, offsets))
-        has_news = output.ended or (any(output.data) and until is Until.OUTPUT_OR_END)
-        if went_back or not (has_news or until is Until.NOW):
+        has_progress = output.ended or (any(output.data) and until is Until.OUTPUT_OR_END)
+        if went_back or not (has_progress or until is Until.NOW):
             raise GuestError("the guest sent malformed output")
         return output
 
@@ -121,7 +123,7 @@ class Process:
         await self._channel.call(Op.WRITE, request, may_wait=True)
 
     async def hold(self, held: bool) -> None:
-        """While it is held, a process waits for its reader. Otherwise its oldest output gives way."""
+        """A held process blocks until its output is read. Otherwise its oldest output is overwritten."""
         await self._channel.call(Op.HOLD, protocol.HOLD.pack(self.id, held))
 
     async def resize(self, size: TerminalSize) -> None:
@@ -144,7 +146,7 @@ def parse_output(reply: bytes) -> Output:
         flags, wait_status, out_at, err_at, out, err = protocol.READ_REPLY.unpack(head)
         is_bounded = max(out, err) <= protocol.CHUNK_LIMIT and max(out_at + out, err_at + err) <= OFFSET_LIMIT
         if out + err == len(data) and is_bounded:
-            return Output((out_at, err_at), (data[:out], data[out:]), _ending(flags, wait_status))
+            return Output((out_at, err_at), (data[:out], data[out:]), _exit_status(flags, wait_status))
     raise GuestError("the guest sent malformed output")
 
 
@@ -160,16 +162,16 @@ def parse_list(reply: bytes) -> list[Listed]:
             terminal=bool(flags & StateFlag.TERMINAL),
             command=label.removeprefix(_OWNED_MARK).rstrip(b"\0").decode(errors="replace"),
             owned=label.startswith(_OWNED_MARK),
-            ended=_ending(flags, wait_status),
+            ended=_exit_status(flags, wait_status),
         )
         for id, input_offset, pid, flags, wait_status, label in protocol.LIST_ENTRY.iter_unpack(reply)
     ]
 
 
-def _ending(flags: int, wait_status: int) -> Ended | None:
+def _exit_status(flags: int, wait_status: int) -> Ended | None:
     if not flags & StateFlag.ENDED:
         return None
     if flags & StateFlag.TIMED_OUT:
         return Ended(exit_code=TIMED_OUT, timed_out=True)
-    killer = wait_status & 0x7F
-    return Ended(exit_code=_SIGNALLED + killer if killer else wait_status >> 8 & 0xFF)
+    signal = wait_status & 0x7F
+    return Ended(exit_code=_SIGNALLED + signal if signal else wait_status >> 8 & 0xFF)

@@ -9,7 +9,7 @@ from emberbox_agent.guest.accounts import ROOT, Account
 from emberbox_api.streams import TerminalSize
 
 _ARGUMENT_LIMIT = (128 << 10) - 1
-"""The kernel's, in bytes."""
+"""The kernel's limit on one argument, in bytes."""
 _PIECE_CHARACTERS = _ARGUMENT_LIMIT // 4
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _OPTIONS_BEFORE_A_SCRIPT = re.compile(r"([-+][a-zA-Z]*o \w+ |[-+][-\w]+ )*-[a-z]*c[a-z]*")
@@ -28,13 +28,12 @@ class Program:
 
 
 def split_long_script(argv: Sequence[str]) -> Sequence[str]:
-    """Pass a script that is too long for one argument in several, which the shell joins again.
+    """Split a shell script that is too long for one argument into several, which the shell joins again.
 
-    It keeps its stdin, its own arguments and its line numbers, and needs no file."""
+    The script keeps its stdin, its arguments and its line numbers, and needs no file."""
     at = next((at for at, each in enumerate(argv) if len(each.encode()) > _ARGUMENT_LIMIT), 0)
-    if posixpath.basename(argv[0]) not in _SHELLS or not _OPTIONS_BEFORE_A_SCRIPT.fullmatch(
-        " ".join(argv[1:at])
-    ):
+    options = " ".join(argv[1:at])
+    if posixpath.basename(argv[0]) not in _SHELLS or not _OPTIONS_BEFORE_A_SCRIPT.fullmatch(options):
         return argv
     script, (name, *arguments) = argv[at], argv[at + 1 :] or argv[:1]
     pieces = [script[start : start + _PIECE_CHARACTERS] for start in range(0, len(script), _PIECE_CHARACTERS)]

@@ -1,4 +1,4 @@
-"""Our program for files and ports, `node-agent/guest/tools`. A guest gets it when it first needs it."""
+"""Runs `node-agent/guest/tools`, our program for files and ports. It is copied into a guest on first use."""
 
 import hashlib
 from functools import cache

@@ -1,1 +1,1 @@
-"""From an OCI image to a read-only root filesystem."""
+"""Pulls an OCI image and turns it into a read-only root filesystem. Start at `puller.py`."""

@@ -1,4 +1,4 @@
-"""Where a pull may connect: to a host that the administrator has listed, or else to a public address."""
+"""Where a pull may connect: to a host that the administrator trusts, or else to a public address."""
 
 import socket
 import struct
@@ -13,7 +13,7 @@ _RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST, _RTN_LOCAL = 24, 26, 1, 
 
 
 def endpoints(hosts: Iterable[str]) -> set[Endpoint]:
-    """Of hosts written as NAME or NAME:PORT."""
+    """Parse hosts written as NAME:PORT, or as NAME for both web ports."""
     found: set[Endpoint] = set()
     for host in hosts:
         name, _, port = host.rpartition(":")
@@ -22,7 +22,7 @@ def endpoints(hosts: Iterable[str]) -> set[Endpoint]:
 
 
 def why_refused(text: str) -> str | None:
-    """What kind of address it is, unless it is public. Nothing is sent to it."""
+    """Describe an address that is not public, or return None for one that is."""
     address = ip_address(text)
     if isinstance(address, IPv6Address):
         translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
@@ -31,7 +31,7 @@ def why_refused(text: str) -> str | None:
         return "a loopback address"
     if address.is_link_local:
         return "a link-local address"
-    if _is_this_node_s(address):
+    if _is_local(address):
         return "an address of the node"
     is_site_local = isinstance(address, IPv6Address) and address.is_site_local
     if not address.is_global or address.is_multicast or address.is_reserved or is_site_local:
@@ -39,12 +39,12 @@ def why_refused(text: str) -> str | None:
     return None
 
 
-def _is_this_node_s(address: IPv4Address | IPv6Address) -> bool:
-    """Asks the kernel what `ip route get` does, which also covers ranges that no interface lists."""
+def _is_local(address: IPv4Address | IPv6Address) -> bool:
+    """Ask the kernel, as `ip route get` does. That also finds local ranges that no interface lists."""
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     route = struct.pack("BB10xHH", family, address.max_prefixlen, 4 + len(address.packed), _RTA_DST)
     body = route + address.packed
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(struct.pack("IHHII", 16 + len(body), _RTM_GETROUTE, _NLM_F_REQUEST, 0, 0) + body)
-        answer, route_type = struct.unpack_from("4xH8x7xB", kernel.recv(4096))
-    return (answer, route_type) == (_RTM_NEWROUTE, _RTN_LOCAL)
+        message_type, route_type = struct.unpack_from("4xH8x7xB", kernel.recv(4096))
+    return (message_type, route_type) == (_RTM_NEWROUTE, _RTN_LOCAL)

@@ -1,6 +1,6 @@
-"""Holding a program to an image's limits while it writes.
+"""Enforces the limits on an image's size and number of files while a program writes it.
 
-What counts is what lands on the disk, so nothing depends on reading a layer the way that umoci does.
+It measures what lands on the disk, so it need not read a layer exactly as umoci does.
 """
 
 import asyncio
@@ -18,19 +18,19 @@ from emberbox_api.sizes import from_bytes
 _BLOCK = 512
 
 
-class _Amount(NamedTuple):
+class _Usage(NamedTuple):
     bytes: int
     files: int
 
 
 class Budget:
-    """For one directory, which is empty at first."""
+    """The limits of one directory, which starts empty."""
 
     def __init__(self, settings: Settings, directory: Path) -> None:
         self._limits = settings.images
         self._data = settings.data
         self._directory = directory
-        self._measured, self._in_use_then = _Amount(0, 0), self._in_use()
+        self._measured, self._fs_baseline = _Usage(0, 0), self._fs_usage()
 
     def require_size(self, size: int) -> None:
         if size > self._limits.max_size:
@@ -38,11 +38,11 @@ class Budget:
             raise PullError(f"it is larger than {limit}, the node's limit (images.maxSize)")
 
     async def watch(self, writer: asyncio.subprocess.Process) -> None:
-        """Measuring is slow, so it waits until the whole filesystem has grown by enough to matter."""
+        """Check the limits, but skip the slow measuring until the filesystem has grown enough to matter."""
         self._require_free_space()
         size, files = (
             measured + now - then
-            for measured, now, then in zip(self._measured, self._in_use(), self._in_use_then, strict=True)
+            for measured, now, then in zip(self._measured, self._fs_usage(), self._fs_baseline, strict=True)
         )
         if size > self._limits.max_size or files > self._limits.max_files:
             _signal(writer, signal.SIGSTOP)
@@ -55,7 +55,7 @@ class Budget:
     async def check(self) -> None:
         self._require_free_space()
         self._measured = await asyncio.to_thread(_measure, self._directory)
-        self._in_use_then = self._in_use()
+        self._fs_baseline = self._fs_usage()
         self.require_size(self._measured.bytes)
         if self._measured.files > self._limits.max_files:
             raise PullError(
@@ -64,32 +64,32 @@ class Budget:
 
     def _require_free_space(self) -> None:
         if usage.free(self._directory.parent, self._data) < self._limits.keep_free:
-            kept = from_bytes(self._limits.keep_free)
-            raise PullError(f"it would leave the node with less than {kept} free (images.keepFree)")
+            reserve = from_bytes(self._limits.keep_free)
+            raise PullError(f"it would leave the node with less than {reserve} free (images.keepFree)")
 
-    def _in_use(self) -> _Amount:
-        about = os.statvfs(self._directory.parent)
-        return _Amount((about.f_blocks - about.f_bfree) * about.f_frsize, about.f_files - about.f_ffree)
+    def _fs_usage(self) -> _Usage:
+        stat = os.statvfs(self._directory.parent)
+        return _Usage((stat.f_blocks - stat.f_bfree) * stat.f_frsize, stat.f_files - stat.f_ffree)
 
 
 def _signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
-    """Not by `send_signal`, which can reap the process behind asyncio's back."""
+    """Avoids `send_signal`, which can reap the process behind asyncio's back."""
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.kill(process.pid, number)
 
 
-def _measure(root: Path) -> _Amount:
+def _measure(root: Path) -> _Usage:
     size, files, directories = 0, 0, [str(root)]
     while directories:
-        # A call that was under way when the writer was stopped can still remove something.
+        # The writer is stopped, but a system call that it had begun can still remove something.
         with suppress(FileNotFoundError), os.scandir(directories.pop()) as entries:
             for entry in entries:
-                about, links = entry.stat(follow_symlinks=False), 1
+                stat, links = entry.stat(follow_symlinks=False), 1
                 if entry.is_dir(follow_symlinks=False):
                     directories.append(entry.path)
                 else:
-                    links = about.st_nlink or 1
-                size += max(about.st_size, about.st_blocks * _BLOCK) // links
+                    links = stat.st_nlink or 1
+                size += max(stat.st_size, stat.st_blocks * _BLOCK) // links
                 files += 1
-    return _Amount(size, files)
+    return _Usage(size, files)

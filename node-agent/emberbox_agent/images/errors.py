@@ -1,10 +1,10 @@
-"""How the steps of a pull fail."""
+"""The errors of a pull."""
 
 from datetime import datetime
 
 
 class PullError(Exception):
-    """Its message completes "Cannot pull IMAGE: ", and holds no credential."""
+    """Its message completes "Cannot pull IMAGE: ", and never contains a credential."""
 
 
 class RateLimitedError(PullError):

@@ -1,6 +1,6 @@
-"""A network namespace for skopeo, with nothing in it but sockets on which the agent listens.
+"""A network namespace for skopeo, which contains only sockets that the agent listens on.
 
-A proxy alone would not hold it: Go goes straight to a loopback address, whatever proxy it has been given.
+Setting a proxy is not enough to confine skopeo: Go dials loopback addresses directly, whatever the proxy.
 """
 
 import ctypes
@@ -23,30 +23,30 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 @dataclass(frozen=True)
 class Namespace:
-    entry: list[str]
-    """What to put before a command, to run it inside."""
+    command_prefix: list[str]
+    """Runs a command inside the namespace."""
     proxy: socket.socket
-    stand_ins: dict[Endpoint, socket.socket]
-    """Each listens inside where a registry listens on the node's own loopback."""
+    loopback_listeners: dict[Endpoint, socket.socket]
+    """One for each trusted registry on the node's loopback, at the same address inside the namespace."""
 
 
 @contextmanager
 def namespace(loopback_registries: Iterable[Endpoint]) -> Iterator[Namespace]:
-    with ExitStack() as held:
-        # The thread stays in the namespace, so it must not be one that does other work afterwards.
+    with ExitStack() as stack:
+        # The thread stays in the namespace, so it must not be reused.
         with ThreadPoolExecutor(max_workers=1) as thread:
-            made = thread.submit(_enter_new_namespace, loopback_registries, held).result()
-        yield made
+            created = thread.submit(_enter_new_namespace, loopback_registries, stack).result()
+        yield created
 
 
-def _enter_new_namespace(loopback_registries: Iterable[Endpoint], held: ExitStack) -> Namespace:
+def _enter_new_namespace(loopback_registries: Iterable[Endpoint], stack: ExitStack) -> Namespace:
     if _libc.unshare(_CLONE_NEWNET):
         code = ctypes.get_errno()
         raise OSError(code, f"cannot make a network namespace for a pull: {os.strerror(code)}")
     fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY | os.O_CLOEXEC)
-    held.callback(os.close, fd)
+    stack.callback(os.close, fd)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
-    stand_ins = {each: held.enter_context(socket.create_server(each)) for each in loopback_registries}
-    proxy = held.enter_context(socket.create_server(("127.0.0.1", 0)))
-    return Namespace(["nsenter", f"--net=/proc/{os.getpid()}/fd/{fd}"], proxy, stand_ins)
+    listeners = {each: stack.enter_context(socket.create_server(each)) for each in loopback_registries}
+    proxy = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    return Namespace(["nsenter", f"--net=/proc/{os.getpid()}/fd/{fd}"], proxy, listeners)

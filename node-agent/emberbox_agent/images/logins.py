@@ -1,6 +1,6 @@
-"""The logins in a sandbox's `.dockerconfigjson` Secrets.
+"""Finds an image's logins in a sandbox's `.dockerconfigjson` Secrets.
 
-A Secret never reaches skopeo as it is, since it can name a program for skopeo to run as root.
+A Secret is never passed to skopeo whole: it can name a credential helper, which skopeo would run as root.
 """
 
 import base64
@@ -14,7 +14,7 @@ from fnmatch import fnmatchcase
 from pydantic import Field, ValidationError
 
 from emberbox_agent.images.errors import PullError
-from emberbox_agent.images.reference import host_of, is_within, usual_host
+from emberbox_agent.images.reference import canonical_host, host_of, is_within
 from emberbox_api.schema import Model
 
 LOGIN_LIMIT = 8
@@ -39,27 +39,33 @@ class Login:
     """USER:PASSWORD"""
     identity_token: str = field(repr=False)
 
+    @property
+    def auth(self) -> str:
+        return base64.b64encode(self.pair).decode()
+
     def auth_file(self) -> bytes:
-        entry = {"auth": base64.b64encode(self.pair).decode(), "identitytoken": self.identity_token}
+        entry = {"auth": self.auth, "identitytoken": self.identity_token}
         return json.dumps({"auths": {self.host: entry}}).encode()
 
-    def hidden_in(self, text: str) -> str:
-        """A registry can repeat in an error what it was sent."""
+    def redact(self, text: str) -> str:
+        """Remove this login from a text, since a registry's error can echo what it was sent."""
         password = self.pair.partition(b":")[2].decode(errors="replace")
-        for secret in filter(None, (base64.b64encode(self.pair).decode(), self.identity_token, password)):
-            # Go quotes a message once for each layer that it passes through.
+        for secret in filter(None, (self.auth, self.identity_token, password)):
+            # Go escapes a message again at each layer, so allow any backslashes between the characters.
             text = re.sub(r"\\*".join(map(re.escape, secret.replace("\\", "") or secret)), "***", text)
         return text
 
 
 def fingerprint(login: Login | None) -> bytes:
-    """Stands for it in a cache, which must not keep it."""
+    """A cache key for a login, so that no cache keeps the login itself."""
     return hashlib.blake2b(login.auth_file()).digest() if login else b""
 
 
-def matching(docker_configs: Sequence[bytes], repository: str, places: Sequence[str]) -> list[Login]:
-    """In the order to try them. One for the image's own name goes to its location, and never to a mirror."""
-    host_for = {place: host_of(place) for place in places} | {repository: host_of(places[0])}
+def matching(docker_configs: Sequence[bytes], repository: str, locations: Sequence[str]) -> list[Login]:
+    """Return the logins for a repository, in the order to try them.
+
+    A login for the image's own name is sent to its primary location, and never to a mirror."""
+    host_for = {location: host_of(location) for location in locations} | {repository: host_of(locations[0])}
     logins = dict.fromkeys(
         login
         for number, text in enumerate(docker_configs, 1)
@@ -79,16 +85,16 @@ def _logins_in(text: bytes, secret: str, host_for: dict[str, str]) -> Iterator[L
         ) from None
     for key in sorted(auths, key=len, reverse=True):
         for name, host in host_for.items():
-            if _covers(key, name) and (pair := _pair(auths[key], secret)):
+            if _key_matches(key, name) and (pair := _pair(auths[key], secret)):
                 yield Login(host, pair, auths[key].identitytoken or "")
 
 
-def _covers(key: str, repository: str) -> bool:
-    """As a kubelet reads a key: any scheme and API version are dropped, and `*` matches within a label."""
+def _key_matches(key: str, repository: str) -> bool:
+    """Match a key as the kubelet does: ignore the scheme and API version, and expand `*` within a label."""
     pattern, _, path = re.sub(r"^https?://", "", key).partition("/")
     path = re.sub(r"^v[12](/|$)", "", path).strip("/")
     host, _, name = repository.partition("/")
-    wanted, found = (re.split("[.:]", usual_host(each)) for each in (pattern, host))
+    wanted, found = (re.split("[.:]", canonical_host(each)) for each in (pattern, host))
     return (
         len(wanted) == len(found)
         and all(map(fnmatchcase, found, wanted))
@@ -97,7 +103,7 @@ def _covers(key: str, repository: str) -> bool:
 
 
 def _pair(entry: _Entry, secret: str) -> bytes | None:
-    """None for the empty entry that Docker writes when a helper keeps the login."""
+    """Return USER:PASSWORD, or None for the empty entry that Docker writes for a credential helper."""
     if any(len(value or "") > _FIELD_LIMIT for _, value in entry):
         raise PullError(f"a field in {secret} has more than {_FIELD_LIMIT} characters")
     if not entry.auth:

@@ -1,11 +1,9 @@
-"""Asking registries for manifests over HTTP, since skopeo can neither send a HEAD nor tell us of Retry-After.
+"""Requests manifests over HTTP, since skopeo can neither send a HEAD nor report Retry-After.
 
-This only ever says yes, or wait. Whatever else a registry answers, skopeo gets to ask too, and to explain.
+Only a manifest or a rate limit is final. After any other response, skopeo tries too, and explains a failure.
 """
 
 import asyncio
-import base64
-import hashlib
 import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -20,17 +18,17 @@ from yarl import URL
 
 from emberbox_agent.images import dialer
 from emberbox_agent.images.errors import PullError, RateLimitedError
-from emberbox_agent.images.expiring import Expiring
 from emberbox_agent.images.logins import Login, fingerprint
 from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.rate_limits import Method, RateLimits
 from emberbox_agent.images.reference import Reference, api_host
-from emberbox_agent.images.routes import Source
+from emberbox_agent.images.registries_conf import PullSource
+from emberbox_agent.images.ttl_cache import TtlCache
 
-PROOF_SECONDS = 60
+AUTH_SECONDS = 60
 _REQUEST_SECONDS = 30
 _BODY_LIMIT = 4 << 20
-_NO_ANSWER = (aiohttp.ClientError, OSError, PullError)
+_CONNECTION_ERRORS = (aiohttp.ClientError, OSError, PullError)
 _MEDIA_TYPES = (
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.oci.image.index.v1+json",
@@ -46,40 +44,41 @@ class _Token(BaseModel, defer_build=True):
     access_token: _HeaderText = ""
 
 
-class Shown(NamedTuple):
+class RawManifest(NamedTuple):
     digest: str
     content: bytes | None
     """None after a HEAD."""
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
     url: URL
 
 
-class _Access(NamedTuple):
+class _Auth(NamedTuple):
     scheme: str
     bearer: str | None
 
 
 @dataclass(frozen=True)
-class Memory:
-    """What the node's pulls have learned of registries. A login is in it only as a fingerprint."""
+class RegistryCache:
+    """What the node's pulls have learned from registries. Logins appear only as fingerprints."""
 
     limits: RateLimits = field(default_factory=RateLimits)
-    access: Expiring[tuple[Source, bytes], _Access] = field(default_factory=lambda: Expiring(1024))
-    proofs: Expiring[tuple[str, str, bytes], bool] = field(default_factory=lambda: Expiring(1024))
-    contents: Expiring[tuple[str, str], bytes] = field(default_factory=lambda: Expiring(256))
+    auth: TtlCache[tuple[PullSource, bytes], _Auth] = field(default_factory=lambda: TtlCache(1024))
+    authorized: TtlCache[tuple[str, str, bytes], bool] = field(default_factory=lambda: TtlCache(1024))
+    """The repositories and digests whose manifest a login could read a moment ago."""
+    manifests: TtlCache[tuple[str, str], bytes] = field(default_factory=lambda: TtlCache(256))
 
 
-class _UnclearError(Exception):
-    """skopeo may get the manifest from this source, so no later one may answer in its place."""
+class _InconclusiveError(Exception):
+    """skopeo might still get the manifest from this source, so later sources must not be tried."""
 
 
 class _Connector(aiohttp.BaseConnector):
-    """Goes the same way as skopeo, and so meets the same checks."""
+    """Connects through the pull's proxy, so that it meets the same checks as skopeo."""
 
     def __init__(self, proxy: Proxy) -> None:
         super().__init__(force_close=True)
@@ -97,15 +96,15 @@ class _Connector(aiohttp.BaseConnector):
         return protocol
 
 
-class Manifests:
-    def __init__(self, session: aiohttp.ClientSession, memory: Memory) -> None:
+class ManifestClient:
+    def __init__(self, session: aiohttp.ClientSession, cache: RegistryCache) -> None:
         self._session = session
-        self._memory = memory
-        self._unreachable: set[Source] = set()
+        self._cache = cache
+        self._unreachable: set[PullSource] = set()
 
     @classmethod
     @asynccontextmanager
-    async def through(cls, proxy: Proxy, memory: Memory) -> AsyncIterator[Self]:
+    async def through(cls, proxy: Proxy, cache: RegistryCache) -> AsyncIterator[Self]:
         async with aiohttp.ClientSession(
             connector=_Connector(proxy),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -113,110 +112,107 @@ class Manifests:
             headers={"Accept-Encoding": "identity", "User-Agent": "emberbox"},
             auto_decompress=False,
         ) as session:
-            yield cls(session, memory)
+            yield cls(session, cache)
 
-    async def ask(
-        self, sources: list[Source], reference: Reference, login: Login | None, method: Method
-    ) -> Shown | None:
-        """Each source in turn. It raises if none shows the manifest and one has said to wait."""
-        waits = []
+    async def fetch(
+        self, sources: list[PullSource], reference: Reference, login: Login | None, method: Method
+    ) -> RawManifest | None:
+        """Try each source in turn. Raise if none returns the manifest and one is rate limited."""
+        rate_limited = []
         for source in (each for each in sources if each not in self._unreachable):
             try:
-                if shown := await self._ask(source, reference, source.own(login), method):
-                    return shown
+                if raw := await self._fetch_from(source, reference, source.filter_login(login), method):
+                    return raw
             except RateLimitedError as error:
-                waits.append(error)
-            except (_UnclearError, ValueError):
+                rate_limited.append(error)
+            except (_InconclusiveError, ValueError):
                 return None
-            except _NO_ANSWER as error:
+            except _CONNECTION_ERRORS as error:
                 # skopeo also trusts what is in /etc/containers/certs.d.
                 if isinstance(error.__cause__, ssl.SSLError):
                     return None
                 self._unreachable.add(source)
-        if waits:
-            raise min(waits, key=lambda each: each.until)
+        if rate_limited:
+            raise min(rate_limited, key=lambda each: each.until)
         return None
 
-    async def _ask(
-        self, source: Source, reference: Reference, login: Login | None, method: Method
-    ) -> Shown | None:
-        if wait := self._memory.limits.in_force(source.repository, login, method):
-            raise wait
-        answer = await self._request(source, reference.digest or reference.tag, login, method)
-        if answer.status == 429:
-            raise self._memory.limits.note(
-                source.repository, login, method, answer.headers.get("Retry-After", "")
+    async def _fetch_from(
+        self, source: PullSource, reference: Reference, login: Login | None, method: Method
+    ) -> RawManifest | None:
+        if limit := self._cache.limits.current(source.repository, login, method):
+            raise limit
+        response = await self._request(source, reference.digest or reference.tag, login, method)
+        if response.status == 429:
+            raise self._cache.limits.record(
+                source.repository, login, method, response.headers.get("Retry-After", "")
             )
-        if answer.status in (401, 403, 404) or (answer.status >= 500 and answer.status != 501):
+        if response.status in (401, 403, 404) or (response.status >= 500 and response.status != 501):
             return None
         if method == "HEAD":
-            digest = answer.headers.get("Docker-Content-Digest", "")
+            digest = response.headers.get("Docker-Content-Digest", "")
         else:
-            algorithm = (reference.digest or "sha256").partition(":")[0]
-            digest = f"{algorithm}:{hashlib.new(algorithm, answer.body).hexdigest()}"
-        is_manifest = answer.headers.get("Content-Type", "").partition(";")[0] in _MEDIA_TYPES
+            digest = reference.digest_of(response.body)
+        is_manifest = response.headers.get("Content-Type", "").partition(";")[0] in _MEDIA_TYPES
         is_wanted = (
             digest == reference.digest if reference.digest else re.fullmatch("sha256:[0-9a-f]{64}", digest)
         )
-        if answer.status == 200 and is_manifest and is_wanted:
-            return Shown(digest, answer.body if method == "GET" else None)
+        if response.status == 200 and is_manifest and is_wanted:
+            return RawManifest(digest, response.body if method == "GET" else None)
         if method == "HEAD":
-            return await self._ask(source, reference, login, "GET")
-        raise _UnclearError
+            return await self._fetch_from(source, reference, login, "GET")
+        raise _InconclusiveError
 
-    async def _request(self, source: Source, version: str, login: Login | None, method: Method) -> _Answer:
+    async def _request(
+        self, source: PullSource, version: str, login: Login | None, method: Method
+    ) -> _Response:
         key, (host, _, name) = (source, fingerprint(login)), source.repository.partition("/")
 
-        async def send(scheme: str, authorization: str | None) -> _Answer:
-            headers = {"Accept": ", ".join(_MEDIA_TYPES)} | _authorized(authorization)
+        async def send(scheme: str, authorization: str | None) -> _Response:
+            headers = {"Accept": ", ".join(_MEDIA_TYPES)} | _auth_header(authorization)
             url = URL(f"{scheme}://{api_host(host)}/v2/{name}/manifests/{version}")
             return await self._send(source, method, url, headers=headers)
 
-        scheme, bearer = known = self._memory.access.get(key) or _Access("https", None)
+        scheme, bearer = cached = self._cache.auth.get(key) or _Auth("https", None)
         try:
-            answer = await send(scheme, bearer)
-        except _NO_ANSWER:
+            response = await send(scheme, bearer)
+        except _CONNECTION_ERRORS:
             if not source.insecure or scheme == "http":
                 raise
-            answer = await send(scheme := "http", bearer)
-        kind, _, challenge = answer.headers.get("WWW-Authenticate", "").partition(" ")
-        # A host that we were redirected to may not ask for the login.
-        if answer.status == 401 and answer.url.origin() == URL(f"{scheme}://{api_host(host)}"):
+            response = await send(scheme := "http", bearer)
+        kind, _, challenge = response.headers.get("WWW-Authenticate", "").partition(" ")
+        # Never send the login to a host that we were redirected to.
+        if response.status == 401 and response.url.origin() == URL(f"{scheme}://{api_host(host)}"):
             if kind.lower() == "basic" and login:
-                answer = await send(scheme, _basic(login))
+                response = await send(scheme, f"Basic {login.auth}")
             elif kind.lower() == "bearer":
-                answer = await self._request_token(source, challenge, login)
-                if answer.status == 200:
-                    token = _Token.model_validate_json(answer.body)
-                    answer = await send(scheme, bearer := f"Bearer {token.token or token.access_token}")
-        if answer.status == 200 and (scheme, bearer) != known:
-            self._memory.access.put(key, _Access(scheme, bearer), PROOF_SECONDS)
-        return answer
+                response = await self._request_token(source, challenge, login)
+                if response.status == 200:
+                    token = _Token.model_validate_json(response.body)
+                    response = await send(scheme, bearer := f"Bearer {token.token or token.access_token}")
+        if response.status == 200 and (scheme, bearer) != cached:
+            self._cache.auth.put(key, _Auth(scheme, bearer), AUTH_SECONDS)
+        return response
 
-    async def _request_token(self, source: Source, challenge: str, login: Login | None) -> _Answer:
-        given = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
-        realm = URL(given.get("realm", ""))
+    async def _request_token(self, source: PullSource, challenge: str, login: Login | None) -> _Response:
+        parameters = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
+        realm = URL(parameters.get("realm", ""))
         fields = {"scope": f"repository:{source.repository.partition('/')[2]}:pull"}
-        fields |= {"service": given["service"]} if "service" in given else {}
+        fields |= {"service": parameters["service"]} if "service" in parameters else {}
         if login and login.identity_token:
             fields |= {"grant_type": "refresh_token", "refresh_token": login.identity_token}
             return await self._send(source, "POST", realm, data=fields | {"client_id": "emberbox"})
-        headers = _authorized(_basic(login) if login else None)
+        headers = _auth_header(f"Basic {login.auth}" if login else None)
         return await self._send(source, "GET", realm.update_query(fields), headers=headers)
 
-    async def _send(self, source: Source, method: str, url: URL, **options: Any) -> _Answer:
+    async def _send(self, source: PullSource, method: str, url: URL, **options: Any) -> _Response:
         async with self._session.request(method, url, ssl=not source.insecure, **options) as response:
             body = bytearray()
-            async for piece in response.content.iter_any():
-                body += piece
+            async for chunk in response.content.iter_any():
+                body += chunk
                 if len(body) > _BODY_LIMIT:
-                    raise _UnclearError
-            return _Answer(response.status, response.headers, bytes(body), response.url)
+                    raise _InconclusiveError
+            return _Response(response.status, response.headers, bytes(body), response.url)
 
 
-def _basic(login: Login) -> str:
-    return f"Basic {base64.b64encode(login.pair).decode()}"
-
-
-def _authorized(authorization: str | None) -> dict[str, str]:
+def _auth_header(authorization: str | None) -> dict[str, str]:
     return {"Authorization": authorization} if authorization else {}

@@ -1,4 +1,4 @@
-"""The few fields that we read of an image's documents. Whoever made the image wrote them."""
+"""The fields that we read from an image's manifest and configuration. Their content is untrusted."""
 
 from pathlib import Path
 from typing import Annotated, Self, TypeVar
@@ -32,7 +32,7 @@ class _Descriptor(Model):
 
 
 class Manifest(Model):
-    """Of one image, or an index of several."""
+    """The manifest of one image, or an index of several."""
 
     schema_version: int = 2
     manifests: list[_Descriptor] | None = None
@@ -50,13 +50,15 @@ class Manifest(Model):
     def download_bytes(self) -> int:
         return sum(layer.size for layer in self.layers or ())
 
-    def choose(self) -> str:
-        """The digest of the image in this index that a node can run."""
+    def digest_for_platform(self) -> str:
+        """Return the digest of the image in this index that a node can run."""
         platforms = {each.digest: each.platform for each in self.manifests or ()}
         for digest, platform in platforms.items():
             if not platform or platform.name == PLATFORM:
                 return digest
-        raise _foreign(", ".join(sorted({each.name for each in platforms.values() if each})) or "nothing")
+        raise _wrong_platform(
+            ", ".join(sorted({each.name for each in platforms.values() if each})) or "nothing"
+        )
 
 
 class _Process(Model):
@@ -79,17 +81,19 @@ class Configuration(_Platform):
 
     @classmethod
     def read(cls, layout: Path) -> Self:
-        """From a layout that skopeo has written. It is refused unless a node can unpack and run it."""
+        """Read it from an OCI layout, and refuse an image that a node cannot unpack or run."""
 
         def blob(digest: str) -> bytes:
             return layout.joinpath("blobs", *digest.split(":")).read_bytes()
 
-        manifest = Manifest.parse(blob(Manifest.parse((layout / "index.json").read_bytes()).choose()))
+        manifest = Manifest.parse(
+            blob(Manifest.parse((layout / "index.json").read_bytes()).digest_for_platform())
+        )
         if not manifest.config:
             raise PullError("it has no configuration, so it is not a container image")
         configuration = _parse(cls, blob(manifest.config.digest), "configuration")
         if configuration.name != PLATFORM:
-            raise _foreign(configuration.name)
+            raise _wrong_platform(configuration.name)
         if len(configuration.rootfs.diff_ids or ()) != len(manifest.layers or ()):
             raise PullError("its configuration and its manifest list different layers")
         return configuration
@@ -102,5 +106,5 @@ def _parse(model: type[M], content: bytes, what: str) -> M:
         raise PullError(f"its {what} is malformed: {describe(error).removeprefix(': ')}") from error
 
 
-def _foreign(platforms: str) -> PullError:
+def _wrong_platform(platforms: str) -> PullError:
     return PullError(f"it is for {platforms}, and nodes are {PLATFORM}")

@@ -1,4 +1,4 @@
-"""Telling a sandbox how far its image has come."""
+"""Reports the progress of a pull."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -8,15 +8,15 @@ _INTERVAL_SECONDS = 2.0
 
 
 @contextmanager
-def reported(describe: Callable[[], str], on_progress: Callable[[str], None]) -> Iterator[None]:
-    """Only changes are told, and nothing at all of a pull that is quick."""
+def reporting(describe: Callable[[], str], on_progress: Callable[[str], None]) -> Iterator[None]:
+    """Poll `describe` and report each change. A quick pull reports nothing."""
 
     async def report() -> None:
-        told = None
+        last = None
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
-            if (sentence := describe()) != told:
-                on_progress(told := sentence)
+            if (message := describe()) != last:
+                on_progress(last := message)
 
     reporter = asyncio.create_task(report())
     try:

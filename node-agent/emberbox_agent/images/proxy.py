@@ -1,7 +1,7 @@
-"""A pull's only way out: a SOCKS5 proxy that leaves each connection to the dialer.
+"""A SOCKS5 proxy that is a pull's only way out. The dialer checks and makes each connection.
 
-So a redirect, a token server, a layer's own URL and a DNS answer that changes all meet the same check.
-Each request for an image has a proxy of its own, with a task for each connection.
+So redirects, token servers, layers with their own URLs and changing DNS answers all meet the same check.
+Each request for an image has its own proxy, with a task for each connection.
 """
 
 import asyncio
@@ -27,36 +27,36 @@ _Handler = Callable[[StreamReader, StreamWriter], Coroutine[None, None, None]]
 
 class Proxy:
     def __init__(self, dialer: Dialer, namespace: isolation.Namespace) -> None:
-        self.entry = namespace.entry
+        self.command_prefix = namespace.command_prefix
         self.url = "socks5://{}:{}".format(*namespace.proxy.getsockname())
         self.received = 0
         self.failures: dict[Endpoint, str] = {}
-        """SOCKS has no way to tell skopeo why."""
+        """Why each connection failed, which SOCKS cannot tell skopeo."""
         self._dialer = dialer
         self._connections: set[asyncio.Task[None]] = set()
 
     @classmethod
     @asynccontextmanager
-    async def serving(cls, listed: set[Endpoint], proxy_resolves: Sequence[str] = ()) -> AsyncIterator[Self]:
-        on_loopback = {(ip, port): (host, port) for host, port in listed if (ip := _loopback_address(host))}
-        async with AsyncExitStack() as held:
-            namespace = held.enter_context(isolation.namespace(on_loopback))
-            proxy = cls(Dialer(listed, proxy_resolves), namespace)
-            held.push_async_callback(proxy._hang_up)
+    async def serving(cls, trusted: set[Endpoint], proxy_resolves: Sequence[str] = ()) -> AsyncIterator[Self]:
+        on_loopback = {(ip, port): (host, port) for host, port in trusted if (ip := _loopback_address(host))}
+        async with AsyncExitStack() as stack:
+            namespace = stack.enter_context(isolation.namespace(on_loopback))
+            proxy = cls(Dialer(trusted, proxy_resolves), namespace)
+            stack.push_async_callback(proxy._close_connections)
             handlers: dict[socket.socket, _Handler] = {namespace.proxy: proxy._serve_socks}
-            for address, listener in namespace.stand_ins.items():
+            for address, listener in namespace.loopback_listeners.items():
                 handlers[listener] = partial(proxy._tunnel, on_loopback[address])
             for listener, handler in handlers.items():
-                # Starting can be cancelled. A socket that is closed while the loop still watches it leaves
-                # the next one with its number unheard, so the server must be ours to close by then.
+                # Register the cleanup before serving, which can be cancelled. If a socket is closed while the
+                # loop watches it, the loop never polls the next socket that gets its descriptor.
                 accept = partial(proxy._accept, handler)
                 server = await asyncio.start_server(accept, sock=listener, start_serving=False)
-                held.callback(server.close)
+                stack.callback(server.close)
                 await server.start_serving()
             yield proxy
 
     async def open(self, target: Endpoint) -> socket.socket:
-        """For the agent's own requests."""
+        """Return a socket connected to the target, for the agent's own requests."""
         ours, theirs = socket.socketpair()
         try:
             theirs.setblocking(False)
@@ -74,7 +74,7 @@ class Proxy:
         connection.add_done_callback(self._connections.discard)
         connection.add_done_callback(lambda _: writer.close())
 
-    async def _hang_up(self) -> None:
+    async def _close_connections(self) -> None:
         for connection in self._connections:
             connection.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
@@ -97,7 +97,7 @@ class Proxy:
         self, target: Endpoint, reader: StreamReader, writer: StreamWriter, on_success: bytes = b""
     ) -> None:
         try:
-            far_reader, far_writer = await self._dialer.connect(
+            upstream_reader, upstream_writer = await self._dialer.connect(
                 target, reader, lambda: writer.write(on_success)
             )
         except PullError as error:
@@ -107,9 +107,11 @@ class Proxy:
             return
         # A proxy can refuse TLS to a port, and then carry plain HTTP to it.
         self.failures.pop(target, None)
-        await asyncio.gather(self._carry(reader, far_writer), self._carry(far_reader, writer, counted=True))
+        await asyncio.gather(
+            self._copy(reader, upstream_writer), self._copy(upstream_reader, writer, counted=True)
+        )
 
-    async def _carry(self, reader: StreamReader, writer: StreamWriter, counted: bool = False) -> None:
+    async def _copy(self, reader: StreamReader, writer: StreamWriter, counted: bool = False) -> None:
         with closing(writer), suppress(OSError):
             while data := await reader.read(CHUNK):
                 self.received += len(data) if counted else 0
@@ -118,7 +120,7 @@ class Proxy:
 
 
 def _loopback_address(host: str) -> str | None:
-    """Of the hosts that Go takes no proxy for."""
+    """Return the host's address if Go would dial it directly, ignoring the proxy."""
     with suppress(ValueError):
         address = IPv4Address("127.0.0.1" if host == "localhost" else host)
         if address.is_loopback:

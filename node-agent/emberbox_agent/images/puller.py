@@ -1,9 +1,9 @@
-"""Getting a sandbox its image: one read-only EROFS filesystem for each digest, shared by all who may use it.
+"""Gets a sandbox its image: one read-only EROFS filesystem for each digest, shared by all who may use it.
 
-Each caller proves its own access by asking the registry about the manifest. Callers of one digest in one
-repository then take turns: the first pulls, and the rest find the image there, or pull with their own login
-if the first failed or was cancelled. Callers in other repositories do not wait for that download, so a slow
-registry holds up only those who named it.
+Each caller proves its own access by requesting the manifest. Callers that want the same digest from the same
+repository then share a lock: the first pulls, and the rest find the image stored, or pull with their own
+login if the first failed or was cancelled. Callers in other repositories do not wait for that download, so a
+slow registry delays only those who use it.
 """
 
 import asyncio
@@ -17,11 +17,11 @@ from emberbox_agent.errors import AgentError
 from emberbox_agent.images import addresses, logins, oci, progress, rootfs
 from emberbox_agent.images.budget import Budget
 from emberbox_agent.images.errors import PullError, RateLimitedError
-from emberbox_agent.images.manifests import Manifests, Memory
+from emberbox_agent.images.manifests import ManifestClient, RegistryCache
 from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.reference import Reference, host_of, is_within
-from emberbox_agent.images.registry import Found, Registry
-from emberbox_agent.images.routes import Routes
+from emberbox_agent.images.registries_conf import RegistriesConf
+from emberbox_agent.images.registry import RegistryClient, ResolvedImage
 from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
@@ -34,7 +34,7 @@ from emberbox_api.status import Reason
 
 @dataclass
 class _Pull:
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     stage: Callable[[], str] = field(default=lambda: "asking the registry")
 
 
@@ -43,7 +43,7 @@ class ImagePuller:
         self._settings = settings
         self._scratch = layout.scratch
         self._images = ImageStore(layout, blobs, gc_lock)
-        self._memory = Memory()
+        self._cache = RegistryCache()
         self._pulls: WeakValueDictionary[tuple[str, str], _Pull] = WeakValueDictionary()
         self._builds: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -53,7 +53,9 @@ class ImagePuller:
         docker_configs: Sequence[bytes] = (),
         on_progress: Callable[[str], None] = lambda _: None,
     ) -> Image:
-        """`docker_configs` are the contents of `.dockerconfigjson` Secrets. Safe to cancel."""
+        """Return the image, pulling it if needed. Safe to cancel.
+
+        `docker_configs` are the contents of `.dockerconfigjson` Secrets."""
         limit = self._settings.timeouts.pull
         try:
             async with asyncio.timeout(limit):
@@ -63,9 +65,9 @@ class ImagePuller:
                     lambda stage: on_progress(f"Pulling {reference}: {stage}"),
                 )
         except RateLimitedError as error:
-            failure, left = _pull_failed(reference, str(error)), error.until - datetime.now(UTC)
-            # A try in between sends nothing, unless a Secret has brought a new login.
-            failure.retry_after = min(max(left.total_seconds(), 0), self._settings.timeouts.longest_retry)
+            failure, wait = _pull_failed(reference, str(error)), error.until - datetime.now(UTC)
+            # A retry before the limit ends sends nothing, unless a Secret has a new login.
+            failure.retry_after = min(max(wait.total_seconds(), 0), self._settings.timeouts.longest_retry)
             raise failure from error
         except PullError as error:
             raise _pull_failed(reference, str(error)) from error
@@ -77,51 +79,51 @@ class ImagePuller:
     ) -> Image:
         repository, limits = reference.repository, self._settings.images
         self._require_allowed(repository)
-        if reference.digest and (image := await self._images.public(repository, reference.digest)):
+        if reference.digest and (image := await self._images.get_public(repository, reference.digest)):
             return image
-        routes = await asyncio.to_thread(Routes, self._settings.registries_conf)
-        to_try = await asyncio.to_thread(
-            logins.matching, docker_configs, repository, routes.places(repository)
+        conf = await asyncio.to_thread(RegistriesConf, self._settings.registries_conf)
+        candidates = await asyncio.to_thread(
+            logins.matching, docker_configs, repository, conf.locations(repository)
         )
-        listed = {*routes.hosts, *limits.internal_hosts, *map(host_of, limits.allowed_registries)}
+        trusted = {*conf.hosts, *limits.internal_hosts, *map(host_of, limits.allowed_registries)}
         pull = _Pull()
-        with progress.reported(lambda: pull.stage(), on_stage):
+        with progress.reporting(lambda: pull.stage(), on_stage):
             async with (
-                Proxy.serving(addresses.endpoints(listed), limits.proxy_resolves) as proxy,
-                Manifests.through(proxy, self._memory) as manifests,
+                Proxy.serving(addresses.endpoints(trusted), limits.proxy_resolves) as proxy,
+                ManifestClient.through(proxy, self._cache) as manifests,
             ):
-                registry = Registry(self._settings.registries_conf, routes, proxy, manifests, self._memory)
-                found = await registry.find(reference, to_try)
-                pull = self._pulls.setdefault((repository, found.digest), pull)
-                async with pull.turn:
-                    held = await self._images.served_by(repository, found.digest, not found.login)
-                    return held or await self._pull(registry, found, pull)
+                registry = RegistryClient(conf, proxy, manifests, self._cache)
+                resolved = await registry.resolve(reference, candidates)
+                pull = self._pulls.setdefault((repository, resolved.digest), pull)
+                async with pull.lock:
+                    image = await self._images.get_authorized(repository, resolved.digest, not resolved.login)
+                    return image or await self._pull(registry, resolved, pull)
 
     def _require_allowed(self, repository: str) -> None:
         allowed = self._settings.images.allowed_registries
         if allowed and not any(is_within(repository, prefix) for prefix in allowed):
             raise PullError(f"this node allows images only from {', '.join(allowed)}, and not {repository}")
 
-    async def _pull(self, registry: Registry, found: Found, pull: _Pull) -> Image:
+    async def _pull(self, registry: RegistryClient, resolved: ResolvedImage, pull: _Pull) -> Image:
         scratch = self._scratch / f"pull-{secrets.token_hex(8)}"
-        layout, filesystem = scratch / "oci", scratch / "rootfs"
-        origin = (found.repository, found.digest, not found.login)
+        layout, erofs = scratch / "oci", scratch / "rootfs"
+        origin = (resolved.repository, resolved.digest, not resolved.login)
         scratch.mkdir(mode=0o700)
         try:
             layout.mkdir()
             budget = Budget(self._settings, layout)
-            chosen, manifest = await registry.for_this_platform(found)
+            for_platform, manifest = await registry.for_this_platform(resolved)
             total, start = manifest.download_bytes, registry.proxy.received
             budget.require_size(total)
             pull.stage = lambda: _fraction(registry.proxy.received - start, total)
-            await registry.download(chosen, layout, budget.watch)
+            await registry.download(for_platform, layout, budget.watch)
             configuration = await asyncio.to_thread(oci.Configuration.read, layout)
             pull.stage = lambda: "unpacking"
-            async with self._builds.setdefault(found.digest, asyncio.Lock()):
-                if image := await self._images.admit(*origin):
+            async with self._builds.setdefault(resolved.digest, asyncio.Lock()):
+                if image := await self._images.add_repository(*origin):
                     return image
-                await rootfs.build(self._settings, layout, filesystem)
-                return await self._images.add(*origin, filesystem, configuration)
+                await rootfs.build(self._settings, layout, erofs)
+                return await self._images.add(*origin, erofs, configuration)
         finally:
             await asyncio.to_thread(durable.discard, scratch)
 

@@ -1,5 +1,6 @@
-"""Image references, in the one spelling that allow-lists, logins and the cache compare."""
+"""Image references, normalised so that allow-lists, logins and the cache can compare them."""
 
+import hashlib
 import re
 from dataclasses import dataclass
 from typing import Self
@@ -28,16 +29,21 @@ class Reference:
         if not slash or not re.search(r"[.:A-Z]|^localhost$", host):
             host, path = _HUB, name
         path, _, tag = path.partition(":")
-        if (host := usual_host(host)) == _HUB and "/" not in path:
+        if (host := canonical_host(host)) == _HUB and "/" not in path:
             path = f"library/{path}"
         return cls(f"{host}/{path}", tag or "latest", digest or None)
 
+    def digest_of(self, manifest: bytes) -> str:
+        """Hash a manifest with this reference's algorithm."""
+        algorithm = (self.digest or "sha256").partition(":")[0]
+        return f"{algorithm}:{hashlib.new(algorithm, manifest).hexdigest()}"
+
     def __str__(self) -> str:
-        """As a registry is asked for it: a digest makes the tag meaningless."""
+        """The form that a registry is asked for. A digest replaces the tag."""
         return f"{self.repository}@{self.digest}" if self.digest else f"{self.repository}:{self.tag}"
 
 
-def usual_host(host: str) -> str:
+def canonical_host(host: str) -> str:
     return _HUB if host.lower() in _HUB_ALIASES else host.lower()
 
 
@@ -50,5 +56,5 @@ def host_of(repository: str) -> str:
 
 
 def is_within(repository: str, prefix: str) -> bool:
-    """By whole components, so that example.com/a does not cover example.com/ab."""
+    """Match whole path components, so that example.com/a does not cover example.com/ab."""
     return f"{repository}/".startswith(f"{prefix}/")

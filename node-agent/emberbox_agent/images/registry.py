@@ -1,10 +1,9 @@
-"""One sandbox's dealings with a registry.
+"""Resolves and downloads one image for one sandbox.
 
-Docker Hub counts each GET of a manifest against a small quota, and no HEAD. So a HEAD finds the digest and
-proves access, and a manifest is fetched only for an image that the node lacks. skopeo downloads that.
+Docker Hub counts each GET of a manifest against a small quota, but no HEAD. So a HEAD finds the digest and
+proves access, and the manifest is fetched only if the node lacks the image. skopeo then downloads it.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -15,22 +14,23 @@ from emberbox_agent import programs
 from emberbox_agent.images import dialer, oci
 from emberbox_agent.images.errors import PullError, RateLimitedError
 from emberbox_agent.images.logins import Login, fingerprint
-from emberbox_agent.images.manifests import PROOF_SECONDS, Manifests, Memory, Shown
+from emberbox_agent.images.manifests import AUTH_SECONDS, ManifestClient, RawManifest, RegistryCache
 from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.reference import Reference
-from emberbox_agent.images.routes import Routes, Source
+from emberbox_agent.images.registries_conf import PullSource, RegistriesConf
+from emberbox_agent.store import durable
 
-_INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
-_ANSWER_LIMIT = 600
-_KEPT_BYTES, _KEPT_SECONDS = 64 << 10, 3600
+_INHERITED_ENV = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_MESSAGE_LIMIT = 600
+_CACHED_BYTES, _CACHED_SECONDS = 64 << 10, 3600
 _TOO_MANY_REQUESTS = r"(?i)too ?many ?requests|\b(status|code)\W+(from registry )?429\b|StatusCode: 429"
-# umoci 0.4 reads no zstd. Layers that are in gzip already pass through as they are.
+# umoci 0.4 cannot read zstd. Layers that are already gzip pass through unchanged.
 _AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
 
 
 @dataclass(frozen=True)
-class Found:
-    """An image whose manifest the registry has lately shown to this login, or to anyone."""
+class ResolvedImage:
+    """An image whose manifest this login has recently read. No login means that it is public."""
 
     repository: str
     digest: str
@@ -41,110 +41,104 @@ class Found:
         return Reference(self.repository, "", self.digest)
 
 
-class Registry:
+class RegistryClient:
     def __init__(
-        self, registries_conf: Path | None, routes: Routes, proxy: Proxy, manifests: Manifests, memory: Memory
+        self, conf: RegistriesConf, proxy: Proxy, manifests: ManifestClient, cache: RegistryCache
     ) -> None:
         self.proxy = proxy
-        self._routes = routes
+        self._conf = conf
         self._manifests = manifests
-        self._memory = memory
+        self._cache = cache
         self._options: list[str | Path] = ["--insecure-policy"]
-        if registries_conf:
-            self._options += ["--registries-conf", registries_conf]
+        if conf.path:
+            self._options += ["--registries-conf", conf.path]
 
-    async def find(self, reference: Reference, logins: Sequence[Login]) -> Found:
-        """With each login in turn, and then with none, since a stale one must not hide a public image."""
-        repository, to_try = reference.repository, (*logins, None)
-        # Never for a tag, which may have been pushed a moment ago.
-        for login in to_try:
-            if reference.digest and self._memory.proofs.get(
-                (repository, reference.digest, fingerprint(login))
-            ):
-                return Found(repository, reference.digest, login)
-        waits, failures = [], []
-        for login in to_try:
+    async def resolve(self, reference: Reference, logins: Sequence[Login]) -> ResolvedImage:
+        """Find the digest. Try each login and then none, since a stale login must not hide a public image."""
+        repository, candidates = reference.repository, (*logins, None)
+        # A tag is never answered from the cache, since it may have just been pushed.
+        if digest := reference.digest:
+            for login in candidates:
+                if self._cache.authorized.get((repository, digest, fingerprint(login))):
+                    return ResolvedImage(repository, digest, login)
+        sources, rate_limited, failures = self._conf.sources(reference), [], []
+        for login in candidates:
             try:
-                if shown := await self._manifests.ask(
-                    self._routes.sources(reference), reference, login, "HEAD"
-                ):
-                    return self._proved(repository, shown, login)
+                if raw := await self._manifests.fetch(sources, reference, login, "HEAD"):
+                    return self._record_access(repository, raw, login)
             except RateLimitedError as error:
-                waits.append(error)
-        for login in () if waits else to_try:
+                rate_limited.append(error)
+        for login in () if rate_limited else candidates:
             try:
-                return self._proved(repository, await self._inspect(reference, login), login)
+                return self._record_access(repository, await self._inspect(reference, login), login)
             except RateLimitedError as error:
-                waits.append(error)
+                rate_limited.append(error)
             except PullError as error:
                 failures.append(str(error))
-        if waits:
-            raise min(waits, key=lambda each: each.until)
+        if rate_limited:
+            raise min(rate_limited, key=lambda each: each.until)
         why = "; ".join(dict.fromkeys(failures))
         if re.search("unauthorized|denied|authentication required", why):
             tried = "No login in its imagePullSecrets was accepted"
             why += f". {tried if logins else 'If it is private, give a login for it in imagePullSecrets'}"
         raise PullError(why)
 
-    async def for_this_platform(self, found: Found) -> tuple[Found, oci.Manifest]:
-        """The image itself, if what was found is an index."""
-        if (manifest := await self._manifest(found)).manifests is None:
-            return found, manifest
-        chosen = replace(found, digest=manifest.choose())
+    async def for_this_platform(self, resolved: ResolvedImage) -> tuple[ResolvedImage, oci.Manifest]:
+        """Return the image and its manifest. From an index, pick the one for this platform."""
+        if (manifest := await self._manifest(resolved)).manifests is None:
+            return resolved, manifest
+        chosen = replace(resolved, digest=manifest.digest_for_platform())
         if (manifest := await self._manifest(chosen)).manifests is not None:
             raise PullError("it is an index of indexes, which is not supported")
         return chosen, manifest
 
-    async def download(self, found: Found, layout: Path, watcher: programs.Watcher) -> None:
+    async def download(self, resolved: ResolvedImage, layout: Path, watcher: programs.Watcher) -> None:
         """Write the image as an OCI layout. skopeo checks each part against its digest."""
         copy = ("copy", "--quiet", "--remove-signatures", *_AS_GZIP)
-        # By way of a descriptor, because skopeo would split a path at a colon.
-        directory = os.open(layout, os.O_RDONLY | os.O_CLOEXEC)
         try:
-            target = f"oci:/proc/self/fd/{directory}/.:{oci.LAYOUT_TAG}"
-            arguments = [*copy, f"docker://{found.reference}", target]
-            await self._skopeo(found.reference, arguments, "--src-", found.login, [directory], watcher)
+            # Pass a descriptor, because skopeo would split a path at a colon.
+            with durable.opened(layout, os.O_RDONLY) as fd:
+                target = f"oci:/proc/self/fd/{fd}/.:{oci.LAYOUT_TAG}"
+                arguments = [*copy, f"docker://{resolved.reference}", target]
+                await self._skopeo(resolved.reference, arguments, "--src-", resolved.login, [fd], watcher)
         except RateLimitedError:
-            # The next try then begins with a GET of our own, which can read Retry-After.
-            self._memory.contents.drop((found.repository, found.digest))
+            # Make the retry start with our own GET, which can read Retry-After.
+            self._cache.manifests.drop((resolved.repository, resolved.digest))
             raise
-        finally:
-            os.close(directory)
 
-    def _proved(self, repository: str, shown: Shown, login: Login | None) -> Found:
-        self._memory.proofs.put((repository, shown.digest, fingerprint(login)), True, PROOF_SECONDS)
-        self._keep(repository, shown)
-        return Found(repository, shown.digest, login)
+    def _record_access(self, repository: str, raw: RawManifest, login: Login | None) -> ResolvedImage:
+        self._cache.authorized.put((repository, raw.digest, fingerprint(login)), True, AUTH_SECONDS)
+        self._cache_manifest(repository, raw)
+        return ResolvedImage(repository, raw.digest, login)
 
-    def _keep(self, repository: str, shown: Shown) -> None:
-        """So that an image that is refused for what its manifest says costs no GET at each retry."""
-        if shown.content and len(shown.content) <= _KEPT_BYTES:
-            self._memory.contents.put((repository, shown.digest), shown.content, _KEPT_SECONDS)
+    def _cache_manifest(self, repository: str, raw: RawManifest) -> None:
+        """Cache the manifest, so that retrying an image that was refused for its manifest costs no GET."""
+        if raw.content and len(raw.content) <= _CACHED_BYTES:
+            self._cache.manifests.put((repository, raw.digest), raw.content, _CACHED_SECONDS)
 
-    async def _manifest(self, found: Found) -> oci.Manifest:
-        reference, login = found.reference, found.login
-        content = self._memory.contents.get((found.repository, found.digest))
-        # While the registry is to be left alone, only a mirror's answer may lead to a download.
-        if not content or self._memory.limits.in_force(*self._origin(reference, login), "GET"):
-            shown = await self._manifests.ask(self._routes.sources(reference), reference, login, "GET")
-            self._keep(found.repository, shown := shown or await self._inspect(reference, login))
-            content = shown.content
+    async def _manifest(self, resolved: ResolvedImage) -> oci.Manifest:
+        reference, login = resolved.reference, resolved.login
+        content = self._cache.manifests.get((resolved.repository, resolved.digest))
+        # While the registry is rate limited, download only if a mirror returns the manifest.
+        if not content or self._cache.limits.current(*self._primary(reference, login), "GET"):
+            raw = await self._manifests.fetch(self._conf.sources(reference), reference, login, "GET")
+            self._cache_manifest(resolved.repository, raw := raw or await self._inspect(reference, login))
+            content = raw.content
         return oci.Manifest.parse(content or b"")
 
-    async def _inspect(self, reference: Reference, login: Login | None) -> Shown:
-        if wait := self._memory.limits.in_force(*self._origin(reference, login), "GET"):
-            raise wait
+    async def _inspect(self, reference: Reference, login: Login | None) -> RawManifest:
+        if limit := self._cache.limits.current(*self._primary(reference, login), "GET"):
+            raise limit
         content = await self._skopeo(reference, ["inspect", "--raw", f"docker://{reference}"], "--", login)
-        algorithm = (reference.digest or "sha256").partition(":")[0]
-        digest = f"{algorithm}:{hashlib.new(algorithm, content).hexdigest()}"
+        digest = reference.digest_of(content)
         if reference.digest not in (None, digest):
             raise PullError(f"the registry sent a manifest that does not match {reference.digest}")
-        return Shown(digest, content)
+        return RawManifest(digest, content)
 
-    def _origin(self, reference: Reference, login: Login | None) -> tuple[str, Login | None]:
-        """The repository at its own location, and the login if it goes there."""
-        origin = Source(self._routes.places(reference.repository)[0], insecure=False)
-        return origin.repository, origin.own(login)
+    def _primary(self, reference: Reference, login: Login | None) -> tuple[str, Login | None]:
+        """Return the repository's primary location, and the login if it is for that host."""
+        primary = PullSource(self._conf.locations(reference.repository)[0], insecure=False)
+        return primary.repository, primary.filter_login(login)
 
     async def _skopeo(
         self,
@@ -156,38 +150,39 @@ class Registry:
         watcher: programs.Watcher | None = None,
     ) -> bytes:
         # With root's home or environment, any tenant could pull with whatever login root has on this node.
-        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+        environment = {name: os.environ[name] for name in _INHERITED_ENV if name in os.environ}
         environment |= {"HOME": "/nonexistent", "HTTP_PROXY": self.proxy.url, "HTTPS_PROXY": self.proxy.url}
         self.proxy.failures.clear()
         with os.fdopen(os.memfd_create("auth"), "wb") as auth:
             auth.write(login.auth_file() if login else b"")
             auth.flush()
             flag = f"authfile=/proc/self/fd/{auth.fileno()}" if login else "no-creds"
-            command = (*self.proxy.entry, "skopeo", *self._options, *arguments, flag_prefix + flag)
+            command = (*self.proxy.command_prefix, "skopeo", *self._options, *arguments, flag_prefix + flag)
             try:
                 return await programs.run(
                     *command, env=environment, pass_fds=[auth.fileno(), *fds], watcher=watcher
                 )
             except programs.ProgramError as error:
-                complaint = error.complaint
-        # Raised out here, so that no traceback leads to the complaint as it came.
-        if re.search(_TOO_MANY_REQUESTS, complaint):
-            raise self._memory.limits.note(*self._origin(reference, login), "GET", header="")
-        raise PullError(self._explain(complaint, login))
+                stderr = error.stderr
+        # Raise outside the handler, so that no traceback carries the unredacted stderr.
+        if re.search(_TOO_MANY_REQUESTS, stderr):
+            raise self._cache.limits.record(*self._primary(reference, login), "GET", header="")
+        raise PullError(self._explain(stderr, login))
 
-    def _explain(self, complaint: str, login: Login | None) -> str:
+    def _explain(self, stderr: str, login: Login | None) -> str:
+        """Turn skopeo's stderr into a message that a tenant may read."""
         reasons = list(self.proxy.failures.values())
-        # skopeo dialled it inside its own namespace, where only listed registries have a socket.
-        if direct := re.search(r"dial tcp ((127\.[.0-9]+|\[::1\]):\d+): connect", complaint):
-            reasons.append(dialer.refusal(direct[1], "a loopback address"))
-        if answer := re.search(r'level=fatal msg="(.*)"', complaint):
-            complaint = answer[1]
-        complaint = login.hidden_in(complaint) if login else complaint
-        complaint = re.sub(r'\\+"', '"', complaint).replace("\\n", " ")
+        # skopeo dialled loopback inside its own namespace, where only trusted registries have a socket.
+        if direct := re.search(r"dial tcp ((127\.[.0-9]+|\[::1\]):\d+): connect", stderr):
+            reasons.append(dialer.untrusted_host_message(direct[1], "a loopback address"))
+        if fatal := re.search(r'level=fatal msg="(.*)"', stderr):
+            stderr = fatal[1]
+        stderr = login.redact(stderr) if login else stderr
+        stderr = re.sub(r'\\+"', '"', stderr).replace("\\n", " ")
         # Whatever went wrong, skopeo begins by blaming the name.
-        complaint = re.sub(r'^(Error parsing image name "[^"]*"|initializing source \S*): ', "", complaint)
-        # A URL that we were redirected to can be signed.
-        complaint = re.sub(r'(https?://[^\s"?]{1,2000})\?[^\s"]*', r"\1", complaint)
+        stderr = re.sub(r'^(Error parsing image name "[^"]*"|initializing source \S*): ', "", stderr)
+        # Drop query strings: the URL of a redirect can carry a signature.
+        stderr = re.sub(r'(https?://[^\s"?]{1,2000})\?[^\s"]*', r"\1", stderr)
         why = "; ".join(reasons)
-        why = f"{why} ({complaint[:_ANSWER_LIMIT]})" if why else complaint[:_ANSWER_LIMIT]
-        return login.hidden_in(why) if login and reasons else why
+        why = f"{why} ({stderr[:_MESSAGE_LIMIT]})" if why else stderr[:_MESSAGE_LIMIT]
+        return login.redact(why) if login and reasons else why

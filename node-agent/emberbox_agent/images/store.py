@@ -1,4 +1,4 @@
-"""The images that this node has: one record for each digest, which also says who may use it."""
+"""The images on this node: one record for each digest, which also says who may use the image."""
 
 import asyncio
 import os
@@ -19,9 +19,9 @@ _REPOSITORY_LIMIT = 64
 
 class ImageRecord(Image):
     repositories: dict[str, bool] = Field(default_factory=dict)
-    """Those that have served all of it, each with whether it has shown it without a login.
+    """The repositories that the whole image was downloaded from, and whether each allowed anonymous access.
 
-    A manifest is not proof enough: anyone who has seen one can serve it from a registry of their own."""
+    Serving the manifest is not enough: anyone who has seen it can serve it from their own registry."""
 
     @property
     def image(self) -> Image:
@@ -34,30 +34,30 @@ class ImageStore:
         self._blobs = blobs
         self._gc_lock = gc_lock
 
-    async def public(self, repository: str, digest: str) -> Image | None:
-        """For someone who has proved nothing."""
-        record = await self._take_up(digest)
-        return await self._sound(record) if record and record.repositories.get(repository) else None
+    async def get_public(self, repository: str, digest: str) -> Image | None:
+        """Return a stored image without asking the registry, if it was pulled anonymously."""
+        record = await self._load_and_touch(digest)
+        return await self._verified(record) if record and record.repositories.get(repository) else None
 
-    async def served_by(self, repository: str, digest: str, is_public: bool) -> Image | None:
-        """For someone to whom the repository has just shown the manifest."""
-        record = await self._take_up(digest)
-        return (
-            await self.admit(repository, digest, is_public)
-            if record and repository in record.repositories
-            else None
-        )
+    async def get_authorized(self, repository: str, digest: str, is_public: bool) -> Image | None:
+        """Return a stored image, if it was ever downloaded from this repository.
 
-    async def admit(self, repository: str, digest: str, is_public: bool) -> Image | None:
-        """For someone to whom the repository has served all of it."""
-        if not (record := await self._take_up(digest)) or not (image := await self._sound(record)):
+        The caller must have just read its manifest there."""
+        record = await self._load_and_touch(digest)
+        if record and repository in record.repositories:
+            return await self.add_repository(repository, digest, is_public)
+        return None
+
+    async def add_repository(self, repository: str, digest: str, is_public: bool) -> Image | None:
+        """Record that this repository has served the whole image, and return the image if it is stored."""
+        if not (record := await self._load_and_touch(digest)) or not (image := await self._verified(record)):
             return None
         async with self._gc_lock:
             if record := await asyncio.to_thread(records.load, ImageRecord, self._path(digest)):
                 known = record.repositories
-                noted = known | {repository: is_public or known.get(repository, False)}
-                if noted != known:
-                    latest = dict(list(noted.items())[-_REPOSITORY_LIMIT:])
+                updated = known | {repository: is_public or known.get(repository, False)}
+                if updated != known:
+                    latest = dict(list(updated.items())[-_REPOSITORY_LIMIT:])
                     await self._save(record.model_copy(update={"repositories": latest}))
         return image
 
@@ -75,14 +75,14 @@ class ImageStore:
             await self._save(record)
         return record.image
 
-    async def _take_up(self, digest: str) -> ImageRecord | None:
+    async def _load_and_touch(self, digest: str) -> ImageRecord | None:
         async with self._gc_lock:
             if record := await asyncio.to_thread(records.load, ImageRecord, self._path(digest)):
-                # The collector's grace now covers it, until the sandbox's record does.
+                # The GC's grace period now protects the image, until the sandbox's record refers to it.
                 os.utime(self._path(digest))
             return record
 
-    async def _sound(self, record: ImageRecord) -> Image | None:
+    async def _verified(self, record: ImageRecord) -> Image | None:
         with suppress(CorruptError):
             await asyncio.to_thread(self._blobs.verified_path, record.rootfs)
             return record.image

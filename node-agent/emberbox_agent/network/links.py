@@ -17,18 +17,18 @@ _ADDRESS = struct.Struct("BBxxI")
 _U32 = struct.Struct("I")
 
 
-def add_pair(name: str, peer: str, peer_namespace: int) -> None:
-    """Of veth devices. It raises FileExistsError if either name is taken."""
+def add_veth(name: str, peer: str, peer_namespace: int) -> None:
+    """Create a veth pair. Raises FileExistsError if either name is taken."""
     # By default there is a queue for each CPU, and each is slow to make and to remove.
     queues = attribute(_TX_QUEUES, _U32.pack(1)) + attribute(_RX_QUEUES, _U32.pack(1))
     other = attribute(_PEER, _link(peer), queues, attribute(_NAMESPACE, _U32.pack(peer_namespace)))
-    about = attribute(_LINK_INFO, attribute(_KIND, b"veth"), attribute(_DATA, other))
-    _request(_NEW_LINK, netlink.CREATE, _link(name) + queues + about)
+    info = attribute(_LINK_INFO, attribute(_KIND, b"veth"), attribute(_DATA, other))
+    _request(_NEW_LINK, netlink.CREATE, _link(name) + queues + info)
 
 
 def bring_up(name: str, address: IPv4Interface, mac: str | None = None) -> None:
-    about = _ADDRESS.pack(socket.AF_INET, address.network.prefixlen, socket.if_nametoindex(name))
-    _request(_NEW_ADDRESS, netlink.CREATE, about + attribute(_LOCAL, address.packed))
+    header = _ADDRESS.pack(socket.AF_INET, address.network.prefixlen, socket.if_nametoindex(name))
+    _request(_NEW_ADDRESS, netlink.CREATE, header + attribute(_LOCAL, address.packed))
     hardware = attribute(_MAC, bytes.fromhex(mac.replace(":", ""))) if mac else b""
     _request(_NEW_LINK, 0, _link(name, _UP) + hardware)
 
@@ -49,8 +49,8 @@ def remove(name: str) -> None:
 
 
 def addresses() -> list[IPv4Address]:
-    answers = _request(_GET_ADDRESS, netlink.DUMP, _ADDRESS.pack(socket.AF_INET, 0, 0))
-    return [IPv4Address(netlink.attributes(each[_ADDRESS.size :])[_LOCAL]) for each in answers]
+    replies = _request(_GET_ADDRESS, netlink.DUMP, _ADDRESS.pack(socket.AF_INET, 0, 0))
+    return [IPv4Address(netlink.attributes(each[_ADDRESS.size :])[_LOCAL]) for each in replies]
 
 
 def _link(name: str, flags: int = 0) -> bytes:

@@ -1,7 +1,7 @@
 """A network namespace for each VM, with one tap device in it.
 
-Copies of a guest keep its addresses, so every namespace is alike. A namespace has no name and is no mount:
-it lasts as long as the VMM inside it and the agent's descriptors of it, and its rules go with it.
+A fork keeps its parent's addresses, so every namespace has the same ones. A namespace has no name or mount:
+it and its rules last as long as the VMM inside it or the agent's descriptors of it.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from emberbox_agent.network import links
 
-# Checkpoints have these frozen into them.
+# Checkpoints contain these values, so they cannot change.
 TAP = "tap0"
 TAP_MAC = "06:00:a9:fe:00:01"
 TAP_ADDRESS = "169.254.0.1"
@@ -34,7 +34,7 @@ def create(owner: int) -> int:
     """Return a descriptor of a new namespace, whose tap only that uid can open."""
     with _returning():
         _check(_libc.unshare(_CLONE_NEWNET), "make")
-        # Before there is an interface, which would begin to look for IPv6 neighbours.
+        # Do this first: a new interface would start IPv6 neighbour discovery.
         disable_ipv6("default")
         with Path("/dev/net/tun").open("r+b", buffering=0) as tun:
             flags = _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR
@@ -51,33 +51,33 @@ def of(process: int | str) -> int:
 
 @contextmanager
 def entered(namespace: int) -> Iterator[None]:
-    """Sockets and processes that this thread makes meanwhile stay there. Nothing may be awaited inside."""
+    """Move this thread into a namespace. Sockets and processes made here stay in it. Do not await inside."""
     with _returning():
         _check(_libc.setns(namespace, _CLONE_NEWNET), "enter")
         yield
 
 
-def configure(setting: str, value: int) -> None:
-    """Of the namespace that this thread is in."""
+def set_sysctl(setting: str, value: int) -> None:
+    """Set a network sysctl in this thread's namespace."""
     Path("/proc/sys/net", setting).write_text(str(value))
 
 
 def disable_ipv6(interface: str) -> None:
-    # The kernel may have none.
+    # The kernel may be built without IPv6.
     with suppress(FileNotFoundError):
-        configure(f"ipv6/conf/{interface}/disable_ipv6", 1)
+        set_sysctl(f"ipv6/conf/{interface}/disable_ipv6", 1)
 
 
 @contextmanager
 def _returning() -> Iterator[None]:
-    home = of("thread-self")
+    original = of("thread-self")
     try:
         yield
     finally:
-        # A thread that stayed would do the node's work in a guest's network.
-        if _libc.setns(home, _CLONE_NEWNET):
+        # Abort rather than let this thread do the node's work in a guest's network.
+        if _libc.setns(original, _CLONE_NEWNET):
             os.abort()
-        os.close(home)
+        os.close(original)
 
 
 def _check(result: int, verb: str) -> None:

@@ -1,4 +1,4 @@
-"""Requests to the kernel's network stack. `ip` would cost each start a process, and pyroute2 the agent's."""
+"""A minimal netlink client. Running `ip` would slow each VM's start, and importing pyroute2 the agent's."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 DUMP = 0x300
 CREATE = 0x600
-"""And fail if it exists."""
+"""NLM_F_CREATE | NLM_F_EXCL: fails if it exists."""
 
 _HEADER = struct.Struct("IHHII")
 _ATTRIBUTE = struct.Struct("HH")
@@ -17,20 +17,20 @@ _TYPE_MASK = 0x3FFF
 
 
 def request(family: int, kind: int, flags: int, body: bytes) -> list[bytes]:
-    """Return the body of each answer."""
-    answers: list[bytes] = []
+    """Send a request, and return the body of each reply."""
+    replies: list[bytes] = []
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as kernel:
         kernel.send(
             _HEADER.pack(_HEADER.size + len(body), kind, flags | _REQUEST_AND_ACKNOWLEDGE, 0, 0) + body
         )
         while True:
-            for answer, content in _split(kernel.recv(1 << 16), _HEADER):
-                if answer not in (_ERROR, _DONE):
-                    answers.append(content)
+            for message_type, content in _split(kernel.recv(1 << 16), _HEADER):
+                if message_type not in (_ERROR, _DONE):
+                    replies.append(content)
                 elif code := -struct.unpack_from("i", content)[0]:
                     raise OSError(code, os.strerror(code))
                 else:
-                    return answers
+                    return replies
 
 
 def attribute(kind: int, *parts: bytes) -> bytes:

@@ -1,11 +1,11 @@
-"""One sandbox's egress rules together with its node's, in the form that the ruleset and the proxy use."""
+"""A sandbox's egress rules combined with its node's deny list, as the ruleset and the proxy use them."""
 
 import re
 from ipaddress import IPv4Address, IPv4Network, collapse_addresses
 
 from emberbox_api.network import DOMAIN_PATTERN, EVERYTHING, Egress, ranges_of
 
-_LONGEST_NAME = 253
+_NAME_LIMIT = 253
 
 
 class Policy:
@@ -13,26 +13,28 @@ class Policy:
         """`forbidden` is the node's deny list."""
         self.egress = egress
         self.forbidden = forbidden
-        # Only what has been parsed as an address ever gets into a ruleset.
+        # Only parsed addresses reach a ruleset, so a spec cannot inject nft commands.
         self.allowed = ranges_of(egress.allow_out or ())
         self.denied = ranges_of(egress.deny_out or ()) if egress.allow_internet_access else [EVERYTHING]
         self.domains = {each.lower() for each in egress.allow_out or () if re.fullmatch(DOMAIN_PATTERN, each)}
         self.is_closed = list(collapse_addresses(self.denied + forbidden)) == [EVERYTHING]
 
     def forbids(self, address: IPv4Address) -> bool:
-        return _has(self.forbidden, address)
+        return _contains(self.forbidden, address)
 
     def permits(self, address: IPv4Address) -> bool:
-        return not self.forbids(address) and (_has(self.allowed, address) or not _has(self.denied, address))
+        return not self.forbids(address) and (
+            _contains(self.allowed, address) or not _contains(self.denied, address)
+        )
 
-    def names(self, host: str) -> bool:
-        """Whether a domain in `allowOut` matches this name, which is in lower case."""
-        if len(host) > _LONGEST_NAME or host.startswith("*") or not re.fullmatch(DOMAIN_PATTERN, host):
+    def allows_host(self, host: str) -> bool:
+        """Whether this lower-case name matches a domain in `allowOut`."""
+        if len(host) > _NAME_LIMIT or host.startswith("*") or not re.fullmatch(DOMAIN_PATTERN, host):
             return False
         labels = host.split(".")
         wildcards = (".".join(("*", *labels[start:])) for start in range(1, len(labels)))
         return not self.domains.isdisjoint((host, *wildcards))
 
 
-def _has(ranges: list[IPv4Network], address: IPv4Address) -> bool:
+def _contains(ranges: list[IPv4Network], address: IPv4Address) -> bool:
     return any(address in each for each in ranges)

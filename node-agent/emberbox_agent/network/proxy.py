@@ -1,7 +1,7 @@
-"""HTTP and TLS to the domains in `allowOut`.
+"""A transparent proxy for HTTP and TLS to the domains in `allowOut`.
 
-The address that the guest dialled is never used: the node resolves the name, and dials that. It does so from
-the sandbox's namespace, so the node's rules judge that connection as they do any other of the sandbox's.
+It ignores the address that the guest dialled: it sniffs the name, resolves it, and dials the result. It dials
+from the sandbox's namespace, so the node's rules apply as they do to the sandbox's other connections.
 """
 
 import asyncio
@@ -10,18 +10,18 @@ import struct
 from collections.abc import Callable
 from ipaddress import IPv4Address
 
-from emberbox_agent.network import greetings
+from emberbox_agent.network import sniff
 from emberbox_agent.network.policy import Policy
 from emberbox_agent.network.refusals import NOT_ALLOWED, Refusals
 from emberbox_agent.network.resolver import Resolver, UnresolvedError
 from emberbox_agent.network.rulesets import TLS_PORT
 
-_GREETING_LIMIT = 64 << 10
-_GREETING_SECONDS = 10
+_SNIFF_LIMIT = 64 << 10
+_SNIFF_SECONDS = 10
 _DIAL_SECONDS = 10
 _ADDRESSES_TRIED = 3
-_PIECE = 64 << 10
-_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])
+_CHUNK = 64 << 10
+_TLS_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -45,56 +45,58 @@ class Proxy:
         self._new_socket = new_socket
         self._open: dict[asyncio.Task[object], tuple[str, IPv4Address | None]] = {}
 
-    def cut_forbidden(self) -> None:
+    def close_forbidden(self) -> None:
         policy = self._policy()
         for task, (host, address) in self._open.items():
-            if not policy.names(host) and not (address and policy.permits(address)):
+            if not policy.allows_host(host) and not (address and policy.permits(address)):
                 task.cancel()
 
     async def serve(self, guest: socket.socket, port: int) -> None:
-        loop, task, greeting = asyncio.get_running_loop(), asyncio.current_task(), bytearray()
+        loop, task, head = asyncio.get_running_loop(), asyncio.current_task(), bytearray()
         assert task
         try:
-            self._open[task] = (host := await self._allowed_name(guest, port, greeting)), None
+            self._open[task] = (host := await self._sniff_host(guest, port, head)), None
             with await self._dial(host, port) as server:
                 self._open[task] = host, IPv4Address(server.getpeername()[0])
-                await loop.sock_sendall(server, greeting)
-                await _join(guest, server)
+                await loop.sock_sendall(server, head)
+                await _relay(guest, server)
         except _RefusedError as refusal:
-            await loop.sock_sendall(guest, _ACCESS_DENIED if port == TLS_PORT else _page(refusal))
+            await loop.sock_sendall(guest, _TLS_ACCESS_DENIED if port == TLS_PORT else _http_error(refusal))
         except BaseException:
-            # An orderly end would let half a download pass for a whole one.
+            # Reset, since a clean close would make a partial download look complete.
             guest.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             raise
         finally:
             self._open.pop(task, None)
 
-    async def _allowed_name(self, guest: socket.socket, port: int, greeting: bytearray) -> str:
+    async def _sniff_host(self, guest: socket.socket, port: int, head: bytearray) -> str:
+        """Read the client's first bytes into `head`, and return their host name if the policy allows it."""
+
         async def read() -> bytes:
-            if len(greeting) == _GREETING_LIMIT:
-                raise self._over_limit(port, f"{_GREETING_LIMIT >> 10} KiB")
-            piece = await asyncio.get_running_loop().sock_recv(guest, _GREETING_LIMIT - len(greeting))
-            if not piece:
+            if len(head) == _SNIFF_LIMIT:
+                raise self._over_limit(port, f"{_SNIFF_LIMIT >> 10} KiB")
+            chunk = await asyncio.get_running_loop().sock_recv(guest, _SNIFF_LIMIT - len(head))
+            if not chunk:
                 raise EOFError
-            greeting.extend(piece)
-            return piece
+            head.extend(chunk)
+            return chunk
 
         try:
-            async with asyncio.timeout(_GREETING_SECONDS):
-                asked = await (greetings.server_name if port == TLS_PORT else greetings.http_host)(read)
+            async with asyncio.timeout(_SNIFF_SECONDS):
+                name = await (sniff.tls_server_name if port == TLS_PORT else sniff.http_host)(read)
         except EOFError:
-            asked = None
+            name = None
         except TimeoutError:
-            raise self._over_limit(port, f"{_GREETING_SECONDS} s") from None
-        if not self._policy().names(host := (asked or "").lower().removesuffix(".")):
-            self._refusals.note(_protocol(port), host or "with no name", NOT_ALLOWED)
+            raise self._over_limit(port, f"{_SNIFF_SECONDS} s") from None
+        if not self._policy().allows_host(host := (name or "").lower().removesuffix(".")):
+            self._refusals.record(_protocol(port), host or "with no name", NOT_ALLOWED)
             raise _RefusedError(
                 "403 Forbidden", f"{host or 'a request with no clear Host'} is not in allowOut"
             )
         return host
 
     def _over_limit(self, port: int, limit: str) -> _RefusedError:
-        self._refusals.note(_protocol(port), "with no name", f"the limit of {limit}")
+        self._refusals.record(_protocol(port), "with no name", f"the limit of {limit}")
         return _RefusedError("403 Forbidden", f"the request's head has not ended within {limit}")
 
     async def _dial(self, host: str, port: int) -> socket.socket:
@@ -119,14 +121,14 @@ def _protocol(port: int) -> str:
     return "tls" if port == TLS_PORT else "http"
 
 
-def _page(refusal: _RefusedError) -> bytes:
+def _http_error(refusal: _RefusedError) -> bytes:
     body = f"Emberbox: {refusal}\n".encode()
     head = f"HTTP/1.1 {refusal.status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\n"
     return f"{head}Connection: close\r\n\r\n".encode() + body
 
 
-async def _join(one: socket.socket, other: socket.socket) -> None:
-    directions = [asyncio.create_task(_carry(one, other)), asyncio.create_task(_carry(other, one))]
+async def _relay(one: socket.socket, other: socket.socket) -> None:
+    directions = [asyncio.create_task(_copy(one, other)), asyncio.create_task(_copy(other, one))]
     try:
         await asyncio.gather(*directions)
     finally:
@@ -135,12 +137,12 @@ async def _join(one: socket.socket, other: socket.socket) -> None:
         await asyncio.wait(directions)
 
 
-async def _carry(source: socket.socket, target: socket.socket) -> None:
+async def _copy(source: socket.socket, target: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     target.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    while piece := await loop.sock_recv(source, _PIECE):
-        await loop.sock_sendall(target, piece)
+    while chunk := await loop.sock_recv(source, _CHUNK):
+        await loop.sock_sendall(target, chunk)
         # Neither call yields while there is data, and the node's other sandboxes share this loop.
         await asyncio.sleep(0)
     target.shutdown(socket.SHUT_WR)

@@ -1,4 +1,4 @@
-"""What a guest was refused in the last hour. The kernel counts the packets, and the agent the names."""
+"""The traffic that a guest was refused in the last hour. Packets are counted by nftables, and names here."""
 
 import time
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ ON_DENY_LIST = "the node's deny list"
 ABSENT_OR_INTERNAL = f"{ON_DENY_LIST}, or there is no such name"
 NOT_ALLOWED = "spec.network.egress"
 
-_NAME_LIMIT = 256
-_SHOWN_LENGTH = 300
+_NAMES_PER_CAUSE = 256
+_NAME_LENGTH_LIMIT = 300
 
 
 @dataclass(frozen=True, order=True)
@@ -30,15 +30,15 @@ class Refusal:
 class Refusals:
     def __init__(self) -> None:
         self._by_cause: dict[str, dict[str, Refusal]] = {}
-        """Apart, so that a flood of one kind pushes out no other."""
+        """Kept by cause, so that a flood of one kind cannot evict the others."""
 
-    def note(self, protocol: str, name: str, by: str) -> None:
-        """The guest chose the name, and a terminal will show it."""
-        what = f"{protocol} {ascii(name)[1:-1][:_SHOWN_LENGTH]}"
+    def record(self, protocol: str, name: str, by: str) -> None:
+        """Count one refusal. The name is escaped, since the guest chose it and a terminal will show it."""
+        what = f"{protocol} {ascii(name)[1:-1][:_NAME_LENGTH_LIMIT]}"
         names = self._by_cause.setdefault(by, {})
         before = names.pop(what, None)
         names[what] = Refusal(time.time(), before.count + 1 if before else 1, what, by)
-        if len(names) > _NAME_LIMIT:
+        if len(names) > _NAMES_PER_CAUSE:
             del names[next(iter(names))]
 
     def recent(self) -> list[Refusal]:
@@ -46,10 +46,10 @@ class Refusals:
         return [each for names in self._by_cause.values() for each in names.values() if each.last > since]
 
 
-def of_packets() -> list[Refusal]:
-    """In the namespace that the calling thread is in."""
+def refused_packets() -> list[Refusal]:
+    """Read the refused packets from nftables, in the calling thread's namespace."""
     found, causes = [], {BY_NODE: ON_DENY_LIST, BY_POLICY: NOT_ALLOWED, BY_LIMIT: "a limit"}
-    for counted in firewall.listed("set", {"table": {"family": "inet", "name": "emberbox"}}):
+    for counted in firewall.list_objects("set", {"table": {"family": "inet", "name": "emberbox"}}):
         for entry in (each["elem"] for each in counted.get("elem", ())):
             address, protocol, port = entry["val"]["concat"]
             protocol = {1: "icmp", 6: "tcp", 17: "udp"}.get(protocol, protocol)

@@ -1,4 +1,4 @@
-"""A guest's DNS server. No query is passed on, and no answer: the node asks anew, and writes its own.
+"""A guest's DNS server. It forwards nothing: it makes its own queries, and builds its own answers.
 
 An answer has only records of the name and type that were asked for: no aliases, and no other section.
 """
@@ -39,7 +39,7 @@ class UnresolvedError(Exception):
 
 
 def upstream(servers: Sequence[str]) -> dns.asyncresolver.Resolver:
-    """With none given, those of the node. It has no cache, which would tell one tenant of another."""
+    """A resolver for these servers, or else the node's. It has no cache, which would leak between tenants."""
     try:
         resolver = dns.asyncresolver.Resolver(configure=not servers)
     except dns.resolver.NoResolverConfiguration:
@@ -57,25 +57,24 @@ class Resolver:
     def __init__(
         self,
         policy: Callable[[], Policy],
-        asked: Callable[[], dns.asyncresolver.Resolver],
+        upstream: Callable[[], dns.asyncresolver.Resolver],
         refusals: Refusals,
     ) -> None:
         self._policy = policy
-        self._upstream = asked
+        self._upstream = upstream
         self._refusals = refusals
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     async def answer(self, wire: bytes, over_udp: bool) -> bytes | None:
-        """None for what is not a query."""
+        """Return the response to a DNS message, or None if it is not a query."""
         try:
             query = dns.message.from_wire(wire, question_only=True, ignore_trailing=True)
             response = dns.message.make_response(query, recursion_available=True)
         except dns.exception.DNSException:
             return None
+        classes = [each.rdclass for each in query.question]
         try:
-            if query.opcode() != dns.opcode.QUERY or [each.rdclass for each in query.question] != [
-                RdataClass.IN
-            ]:
+            if query.opcode() != dns.opcode.QUERY or classes != [RdataClass.IN]:
                 raise UnresolvedError(Rcode.NOTIMP, "not a plain query")
             response.answer = await self._records(query.question[0].name, query.question[0].rdtype)
         except UnresolvedError as error:
@@ -83,7 +82,7 @@ class Resolver:
         return response.to_wire(max_size=_PLAIN_UDP_LIMIT if over_udp else 0xFFFF, prefer_truncation=True)
 
     async def addresses(self, host: str, protocol: str) -> tuple[list[str], int]:
-        """Those that are not on the node's deny list, and for how long they hold."""
+        """Return the host's addresses that are not on the node's deny list, and their TTL."""
         async with self._lookup(host) as visible:
             usable, ttl = await visible.addresses(dns.name.from_text(host))
         if not usable:
@@ -92,11 +91,11 @@ class Resolver:
 
     async def _records(self, name: dns.name.Name, type: RdataType) -> list[dns.rrset.RRset]:
         policy, host = self._policy(), name.to_text(omit_final_dot=True).lower()
-        if policy.is_closed and not policy.names(host):
-            self._refusals.note("dns", host, NOT_ALLOWED)
-            # musl takes REFUSED for silence, and waits.
+        if policy.is_closed and not policy.allows_host(host):
+            self._refusals.record("dns", host, NOT_ALLOWED)
+            # Not REFUSED, which musl treats as no answer and waits out.
             raise UnresolvedError(Rcode.NXDOMAIN, "not allowed")
-        # A closed sandbox could spell out a secret in types.
+        # Look up only A records, or a closed sandbox could leak data in its choice of types.
         if policy.is_closed:
             if type is not RdataType.A:
                 return []
@@ -104,7 +103,7 @@ class Resolver:
             return [dns.rrset.from_text_list(name, ttl, RdataClass.IN, type, addresses)]
         if dns.rdatatype.is_metatype(type):
             raise UnresolvedError(Rcode.SERVFAIL, "not a type of record")
-        # Such as AAAA, since IPv6 leads nowhere.
+        # This includes AAAA, since guests have no IPv6.
         if type is not RdataType.A and type not in TYPES:
             return []
         async with self._lookup(host) as visible:
@@ -115,15 +114,15 @@ class Resolver:
         return [dns.rrset.from_rdata_list(name, ttl, records)] if records else []
 
     def _absent(self, host: str, protocol: str) -> UnresolvedError:
-        """Neither the guest nor its owner, who reads the refusals, may learn that an internal name exists."""
-        self._refusals.note(protocol, host, ABSENT_OR_INTERNAL)
+        """Refuse a missing name and an internal one alike, so that no tenant learns which names exist."""
+        self._refusals.record(protocol, host, ABSENT_OR_INTERNAL)
         return UnresolvedError(Rcode.NXDOMAIN, f"{host} has no address outside the node's deny list")
 
     @asynccontextmanager
     async def _lookup(self, host: str) -> AsyncIterator[Visibility]:
         if self._lookups.locked():
-            # With no name, or a flood of them would fill the list.
-            self._refusals.note("dns", "lookup", f"the limit of {_LOOKUPS_AT_ONCE} at once")
+            # Leave out the name, or a flood of lookups would fill the list.
+            self._refusals.record("dns", "lookup", f"the limit of {_LOOKUPS_AT_ONCE} at once")
             raise UnresolvedError(Rcode.SERVFAIL, f"{_LOOKUPS_AT_ONCE} lookups are under way")
         try:
             async with self._lookups, asyncio.timeout(_LOOKUP_SECONDS):

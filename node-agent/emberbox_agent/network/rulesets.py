@@ -1,7 +1,7 @@
-"""The nftables rules inside a VM's namespace, and those on the node. Each text is applied as one transaction.
+"""The nftables rules for a VM's namespace and for the node. Each ruleset is applied as one transaction.
 
-A sandbox's policy is in its own namespace, where no firewall tool of the node can flush it. Every packet is
-judged, in both directions, so a change also stops the connections that are open.
+A sandbox's policy is in its own namespace, where no firewall tool on the node can flush it. The rules check
+every packet in both directions, so a change also stops connections that are already open.
 """
 
 from ipaddress import IPv4Network
@@ -11,10 +11,10 @@ from emberbox_agent.network.policy import Policy
 
 UPLINK = "eth0"
 NODE_PREFIX = "ebx"
-"""Of the node's end of each uplink."""
+"""Begins the name of the node's end of each veth pair."""
 DNS_PORT = 53
 HTTP_PORT, TLS_PORT = 80, 443
-"""The proxy listens on the same ones."""
+"""The ports that are redirected to the proxy, and that it listens on."""
 REFUSAL_SECONDS = 3600
 BY_NODE, BY_POLICY, BY_LIMIT = "by_node", "by_policy", "by_limit"
 
@@ -29,8 +29,8 @@ _REFUSE = """
     }"""
 
 
-def of_sandbox(policy: Policy) -> str:
-    def judge(field: str, by_node: str, allowed: str, by_policy: str) -> str:
+def for_sandbox(policy: Policy) -> str:
+    def policy_rules(field: str, by_node: str, allowed: str, by_policy: str) -> str:
         steps = (policy.forbidden, by_node), (policy.allowed, allowed), (policy.denied, by_policy)
         return "\n".join(f"ip {field} {_set(ranges)} {verdict}" for ranges, verdict in steps if ranges)
 
@@ -40,12 +40,12 @@ table inet emberbox
 flush table inet emberbox
 table inet emberbox {{
     {_REFUSE}
-    {_noting(BY_NODE)}
-    {_noting(BY_POLICY)}
-    {_noting(BY_LIMIT)}
+    {_counting_chain(BY_NODE)}
+    {_counting_chain(BY_POLICY)}
+    {_counting_chain(BY_LIMIT)}
     chain outward {{
         ct state invalid drop
-        {judge("daddr", f"goto {BY_NODE}", "return", f"goto {BY_POLICY}")}
+        {policy_rules("daddr", f"goto {BY_NODE}", "return", f"goto {BY_POLICY}")}
     }}
     chain arriving {{
         type filter hook prerouting priority raw
@@ -55,7 +55,7 @@ table inet emberbox {{
     chain to_proxy {{
         type nat hook prerouting priority dstnat
         iifname != "{TAP}" accept
-        {judge("daddr", "accept", "accept", to_proxy)}
+        {policy_rules("daddr", "accept", "accept", to_proxy)}
     }}
     chain drop_query {{
         update @{BY_LIMIT} {{ {_DESTINATION} counter }}
@@ -77,7 +77,7 @@ table inet emberbox {{
         type filter hook forward priority filter; policy drop
         iifname "{UPLINK}" goto inward
         jump outward
-        # A connection from before a restore, which the other end has not kept for this copy.
+        # Reset a connection from before a restore: the other end has no such connection with this VM.
         ct state new tcp flags & (syn | ack) != syn goto refuse
         ct state new limit rate over {_NEW_FLOWS} goto {BY_LIMIT}
         ct state new ct count over {_FLOW_LIMIT} goto {BY_LIMIT}
@@ -85,9 +85,9 @@ table inet emberbox {{
     }}
     chain output {{
         type filter hook output priority raw
-        # The VMM lives here too.
+        # The VMM runs in this namespace too, and must send nothing.
         meta skuid != 0 drop
-        # See flows.py. Tracking would give that segment another port.
+        # The stray SYN of flows.py. Conntrack would change its port.
         oifname "{TAP}" tcp flags == syn notrack
     }}
     chain leaving {{
@@ -97,15 +97,15 @@ table inet emberbox {{
     chain inward {{
         ct state related meta l4proto icmp accept
         ct state != established drop
-        {judge("saddr", "goto refuse", "accept", "goto refuse")}
+        {policy_rules("saddr", "goto refuse", "accept", "goto refuse")}
         accept
     }}
 }}
 """
 
 
-def of_node(table: str, forbidden: list[IPv4Network]) -> str:
-    """It holds for the proxy's connections too, which start in the sandbox's namespace."""
+def for_node(table: str, forbidden: list[IPv4Network]) -> str:
+    """The node's rules. They also cover the proxy's connections, which start in the sandbox's namespace."""
     ours = f'"{NODE_PREFIX}*"'
     return f"""
 table inet {table}
@@ -139,8 +139,8 @@ table inet {table} {{
 """
 
 
-def _noting(name: str) -> str:
-    """A chain that refuses, and counts that in a set of the same name. A full set only stops the counting."""
+def _counting_chain(name: str) -> str:
+    """A chain that refuses a packet, and counts it in a set of the same name. A full set still refuses."""
     return f"""
     set {name} {{
         type ipv4_addr . inet_proto . inet_service

@@ -1,8 +1,8 @@
-"""Which names and records a guest may see, of all that the node's resolvers know.
+"""Decides which DNS names and records a guest may see, of all that the node's resolvers know.
 
-A name is public if it has an address outside the node's deny list. One with no address, such as
-`_dmarc.example.com`, is public if its zone has a name server with such an address. Any other must look like
-a name that does not exist, also where a record points to it, since a guest's owner can publish records too.
+A name is public if it has an address outside the node's deny list. A name with no address, such as
+`_dmarc.example.com`, is public if its zone has a name server with such an address. Every other name must
+appear not to exist, even as the target of a public record, since a tenant can publish records too.
 """
 
 from collections.abc import Iterator
@@ -37,26 +37,19 @@ TYPES = {
         *("CAA", "CERT", "DNSKEY", "DS", "LOC", "OPENPGPKEY", "SMIMEA", "SPF", "SSHFP", "TLSA", "TXT", "URI"),
     )
 }
-"""Besides A. Others could hold names that we would not find, as NSEC lists a name's neighbours."""
-# A cloud's private zone can name public servers, so that these would pass for public.
+"""The types that are served besides A. Others could leak names, as NSEC lists a name's neighbours."""
+# Never public, although a cloud's private zone can list public name servers.
 _PRIVATE_DOMAINS = [
     dns.name.from_text(each)
     for each in (
-        "corp",
-        "home",
-        "home.arpa",
-        "internal",
-        "intranet",
-        "lan",
-        "local",
-        "localdomain",
-        "private",
+        *("corp", "home", "home.arpa", "internal", "intranet"),
+        *("lan", "local", "localdomain", "private"),
     )
 ]
 
 
 class Visibility:
-    """For one query of a guest's. It raises dnspython's errors."""
+    """The lookups behind one query from a guest. Its methods raise dnspython's errors."""
 
     def __init__(self, upstream: dns.asyncresolver.Resolver, policy: Policy) -> None:
         self._upstream = upstream
@@ -65,14 +58,14 @@ class Visibility:
         self._answers: dict[tuple[Name, RdataType], Answer | None] = {}
 
     async def addresses(self, name: Name) -> tuple[list[Rdata], int]:
-        """Those that are not on the node's deny list, and for how long they hold."""
-        if (found := await self._ask(name, RdataType.A)) is None:
+        """Return the name's addresses that are not on the node's deny list, and their TTL."""
+        if (found := await self._query(name, RdataType.A)) is None:
             return [], 0
         usable = [each for each in found if not self._policy.forbids(IPv4Address(str(each)))]
         return usable, found.chaining_result.minimum_ttl
 
     async def records(self, name: Name, type: RdataType) -> tuple[list[Rdata], int] | None:
-        """With their time to live, or None if the name is not to exist."""
+        """Return the visible records and their TTL, or None if the name must appear not to exist."""
         if await self._is_absent_or_internal(name):
             return None
         is_public = await self._is_public(name)
@@ -80,16 +73,17 @@ class Visibility:
             return await self.addresses(name) if is_public else None
         if not is_public and type not in (RdataType.MX, RdataType.SRV):
             return None
-        if (found := await self._ask(name, type)) is None:
+        if (found := await self._query(name, type)) is None:
             return None
         if is_public:
-            shown = [kept for each in found if (kept := await self._shown(each))]
+            visible = [kept for each in found if (kept := await self._filtered(each))]
         else:
             # Like an alias, these only lead to a host that the guest may reach.
-            shown = [each for each in found if await self._is_reachable(_target(each) or dns.name.root)]
-        return (shown, found.chaining_result.minimum_ttl) if shown or is_public else None
+            visible = [each for each in found if await self._is_reachable(_target(each) or dns.name.root)]
+        return (visible, found.chaining_result.minimum_ttl) if visible or is_public else None
 
-    async def _shown(self, record: Rdata) -> Rdata | None:
+    async def _filtered(self, record: Rdata) -> Rdata | None:
+        """Return the record as the guest may see it, or None if it would reveal something internal."""
         if isinstance(record, SVCBBase) and not all(map(self._is_public_address, _hints(record))):
             return None
         if (target := _target(record)) is None:
@@ -102,16 +96,16 @@ class Visibility:
         return record.replace(mname=dns.name.root, rname=dns.name.root) if is_soa else None
 
     async def _is_absent_or_internal(self, name: Name) -> bool:
-        if self._is_internal_reverse(name) or (found := await self._ask(name, RdataType.A)) is None:
+        if self._is_internal_reverse(name) or (found := await self._query(name, RdataType.A)) is None:
             return True
         if any(map(self._is_internal_reverse, _aliases(found))):
             return True
-        given = list(found) or list(await self._ask(name, RdataType.AAAA) or ())
-        return bool(given) and not any(self._is_public_address(str(each)) for each in given)
+        addresses = list(found) or list(await self._query(name, RdataType.AAAA) or ())
+        return bool(addresses) and not any(self._is_public_address(str(each)) for each in addresses)
 
     async def _is_public(self, name: Name) -> bool:
-        """Of a name that exists."""
-        if (found := await self._ask(name, RdataType.A)) is None or found.rrset:
+        """Whether a name that exists is public."""
+        if (found := await self._query(name, RdataType.A)) is None or found.rrset:
             return await self._is_reachable(name)
         for each in _aliases(found):
             if not await self._is_in_public_zone(each):
@@ -119,13 +113,13 @@ class Visibility:
         return True
 
     async def _is_in_public_zone(self, name: Name) -> bool:
-        if name == dns.name.root or ((network := _reversed(name)) and network.num_addresses == 1):
+        if name == dns.name.root or ((network := _reverse_network(name)) and network.num_addresses == 1):
             return True
         if any(map(name.is_subdomain, _PRIVATE_DOMAINS)):
             return False
         with suppress(dns.resolver.NoNameservers):
             for zone in (name.split(depth)[1] for depth in range(len(name), 1, -1)):
-                if (servers := await self._ask(zone, RdataType.NS)) is None:
+                if (servers := await self._query(zone, RdataType.NS)) is None:
                     continue
                 if servers.canonical_name == zone and (servers.rrset or _is_apex(servers)):
                     for server in servers:
@@ -145,14 +139,14 @@ class Visibility:
         return IPv6Address(text).is_global if ":" in text else not self._policy.forbids(IPv4Address(text))
 
     def _is_internal_reverse(self, name: Name) -> bool:
-        """The deny list says nothing of IPv6, which a guest cannot use."""
-        network = _reversed(name)
+        """Whether it is the reverse name of a denied address. All of IPv6 counts, since guests have none."""
+        network = _reverse_network(name)
         return name.is_subdomain(ipv6_reverse_domain) or bool(
             network and any(map(network.subnet_of, self._policy.forbidden))
         )
 
-    async def _ask(self, name: Name, type: RdataType) -> Answer | None:
-        """None if there is no such name."""
+    async def _query(self, name: Name, type: RdataType) -> Answer | None:
+        """Query upstream, once for each name and type. Return None if there is no such name."""
         if (name, type) not in self._answers:
             if next(self._lookups) > _LOOKUP_LIMIT:
                 raise dns.exception.TooBig
@@ -182,7 +176,7 @@ def _is_apex(empty: Answer) -> bool:
     return any((each.rdtype, each.name) == (RdataType.SOA, empty.qname) for each in empty.response.authority)
 
 
-def _reversed(name: Name) -> IPv4Network | None:
+def _reverse_network(name: Name) -> IPv4Network | None:
     """The addresses that a name under in-addr.arpa stands for."""
     if not name.is_subdomain(ipv4_reverse_domain):
         return None

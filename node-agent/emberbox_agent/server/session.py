@@ -1,8 +1,8 @@
-"""Joining one WebSocket to one guest process. `emberbox_api.streams` describes the messages.
+"""Connects one WebSocket to one guest process. `emberbox_api.streams` describes the messages.
 
-Output, input, resizing and listening each have a task, so that none waits for another and a hang-up is
-always seen. So is the end of the VM, even while a client is behind and nothing is asked of the guest: that
-client must attach to the next VM in time.
+Output, input, resizing and receiving each have a task, so none blocks another and a disconnect is always
+seen. One more task waits for the VM to end: a client that is behind has no request in flight to fail, and
+must still hear in time to attach to the next VM.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class Session:
     def __init__(
         self, socket: web.WebSocketResponse, process: Process, offsets: tuple[int, int], reader: Reader | None
     ) -> None:
-        """With no `reader`, the client only looks on."""
+        """With no `reader`, the session is read-only."""
         self._socket = socket
         self._process = process
         self._reader = reader
@@ -48,9 +48,9 @@ class Session:
     async def run(self, opened: Opened, follow: bool = True) -> None:
         self._received = self._written = opened.input_offset
         await notify(self._socket, Notice(opened=opened))
-        work = [self._listen(), self._send_output(follow), self._process.fail_when_vm_ends()]
+        work = [self._receive(), self._send_output(follow), self._process.fail_when_vm_ends()]
         if self._reader:
-            work += [self._feed_input(), self._resize(), _give_way(self._reader)]
+            work += [self._write_input(), self._resize(), _fail_when_replaced(self._reader)]
         tasks = [asyncio.create_task(each) for each in work]
         try:
             await next(asyncio.as_completed(tasks))
@@ -63,15 +63,15 @@ class Session:
         ended = None
         if follow:
             while not ended:
-                ended = await self._pass_on(Until.OUTPUT_OR_END)
+                ended = await self._forward_output(Until.OUTPUT_OR_END)
         else:
             for _ in range(protocol.KEPT_OUTPUT // protocol.CHUNK_LIMIT):
-                ended = await self._pass_on(Until.NOW)
+                ended = await self._forward_output(Until.NOW)
         await notify(self._socket, Notice(ended=ended or Ended()))
-        # Only the client's leaving shows that it has heard.
+        # Wait for the client to leave, which is the only proof that it got the notice.
         await asyncio.Event().wait()
 
-    async def _pass_on(self, until: Until) -> Ended | None:
+    async def _forward_output(self, until: Until) -> Ended | None:
         while max(map(int.__sub__, self._sent, self._acknowledged)) > streams.DATA_LIMIT:
             self._acknowledgement.clear()
             await self._acknowledgement.wait()
@@ -86,23 +86,14 @@ class Session:
                 await self._socket.send_bytes(FRAME.pack(stream, offset) + data)
         return output.ended
 
-    async def _listen(self) -> None:
+    async def _receive(self) -> None:
         async for message in self._socket:
             if message.type is WSMsgType.BINARY:
-                self._take_frame(message.data)
+                self._handle_frame(message.data)
             elif message.type is WSMsgType.TEXT:
                 control = Control.model_validate_json(message.data)
                 if control.leave:
-                    if self._reader:
-                        self._reader.expected_back, self._reader.saw_end = False, control.read_to_end
-                    # The task that feeds input ends with us, perhaps before it has closed stdin.
-                    if (
-                        self._reader
-                        and self._stdin_closed
-                        and self._written == self._received
-                        and not control.read_to_end
-                    ):
-                        await self._process.write(self._written, b"", then_close=True)
+                    await self._leave(control.read_to_end)
                     return
                 if control.close_stdin and not self._stdin_closed:
                     self._stdin_closed = True
@@ -111,7 +102,15 @@ class Session:
                     self._size = control.resize
                     self._resized.set()
 
-    def _take_frame(self, message: bytes) -> None:
+    async def _leave(self, read_to_end: bool) -> None:
+        if not self._reader:
+            return
+        self._reader.expected_back, self._reader.saw_end = False, read_to_end
+        # The input task is about to be cancelled, and may not have closed stdin yet.
+        if self._stdin_closed and self._written == self._received and not read_to_end:
+            await self._process.write(self._written, b"", then_close=True)
+
+    def _handle_frame(self, message: bytes) -> None:
         if len(message) < FRAME.size:
             raise BadRequestError("a binary message must begin with a stream and an offset")
         (stream, offset), data = FRAME.unpack_from(message), message[FRAME.size :]
@@ -129,7 +128,7 @@ class Session:
             raise BadRequestError(f"more than {streams.STDIN_WINDOW} bytes of input are unacknowledged")
         self._input.put_nowait(data)
 
-    async def _feed_input(self) -> None:
+    async def _write_input(self) -> None:
         while True:
             data = await self._input.get()
             await self._process.write(self._written, data or b"", then_close=data is None)
@@ -143,6 +142,6 @@ class Session:
                 await self._process.resize(self._size)
 
 
-async def _give_way(reader: Reader) -> None:
+async def _fail_when_replaced(reader: Reader) -> None:
     await reader.replaced.wait()
     raise BadRequestError("another client has attached to this process")

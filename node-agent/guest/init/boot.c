@@ -1,4 +1,4 @@
-/* From the initramfs to a machine that programs can run on. */
+/* Boot: kernel modules, the root filesystem, the system mounts and the network. */
 #include <arpa/inet.h>
 #include <err.h>
 #include <fcntl.h>
@@ -53,16 +53,16 @@ static bool mount_at(const char *target, const char *source, const char *type, u
 static void grow_to_fill_device(int filesystem)
 {
     uint64_t bytes;
-    struct statfs about;
+    struct statfs info;
     int device = open(DISK_DEVICE, O_RDONLY);
-    must(ioctl(device, BLKGETSIZE64, &bytes) == 0 && fstatfs(filesystem, &about) == 0, "measure the disk");
+    must(ioctl(device, BLKGETSIZE64, &bytes) == 0 && fstatfs(filesystem, &info) == 0, "measure the disk");
     close(device);
-    uint64_t blocks = bytes / about.f_bsize;
+    uint64_t blocks = bytes / info.f_bsize;
     if (ioctl(filesystem, EXT4_IOC_RESIZE_FS, &blocks) != 0)
         warn("cannot grow the disk");
 }
 
-/* Returns a descriptor on the writable disk, which no path leads to afterwards. */
+/* Switches to an overlay of the disk on the image. Returns a descriptor of the disk, which then has no path. */
 int enter_root(void)
 {
     must(mount_at("/dev", "devtmpfs", "devtmpfs", 0, NULL), "mount /dev");

@@ -63,7 +63,7 @@ struct output {
     uint64_t end;                   /* no output counts beyond this offset */
 };
 struct output open_output(void);
-void forget_output(struct output *);
+void free_output(struct output *);
 uint64_t oldest_kept(const struct output *);
 bool is_complete(const struct output *);
 bool wants_reading(const struct output *, bool held);
@@ -74,7 +74,7 @@ void append_output(struct reply *, const struct output *, uint64_t offset, size_
 /* process.c */
 handler handle_spawn, handle_read, handle_write, handle_signal, handle_resize, handle_release, handle_list,
     handle_hold;
-size_t watch_processes(struct pollfd *, int64_t *deadline);
+size_t add_process_fds(struct pollfd *, int64_t *deadline);
 void advance_processes(void);
 bool reap_children(void);
 void hang_up_terminals(void);

@@ -71,10 +71,10 @@ int handle_write_file(struct request *request, struct reply *reply)
     int fd = mkostemp(temporary, O_CLOEXEC);
     if (fd < 0)
         return errno;
-    errno = ENOSPC; /* A short write sets none. */
+    errno = ENOSPC; /* A short write sets no errno. */
     bool written = write(fd, request->next, request->left) == (ssize_t)request->left &&
                    fchown(fd, file.uid, file.gid) == 0 && fchmod(fd, file.mode) == 0 &&
-                   (!file.durable || fsync(fd) == 0) && /* Overlayfs tells syncfs of no failed write. */
+                   (!file.durable || fsync(fd) == 0) && /* syncfs on overlayfs misses write errors. */
                    rename(temporary, path) == 0 && (!file.durable || syncfs(fd) == 0);
     int error = written ? 0 : errno;
     close(fd);

@@ -1,7 +1,7 @@
-/* The latest output of one stream of a command, in a ring.
+/* A ring buffer with the latest output of one stream of a command.
  *
  * While a command is held, a ring that is full of unacknowledged output leaves its pipe unread, and the
- * command waits. Otherwise the oldest output gives way.
+ * command waits. Otherwise the oldest output is overwritten.
  */
 #include <errno.h>
 #include <sys/mman.h>
@@ -20,7 +20,7 @@ struct output open_output(void)
     return (struct output){.fd = -1, .ring = ring == MAP_FAILED ? NULL : ring, .end = UINT64_MAX};
 }
 
-void forget_output(struct output *output)
+void free_output(struct output *output)
 {
     if (output->ring)
         munmap(output->ring, KEPT_OUTPUT);

@@ -48,7 +48,7 @@ static void signal_command(struct process *process, int signal)
         kill(process->pid, signal);
 }
 
-size_t watch_processes(struct pollfd *watched, int64_t *deadline)
+size_t add_process_fds(struct pollfd *watched, int64_t *deadline)
 {
     size_t count = 0;
     EACH(process) {
@@ -68,7 +68,7 @@ void advance_processes(void)
     int64_t now = now_milliseconds();
     for (size_t i = process_count; i-- > 0;) {
         struct process *process = &processes[i];
-        process->input_blocked = false; /* A write that is still waiting says so again. */
+        process->input_blocked = false; /* A write that is still blocked sets it again. */
         if (now >= process->deadline) {
             process->deadline = INT64_MAX;
             process->timed_out = true;
@@ -124,8 +124,8 @@ int handle_spawn(struct request *request, struct reply *reply)
     struct child child;
     int error = out.ring && err.ring ? start_child(&spawn, request, &child) : ENOMEM;
     if (error) {
-        forget_output(&out);
-        forget_output(&err);
+        free_output(&out);
+        free_output(&err);
         return error;
     }
     out.fd = child.outputs[0];
@@ -253,7 +253,7 @@ int handle_release(struct request *request, struct reply *reply)
     if (!process->terminal)
         close_if_open(&process->input);
     for (int stream = 0; stream < 2; stream++)
-        forget_output(&process->outputs[stream]);
+        free_output(&process->outputs[stream]);
     return 0;
 }
 

@@ -31,17 +31,17 @@ enum operation {
     OP_WRITE_FILE, /* write_file_request, path, content; replaces the file atomically. New parents get its owner */
     OP_SPAWN,      /* spawn_request, u32 groups, directory, arguments, environment */
     OP_READ,       /* read_request -> read_reply, stdout, stderr */
-    OP_WRITE,      /* write_request, data; waits until the process has taken it, or never will */
+    OP_WRITE,      /* write_request, data; waits until it is written, or stdin is closed */
     OP_SIGNAL,     /* signal_request; to the process group, or for SIGKILL to all descendants */
     OP_RESIZE,     /* resize_request */
     OP_RELEASE,    /* u64 id; the process runs on, its output is discarded, and its id is forgotten */
     OP_LIST,       /* -> list_entry of each process not yet released, oldest first */
     OP_SHUTDOWN,   /* u32 milliseconds between SIGTERM and SIGKILL */
     OP_HOLD,       /* hold_request */
-    OP_HAS,        /* u32 feature; ENOSYS if this init lacks it, which is also how the first ones answer */
+    OP_HAS,        /* u32 feature; ENOSYS if this init lacks it, or predates this request */
 };
 
-/* What inits have gained within this version. */
+/* Features added since the first init of this version. */
 enum feature {
     FEATURE_NULL_INPUT = 1, /* with no SPAWN_STDIN and no terminal, stdin is /dev/null and not an empty pipe */
 };
@@ -63,7 +63,7 @@ enum spawn_flag {
     SPAWN_MAKE_DIRECTORY = 16, /* a working directory that is missing is made, and given to the user */
 };
 
-/* The agent's own note on a process, which init only keeps. */
+/* The agent's note on a process. Init only stores it. */
 struct WIRE label {
     char text[128];
 };

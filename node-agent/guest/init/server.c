@@ -82,7 +82,7 @@ static handler *const handlers[] = {
     [OP_HAS] = handle_has,
 };
 
-/* Each of the next three steps returns false if the connection is of no more use. */
+/* Each of the next three steps returns false if the connection should be closed. */
 
 static bool receive(struct connection *connection)
 {
@@ -208,11 +208,11 @@ void serve(void)
             short events = connections[count].state == SENDING ? POLLOUT : POLLIN;
             watched[count] = (struct pollfd){.fd = connections[count].fd, .events = events};
         }
-        struct pollfd *calls = &watched[count];
+        struct pollfd *incoming = &watched[count];
         watched[count++] = (struct pollfd){.fd = listener, .events = POLLIN};
         watched[count++] = (struct pollfd){.fd = signals, .events = POLLIN};
         int64_t deadline = shutdown_deadline;
-        count += watch_processes(watched + count, &deadline);
+        count += add_process_fds(watched + count, &deadline);
         poll(watched, count, milliseconds_until(deadline));
 
         for (struct signalfd_siginfo received; read(signals, &received, sizeof received) > 0;)
@@ -226,7 +226,7 @@ void serve(void)
                 free(connections[i].buffer);
                 connections[i] = connections[--connection_count];
             }
-        if (calls->revents)
+        if (incoming->revents)
             accept_connections(listener);
         if (shutdown_deadline != INT64_MAX && (!reap_children() || now_milliseconds() >= shutdown_deadline))
             return;

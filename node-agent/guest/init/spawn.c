@@ -27,7 +27,7 @@ static char *cgroup_path(uint64_t id, const char *file)
     return path;
 }
 
-/* A process can leave its group and its session, but not by accident its cgroup. */
+/* Uses the cgroup, since daemons leave their process group and session. */
 void kill_descendants(uint64_t id)
 {
     write_text(cgroup_path(id, "cgroup.kill"), "1");
@@ -55,7 +55,7 @@ static pid_t fork_into_cgroup(uint64_t id)
     return pid < 0 ? fork() : pid;
 }
 
-/* Opened once, for the first command, so that none can change what a later one reads. */
+/* Opened once, so that a command that replaces /dev/null cannot change what later ones read. */
 static int open_null(void)
 {
     static int null_device = -1;
@@ -89,14 +89,14 @@ static bool open_streams(const struct spawn_request *spawn, int ours[3], int the
     return !(spawn->flags & SPAWN_MERGED) || dup2(theirs[1], theirs[2]) >= 0;
 }
 
-static _Noreturn void give_up(int status, const char *what, const char *subject)
+static _Noreturn void fail(int status, const char *what, const char *subject)
 {
     dprintf(STDERR_FILENO, "emberbox: cannot %s %s: %s\n", what, subject, strerror(errno));
     _exit(status);
 }
 
-static _Noreturn void become_command(const struct spawn_request *spawn, const int streams[3],
-                                     const gid_t *groups, char *directory, char **arguments)
+static _Noreturn void exec_command(const struct spawn_request *spawn, const int streams[3],
+                                   const gid_t *groups, char *directory, char **arguments)
 {
     sigset_t none;
     sigemptyset(&none);
@@ -106,9 +106,9 @@ static _Noreturn void become_command(const struct spawn_request *spawn, const in
     setsid();
     for (int stream = 0; stream < 3; stream++) {
         /* The owner matters to programs that reopen /dev/stdout. /dev/null is everyone's. */
-        bool is_its_own = stream != STDIN_FILENO || has_input(spawn);
-        if (dup2(streams[stream], stream) < 0 || (is_its_own && fchown(stream, spawn->uid, -1) != 0))
-            give_up(NOT_EXECUTABLE, "connect", arguments[0]);
+        bool needs_chown = stream != STDIN_FILENO || has_input(spawn);
+        if (dup2(streams[stream], stream) < 0 || (needs_chown && fchown(stream, spawn->uid, -1) != 0))
+            fail(NOT_EXECUTABLE, "connect", arguments[0]);
     }
     syscall(SYS_close_range, 3, ~0U, 0);
     if (spawn->flags & SPAWN_TERMINAL)
@@ -116,19 +116,19 @@ static _Noreturn void become_command(const struct spawn_request *spawn, const in
     if (spawn->flags & SPAWN_MAKE_DIRECTORY && access(directory, F_OK) != 0) {
         make_parents(directory, spawn->uid, spawn->gid);
         if (mkdir(directory, 0755) == 0 && lchown(directory, spawn->uid, spawn->gid) != 0)
-            give_up(NOT_EXECUTABLE, "make", directory);
+            fail(NOT_EXECUTABLE, "make", directory);
     }
     if (setgroups(spawn->group_count, groups) != 0 || setgid(spawn->gid) != 0 || setuid(spawn->uid) != 0)
-        give_up(NOT_EXECUTABLE, "change user for", arguments[0]);
+        fail(NOT_EXECUTABLE, "change user for", arguments[0]);
     if (chdir(directory) != 0)
-        give_up(NOT_EXECUTABLE, "enter", directory);
+        fail(NOT_EXECUTABLE, "enter", directory);
     environ = arguments + spawn->argument_count + 1;
     execvp(arguments[0], arguments);
-    give_up(errno == ENOENT ? NOT_FOUND : NOT_EXECUTABLE, "run", arguments[0]);
+    fail(errno == ENOENT ? NOT_FOUND : NOT_EXECUTABLE, "run", arguments[0]);
 }
 
-/* The arguments, NULL, the environment, NULL. */
-static char **take_vectors(const struct spawn_request *spawn, struct request *rest)
+/* Returns one array: the arguments, NULL, the environment, NULL. */
+static char **take_argv_and_env(const struct spawn_request *spawn, struct request *rest)
 {
     size_t count = (size_t)spawn->argument_count + spawn->environment_count;
     char **strings = spawn->argument_count && count <= rest->left ? calloc(count + 2, sizeof *strings) : NULL;
@@ -144,14 +144,14 @@ int start_child(const struct spawn_request *spawn, struct request *rest, struct 
 {
     const gid_t *groups = take(rest, (size_t)spawn->group_count * sizeof *groups);
     char *directory = take_string(rest);
-    char **arguments = groups && directory ? take_vectors(spawn, rest) : NULL;
+    char **arguments = groups && directory ? take_argv_and_env(spawn, rest) : NULL;
     if (!arguments)
         return EINVAL;
 
     int ours[3] = {-1, -1, -1}, theirs[3] = {-1, -1, -1};
     pid_t pid = open_streams(spawn, ours, theirs) ? fork_into_cgroup(spawn->id) : -1;
     if (pid == 0)
-        become_command(spawn, theirs, groups, directory, arguments);
+        exec_command(spawn, theirs, groups, directory, arguments);
     int error = pid < 0 ? errno : 0;
     free(arguments);
     for (int stream = 0; stream < 3; stream++) {

@@ -1,4 +1,4 @@
-/* System calls, in the forms that several files need. */
+/* Small wrappers around system calls. */
 #include <err.h>
 #include <fcntl.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 
 #include "init.h"
 
-/* The end of init ends the VM, and the agent then reports the console's last lines. */
+/* Exits on failure. That ends the VM, and the agent then reports the console's last lines. */
 void must(bool succeeded, const char *what)
 {
     if (!succeeded)
@@ -22,7 +22,7 @@ void close_if_open(int *fd)
     *fd = -1;
 }
 
-/* For control files, which the guest's user is free to have unmounted. */
+/* Writes a control file. It may be missing, since the guest's user can unmount /proc or /sys. */
 void write_text(const char *path, const char *text)
 {
     int fd = open(path, O_WRONLY | O_CLOEXEC | O_NONBLOCK);

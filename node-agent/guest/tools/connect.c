@@ -18,7 +18,7 @@ static int try_address(const void *address, socklen_t size)
     return -1;
 }
 
-/* A server may listen on either loopback, or on just one of the guest's own addresses, which end with NULL. */
+/* Tries both loopback addresses, and then each of `own_addresses`, which ends with NULL. */
 int dial(int port, char **own_addresses)
 {
     struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_port = htons(port)}, own = loopback;
@@ -42,7 +42,7 @@ int dial(int port, char **own_addresses)
 /* Returns when the server has finished. The end of stdin only closes our half. */
 void relay(int connection)
 {
-    enter("connection");
+    push_path("connection");
     pid_t sender = fork();
     require(sender >= 0);
     if (sender == 0) {

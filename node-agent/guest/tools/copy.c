@@ -1,4 +1,4 @@
-/* Writing all of something. */
+/* Writing and copying, despite short writes. */
 #include <unistd.h>
 
 #include "tools.h"

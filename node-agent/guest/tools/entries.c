@@ -14,18 +14,18 @@
 
 #include "tools.h"
 
-/* From the files themselves, since a static program has no name service. */
-static void put_owner(const struct stat *about)
+/* Reads passwd and group directly, since a static program has no NSS. */
+static void put_owner(const struct stat *info)
 {
     FILE *users = fopen("/etc/passwd", "r"), *groups = fopen("/etc/group", "r");
     struct passwd *user = NULL;
     struct group *group = NULL;
-    while (users && (user = fgetpwent(users)) && user->pw_uid != about->st_uid)
+    while (users && (user = fgetpwent(users)) && user->pw_uid != info->st_uid)
         ;
-    while (groups && (group = fgetgrent(groups)) && group->gr_gid != about->st_gid)
+    while (groups && (group = fgetgrent(groups)) && group->gr_gid != info->st_gid)
         ;
-    user ? printf("%s%c", user->pw_name, 0) : printf("%u%c", about->st_uid, 0);
-    group ? printf("%s%c", group->gr_name, 0) : printf("%u%c", about->st_gid, 0);
+    user ? printf("%s%c", user->pw_name, 0) : printf("%u%c", info->st_uid, 0);
+    group ? printf("%s%c", group->gr_name, 0) : printf("%u%c", info->st_gid, 0);
     if (users)
         fclose(users);
     if (groups)
@@ -35,19 +35,19 @@ static void put_owner(const struct stat *about)
 /* Path, mode, mode of what a symlink leads to, size, time in nanoseconds, target, owner, group. */
 static bool put_record(const char *path)
 {
-    struct stat about, beyond = {0};
+    struct stat info, target_info = {0};
     char target[PATH_MAX] = "";
-    if (lstat(path, &about) != 0)
+    if (lstat(path, &info) != 0)
         return false;
-    if (S_ISLNK(about.st_mode) && readlink(path, target, sizeof target - 1) > 0)
-        stat(path, &beyond);
-    printf("%s%c%u%c%u%c%ld%c", path, 0, about.st_mode, 0, beyond.st_mode, 0, about.st_size, 0);
-    printf("%ld%09ld%c%s%c", about.st_mtim.tv_sec, about.st_mtim.tv_nsec, 0, target, 0);
-    put_owner(&about);
+    if (S_ISLNK(info.st_mode) && readlink(path, target, sizeof target - 1) > 0)
+        stat(path, &target_info);
+    printf("%s%c%u%c%u%c%ld%c", path, 0, info.st_mode, 0, target_info.st_mode, 0, info.st_size, 0);
+    printf("%ld%09ld%c%s%c", info.st_mtim.tv_sec, info.st_mtim.tv_nsec, 0, target, 0);
+    put_owner(&info);
     return true;
 }
 
-/* What vanishes meanwhile is left out. */
+/* Entries that vanish during the listing are left out. */
 static bool put_children(const char *path, int depth)
 {
     struct dirent **children;
@@ -58,8 +58,8 @@ static bool put_children(const char *path, int depth)
         const char *name = children[i]->d_name;
         char *child;
         require(asprintf(&child, "%s/%s", strcmp(path, "/") ? path : "", name) > 0);
-        bool is_there = strcmp(name, ".") && strcmp(name, "..") && put_record(child);
-        if (is_there && depth > 1 && children[i]->d_type == DT_DIR)
+        bool listed = strcmp(name, ".") && strcmp(name, "..") && put_record(child);
+        if (listed && depth > 1 && children[i]->d_type == DT_DIR)
             put_children(child, depth - 1);
         free(child);
     }
@@ -69,13 +69,13 @@ static bool put_children(const char *path, int depth)
 
 void describe_path(const char *path, int depth)
 {
-    enter(path);
+    push_path(path);
     require(depth ? put_children(path, depth) : put_record(path));
 }
 
 void make_directory(char *path, uid_t uid, gid_t gid)
 {
-    enter(path);
+    push_path(path);
     int parent = open_parent(path, uid, gid);
     require(mkdir(path, 0755) == 0 && lchown(path, uid, gid) == 0 && put_record(path));
     flush_later(parent);
@@ -83,25 +83,25 @@ void make_directory(char *path, uid_t uid, gid_t gid)
 
 void move_path(const char *path, char *destination, uid_t uid, gid_t gid)
 {
-    enter(path);
+    push_path(path);
     require(faccessat(AT_FDCWD, path, F_OK, AT_SYMLINK_NOFOLLOW) == 0);
-    leave();
-    enter(destination);
+    pop_path();
+    push_path(destination);
     int parent = open_parent(destination, uid, gid);
     require(rename(path, destination) == 0 && put_record(destination));
     flush_later(parent);
     flush_parent_later(path);
 }
 
-static int remove_one(const char *path, const struct stat *about, int type, struct FTW *place)
+static int remove_one(const char *path, const struct stat *info, int type, struct FTW *place)
 {
-    (void)about, (void)type, (void)place;
+    (void)info, (void)type, (void)place;
     return remove(path) != 0 && errno != ENOENT;
 }
 
 void remove_path(const char *path)
 {
-    enter(path);
+    push_path(path);
     require(nftw(path, remove_one, 64, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT);
     flush_parent_later(path);
 }

@@ -10,7 +10,7 @@
 #define NOT_EXECUTABLE 126
 #define NOT_FOUND 127
 
-/* It returns only if it fails, and then as init would have. */
+/* Returns only on failure, with the status and the message that init would give. */
 int exec_without_input(char **arguments)
 {
     int null = open("/dev/null", O_RDONLY | O_CLOEXEC);

@@ -1,6 +1,6 @@
 /* Getting changes onto the disk before we report success.
  *
- * Each file needs its own fsync, since overlayfs tells syncfs of no failed write. But one syncfs beforehand
+ * Each file needs its own fsync, since syncfs on overlayfs misses write errors. But one syncfs beforehand
  * commits the journal once for a whole batch.
  */
 #include <errno.h>
@@ -13,7 +13,7 @@
 #include "tools.h"
 
 #define BATCH_LIMIT 512
-/* For fewer, it is not worth waiting for all that other programs have written. */
+/* For fewer files, syncfs is not worth it: it also waits for other programs' writes. */
 #define SYNCFS_FROM 16
 
 static int batch[BATCH_LIMIT];

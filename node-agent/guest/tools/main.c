@@ -1,4 +1,4 @@
-/* What the agent needs done in a guest, whatever its image holds.
+/* File and port operations for the agent, which work whatever the image contains.
  *
  * The agent sends this program when it first needs it. So unlike init, it is frozen into no checkpoint,
  * and can change from one release to the next.
@@ -10,8 +10,8 @@
 
 #include "tools.h"
 
-/* The verbs of `Errand` in emberbox_api/streams.py. Each gets all the arguments, and takes what it needs. */
-static bool run_errand(const char *verb, char *path, char *other, int depth, uid_t uid, gid_t gid)
+/* The verbs of `FileOp` in emberbox_api/streams.py. Each gets all the arguments, and takes what it needs. */
+static bool run_file_op(const char *verb, char *path, char *other, int depth, uid_t uid, gid_t gid)
 {
     if (!strcmp(verb, "describe"))
         describe_path(path, depth);
@@ -56,10 +56,10 @@ int main(int count, char **arguments)
         dial(atoi(arguments[2]), arguments + 3);
     else if (count > 2 && !strcmp(verb, "connect"))
         relay(dial(atoi(arguments[2]), arguments + 3));
-    else if (count != 7 || !run_errand(verb, arguments[2], arguments[3], number(arguments[4]),
+    else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
         fputs("usage: pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
-              "     | knock PORT ADDRESS... | connect PORT ADDRESS... | ERRAND PATH OTHER DEPTH UID GID\n", stderr);
+              "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;
     }
     flush_batch();

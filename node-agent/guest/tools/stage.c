@@ -1,8 +1,8 @@
-/* Giving a path new content, and changing nothing else about it.
+/* Replacing a file's content, while keeping its owner, attributes and hard links.
  *
- * The content is staged under another name, so the old one stays until all of the new has come. The staged
- * file then takes the old one's attributes and its place. Where a rename would part a file from its other
- * names, the content is copied into it instead.
+ * The content is staged under a temporary name, so the old file stays until the new one is complete. The
+ * staged file then gets the old one's attributes, and is renamed over it. If the old file has hard links or
+ * is a mount point, the content is copied into it instead.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -24,20 +24,20 @@
 /* One thing is staged at a time. */
 static char partial[40], name[PATH_MAX];
 static int parent = -1;
-static bool has_followed;
+static bool followed_symlink;
 
 static void remove_partial(void)
 {
     unlinkat(parent, partial, 0);
 }
 
-static void refuse_if(bool is_so, int cause)
+static void refuse_if(bool condition, int cause)
 {
     errno = cause;
-    require(!is_so);
+    require(!condition);
 }
 
-static void aim_at(int directory, const char *path)
+static void set_target(int directory, const char *path)
 {
     if (!*partial) {
         snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
@@ -46,28 +46,28 @@ static void aim_at(int directory, const char *path)
     close(parent);
     require((parent = dup(directory)) >= 0);
     snprintf(name, sizeof name, "%s", path);
-    has_followed = false;
+    followed_symlink = false;
 }
 
-/* Returns whether there is anything. It refuses what a rename must not replace, such as /dev/null. */
-static bool look(struct stat *about)
+/* Returns whether the target exists. Refuses what a rename must not replace, such as /dev/null. */
+static bool stat_target(struct stat *info)
 {
-    if (fstatat(parent, name, about, AT_SYMLINK_NOFOLLOW) != 0) {
+    if (fstatat(parent, name, info, AT_SYMLINK_NOFOLLOW) != 0) {
         require(errno == ENOENT);
         return false;
     }
-    refuse_if(S_ISDIR(about->st_mode), EISDIR);
-    refuse_if(!S_ISREG(about->st_mode) && !S_ISLNK(about->st_mode), EOPNOTSUPP);
+    refuse_if(S_ISDIR(info->st_mode), EISDIR);
+    refuse_if(!S_ISREG(info->st_mode) && !S_ISLNK(info->st_mode), EOPNOTSUPP);
     return true;
 }
 
-/* We are root. So as with fs.protected_symlinks, a stranger's link in a place like /tmp is not followed. */
-static void follow(const struct stat *link, uid_t writer)
+/* We run as root, so do as fs.protected_symlinks does: refuse another user's link in a place like /tmp. */
+static void follow_symlink(const struct stat *link, uid_t writer)
 {
-    struct stat place;
-    require(fstat(parent, &place) == 0);
-    bool is_shared = place.st_mode & S_ISVTX && place.st_mode & S_IWOTH;
-    refuse_if(is_shared && link->st_uid && link->st_uid != writer && link->st_uid != place.st_uid, EACCES);
+    struct stat directory;
+    require(fstat(parent, &directory) == 0);
+    bool is_shared = directory.st_mode & S_ISVTX && directory.st_mode & S_IWOTH;
+    refuse_if(is_shared && link->st_uid && link->st_uid != writer && link->st_uid != directory.st_uid, EACCES);
 
     char target[PATH_MAX] = "";
     require(readlinkat(parent, name, target, sizeof target - 1) > 0);
@@ -78,16 +78,16 @@ static void follow(const struct stat *link, uid_t writer)
     require(next >= 0);
     close(parent);
     parent = next;
-    has_followed = true;
+    followed_symlink = true;
 }
 
 int stage_file(int directory, const char *path, uid_t writer)
 {
-    aim_at(directory, path);
-    struct stat about;
-    for (int hops = 0; look(&about) && S_ISLNK(about.st_mode); hops++) {
+    set_target(directory, path);
+    struct stat info;
+    for (int hops = 0; stat_target(&info) && S_ISLNK(info.st_mode); hops++) {
         refuse_if(hops == SYMLINK_LIMIT, ELOOP);
-        follow(&about, writer);
+        follow_symlink(&info, writer);
     }
     int staged = openat(parent, partial, O_RDWR | O_CREAT | O_EXCL, 0600);
     require(staged >= 0);
@@ -117,7 +117,7 @@ static void set_attributes(int fd, const struct attributes *wanted, int xattr_so
     require(fchmod(fd, wanted->mode) == 0 && futimens(fd, times) == 0);
 }
 
-/* Room is taken first, so that a full disk leaves the old content. */
+/* Space is allocated first, so that a full disk leaves the old content. */
 static void copy_into_place(int staged, const struct attributes *wanted)
 {
     off_t size = lseek(staged, 0, SEEK_END);
@@ -157,7 +157,7 @@ static void replace(int staged, struct attributes wanted, const struct stat *old
 void commit_file(int staged, struct attributes wanted)
 {
     struct stat old;
-    if (look(&old)) {
+    if (stat_target(&old)) {
         replace(staged, wanted, &old);
     } else {
         wanted.mode = wanted.mode == KEEP_MODE ? 0644 : wanted.mode;
@@ -166,15 +166,15 @@ void commit_file(int staged, struct attributes wanted)
         flush_later(staged);
     }
     require(close(staged) == 0);
-    if (has_followed)
+    if (followed_symlink)
         flush_later(parent);
 }
 
 void put_symlink(int directory, const char *path, const char *target, uid_t uid, gid_t gid)
 {
     struct stat old;
-    aim_at(directory, path);
-    look(&old);
+    set_target(directory, path);
+    stat_target(&old);
     require(symlinkat(target, parent, partial) == 0 && fchownat(parent, partial, uid, gid, AT_SYMLINK_NOFOLLOW) == 0 &&
             renameat(parent, partial, parent, name) == 0);
 }

@@ -19,10 +19,10 @@ struct __attribute__((packed)) entry {
 #define KEEP_MODE 0xFFFF
 #define PARTIAL_PREFIX ".emberbox-"
 
-/* trail.c: the path of the entry at hand, which only messages need. */
-void enter(const char *name);
-void leave(void);
-void complain(const char *why);
+/* errors.c: error messages, which begin with the path of the current entry. */
+void push_path(const char *name);
+void pop_path(void);
+void print_error(const char *why);
 void require(bool succeeded); /* or else exit, with errno as the status */
 
 bool write_all(int fd, const void *data, size_t length);

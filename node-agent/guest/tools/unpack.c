@@ -1,4 +1,4 @@
-/* A file or a tree, from stdin. */
+/* Reads a file or a tree from stdin, and writes it to the filesystem. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -15,10 +15,10 @@ static uid_t owner;
 static gid_t group;
 static char piece[PIECE_LIMIT + 1];
 
-static void require_well_formed(bool is)
+static void require_well_formed(bool condition)
 {
     errno = EPROTO;
-    require(is);
+    require(condition);
 }
 
 static void get(void *data, size_t length)
@@ -46,7 +46,7 @@ static size_t get_piece(void)
     return length;
 }
 
-static void describe_directory(int fd, const struct entry *entry)
+static void set_directory_attributes(int fd, const struct entry *entry)
 {
     struct timespec times[2] = {{.tv_nsec = UTIME_NOW}, {.tv_sec = entry->modified}};
     require(fchown(fd, owner, group) == 0 && fchmod(fd, entry->mode) == 0 && futimens(fd, times) == 0);
@@ -57,7 +57,7 @@ static void unpack_file(int parent, const char *path, const struct entry *entry)
     int staged = stage_file(parent, path, owner);
     for (size_t length; (length = get_piece());)
         require(write_all(staged, piece, length));
-    /* Content with no name comes from no file. Whole seconds of another clock could hide the edit from make. */
+    /* Unnamed content has no source file, so it gets our time. The client's could hide the edit from make. */
     struct timespec modified = {entry->modified, entry->name_length ? 0 : UTIME_NOW};
     commit_file(staged, (struct attributes){entry->mode, owner, group, .keeps_owner = true, modified});
 }
@@ -76,16 +76,16 @@ static void unpack_entry(int parent, const char *path, const struct entry *entry
         require(is_new || errno == EEXIST);
         int fd = openat(parent, path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
         require(fd >= 0);
-        /* Now, since a second try would leave it as it is. And at the end, for its time. */
+        /* Set them now, since a retry would find that it exists, and again at the end for its mtime. */
         if (is_new)
-            describe_directory(fd, entry);
+            set_directory_attributes(fd, entry);
         char name[NAME_MAX + 1];
-        for (struct entry child; (child = get_entry(name)).kind != KIND_END; leave()) {
-            enter(name);
+        for (struct entry child; (child = get_entry(name)).kind != KIND_END; pop_path()) {
+            push_path(name);
             unpack_entry(fd, name, &child);
         }
         if (is_new)
-            describe_directory(fd, entry);
+            set_directory_attributes(fd, entry);
         flush_later(fd);
         close(fd);
     } else if (entry->kind == KIND_FILE) {
@@ -123,12 +123,12 @@ void unpack(char *destination, uid_t uid, gid_t gid)
     static char buffer[2 * PIECE_LIMIT];
     setvbuf(stdin, buffer, _IOFBF, sizeof buffer);
     fcntl(STDIN_FILENO, F_SETPIPE_SZ, sizeof buffer);
-    /* An abandoned upload ends with its input, so that it can clear up. */
+    /* Let an abandoned upload end at the end of its input, so that it removes its staged file. */
     signal(SIGHUP, SIG_IGN);
     owner = uid;
     group = gid;
 
-    enter(destination);
+    push_path(destination);
     char name[NAME_MAX + 1];
     struct entry top = get_entry(name);
     int parent = open_parent(destination, uid, gid);
@@ -140,16 +140,16 @@ void unpack(char *destination, uid_t uid, gid_t gid)
     }
     errno = EISDIR;
     require(*name);
-    enter(name);
+    push_path(name);
     unpack_entry(directory, name, &top);
     flush_later(directory);
 }
 
-/* A file of a sandbox's spec, which says who owns it. Stdin has the bare content. */
+/* Writes a file from a sandbox's spec, with the owner that the spec gives. Stdin has only the content. */
 void install_file(char *path, size_t length, mode_t mode, uid_t uid, gid_t gid)
 {
     signal(SIGHUP, SIG_IGN);
-    enter(path);
+    push_path(path);
     int parent = open_parent(path, uid, gid), staged = stage_file(parent, basename(path), uid);
     for (size_t part; (part = MIN(length, PIECE_LIMIT)); length -= part) {
         get(piece, part);

@@ -22,7 +22,7 @@ void put_usage(void)
 {
     long busy[2], all[2], total, available, cached;
     struct statvfs disk;
-    enter("/proc");
+    push_path("/proc");
     read_ticks(&busy[0], &all[0]);
     usleep(SAMPLE_MICROSECONDS);
     read_ticks(&busy[1], &all[1]);

@@ -1,6 +1,6 @@
-/* Changes in a directory. A record is a word and a path below the directory, each ending in NUL.
+/* Watching a directory. A record is an event's name and a path below the directory, each ending in NUL.
  *
- * They go to stdout, or are kept by a watcher in the background until someone asks at its socket.
+ * Records go to stdout, or a background watcher buffers them until a client connects to its socket.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -18,37 +18,37 @@
 #include "tools.h"
 
 #define CHANGES (IN_CREATE | IN_MODIFY | IN_DELETE | IN_MOVED_FROM | IN_MOVED_TO | IN_ATTRIB)
-#define KEPT_LIMIT (1 << 20)
+#define BUFFER_LIMIT (1 << 20)
 
 static int inotify;
-static bool is_recursive, tells_of_found, has_overflowed;
+static bool is_recursive, reports_existing, has_overflowed;
 static char **directories; /* by watch descriptor, each beginning with "." */
 static int directory_count;
-static char kept[KEPT_LIMIT];
-static size_t kept_length;
+static char buffered[BUFFER_LIMIT];
+static size_t buffered_length;
 
-static void keep(const char *word, const char *path)
+static void buffer_event(const char *event_name, const char *path)
 {
-    size_t room = sizeof kept - kept_length;
-    size_t length = snprintf(kept + kept_length, room, "%s%c%s", word, 0, path + strlen("./")) + 1;
+    size_t room = sizeof buffered - buffered_length;
+    size_t length = snprintf(buffered + buffered_length, room, "%s%c%s", event_name, 0, path + strlen("./")) + 1;
     has_overflowed |= length > room;
-    kept_length += has_overflowed ? 0 : length;
+    buffered_length += has_overflowed ? 0 : length;
 }
 
-static void hand_over(int fd)
+static void send_events(int fd)
 {
     static const char overflow[] = "overflow\0";
-    if (write_all(fd, kept, kept_length) && has_overflowed)
+    if (write_all(fd, buffered, buffered_length) && has_overflowed)
         write_all(fd, overflow, sizeof overflow);
-    kept_length = has_overflowed = 0;
+    buffered_length = has_overflowed = 0;
 }
 
-static int add_directory(const char *path, const struct stat *about, int type, struct FTW *place)
+static int add_directory(const char *path, const struct stat *info, int type, struct FTW *place)
 {
-    (void)about;
-    /* It was made in a new directory before that could be watched. */
-    if (tells_of_found && place->level && strncmp(path + place->base, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)))
-        keep("create", path);
+    (void)info;
+    /* Report what was created in a new directory before its watch began. */
+    if (reports_existing && place->level && strncmp(path + place->base, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)))
+        buffer_event("create", path);
     if (type != FTW_D)
         return FTW_CONTINUE;
     int watch = inotify_add_watch(inotify, path, CHANGES | IN_ONLYDIR | IN_DONT_FOLLOW);
@@ -81,7 +81,7 @@ static void drop_tree(const char *path)
     }
 }
 
-static void take(const struct inotify_event *event)
+static void handle_event(const struct inotify_event *event)
 {
     static uint32_t upload;
     has_overflowed |= event->mask & IN_Q_OVERFLOW;
@@ -95,14 +95,14 @@ static void take(const struct inotify_event *event)
     char *path;
     require(asprintf(&path, "%s/%s", directories[event->wd], event->name) > 0);
     bool is_new = event->mask & (IN_CREATE | IN_MOVED_TO);
-    keep(is_new                        ? "create"
-         : event->mask & IN_MODIFY     ? "write"
-         : event->mask & IN_DELETE     ? "remove"
-         : event->mask & IN_MOVED_FROM ? "rename"
-                                       : "chmod",
-         path);
+    buffer_event(is_new                        ? "create"
+                 : event->mask & IN_MODIFY     ? "write"
+                 : event->mask & IN_DELETE     ? "remove"
+                 : event->mask & IN_MOVED_FROM ? "rename"
+                                               : "chmod",
+                 path);
     if (event->cookie && event->cookie == upload)
-        keep("write", path);
+        buffer_event("write", path);
     if (is_new && is_recursive && event->mask & IN_ISDIR)
         add_tree(path);
     if (event->mask & IN_MOVED_FROM && event->mask & IN_ISDIR)
@@ -110,33 +110,33 @@ static void take(const struct inotify_event *event)
     free(path);
 }
 
-static void take_all(void)
+static void read_events(void)
 {
     static _Alignas(struct inotify_event) char events[64 << 10];
     for (ssize_t length; (length = read(inotify, events, sizeof events)) > 0;)
         for (char *at = events; at < events + length;) {
             struct inotify_event *event = (struct inotify_event *)at;
-            take(event);
+            handle_event(event);
             at += sizeof *event + event->len;
         }
 }
 
-static void begin(const char *path, bool recursive)
+static void start_watching(const char *path, bool recursive)
 {
-    enter(path);
+    push_path(path);
     is_recursive = recursive;
     require(chdir(path) == 0 && (inotify = inotify_init1(IN_NONBLOCK)) >= 0);
     add_tree(".");
-    tells_of_found = true;
+    reports_existing = true;
 }
 
 void watch(const char *path, bool recursive)
 {
-    begin(path, recursive);
-    keep("ready", "./");
+    start_watching(path, recursive);
+    buffer_event("ready", "./");
     do {
-        take_all();
-        hand_over(STDOUT_FILENO);
+        read_events();
+        send_events(STDOUT_FILENO);
     } while (poll(&(struct pollfd){.fd = inotify, .events = POLLIN}, 1, -1) > 0);
 }
 
@@ -149,7 +149,7 @@ static struct sockaddr_un address_of(const char *watcher)
 
 void start_watcher(const char *path, bool recursive, const char *watcher)
 {
-    begin(path, recursive);
+    start_watching(path, recursive);
     struct sockaddr_un address = address_of(watcher);
     int listener = socket(AF_UNIX, SOCK_STREAM, 0);
     require(bind(listener, (struct sockaddr *)&address, sizeof address) == 0 && listen(listener, 8) == 0);
@@ -158,11 +158,11 @@ void start_watcher(const char *path, bool recursive, const char *watcher)
     require(daemon(true, false) == 0);
     struct pollfd watched[] = {{.fd = inotify, .events = POLLIN}, {.fd = listener, .events = POLLIN}};
     for (char ends = false; !ends && poll(watched, 2, -1) > 0;) {
-        take_all();
-        int asker = watched[1].revents ? accept(listener, NULL, NULL) : -1;
-        if (asker >= 0 && read(asker, &ends, 1) == 1)
-            ends ? (void)unlink(address.sun_path) : hand_over(asker);
-        close(asker);
+        read_events();
+        int client = watched[1].revents ? accept(listener, NULL, NULL) : -1;
+        if (client >= 0 && read(client, &ends, 1) == 1)
+            ends ? (void)unlink(address.sun_path) : send_events(client);
+        close(client);
     }
 }
 
@@ -170,7 +170,7 @@ void ask_watcher(const char *watcher, bool to_end)
 {
     struct sockaddr_un address = address_of(watcher);
     int fd = socket(AF_UNIX, SOCK_STREAM, 0);
-    enter("the watcher");
+    push_path("the watcher");
     require(connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
     require(write_all(fd, &to_end, 1) && copy(fd, STDOUT_FILENO));
 }

@@ -1,4 +1,4 @@
-"""Where registries.conf sends a pull.
+"""Reads registries.conf, which gives a repository its location and its mirrors.
 
 skopeo follows the file itself. We read it to learn which hosts the administrator trusts, which of them
 a login is meant for, and where skopeo would ask for a manifest.
@@ -21,11 +21,12 @@ _SYSTEM_FILE = Path("/etc/containers/registries.conf")
 _DROP_INS = Path("/etc/containers/registries.conf.d")
 
 
-class Source(NamedTuple):
+class PullSource(NamedTuple):
     repository: str
     insecure: bool
 
-    def own(self, login: Login | None) -> Login | None:
+    def filter_login(self, login: Login | None) -> Login | None:
+        """Return the login if it is for this source's host."""
         return login if login and login.host == host_of(self.repository) else None
 
 
@@ -46,12 +47,13 @@ class _Table(_Mirror):
 class _File(Model):
     registry: list[_Table] = Field(default_factory=list)
     registries: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
-    """The file's first format."""
+    """Version 1 of the format."""
 
 
-class Routes:
-    def __init__(self, registries_conf: Path | None) -> None:
-        paths = [registries_conf or _SYSTEM_FILE, *sorted(_DROP_INS.glob("*.conf"))]
+class RegistriesConf:
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
+        paths = [path or _SYSTEM_FILE, *sorted(_DROP_INS.glob("*.conf"))]
         files = list(map(_read, paths))
         tables = [table for file in files for table in file.registry]
         self._blocked = [
@@ -61,23 +63,23 @@ class Routes:
 
     @property
     def hosts(self) -> set[str]:
-        places = [table.location for table in self._tables.values()]
-        places += [mirror.location for table in self._tables.values() for mirror in table.mirror]
-        return {host_of(place).lower() for place in places if place}
+        locations = [table.location for table in self._tables.values()]
+        locations += [mirror.location for table in self._tables.values() for mirror in table.mirror]
+        return {host_of(location).lower() for location in locations if location}
 
-    def places(self, repository: str) -> list[str]:
-        """The repository's name at its own location, and then at each mirror."""
+    def locations(self, repository: str) -> list[str]:
+        """Return the repository's name at its primary location, and then at each mirror."""
         table, rest = self._match(repository)
         return [each.location.rstrip("/") + rest for each in (table, *table.mirror)]
 
-    def sources(self, reference: Reference) -> list[Source]:
-        """In skopeo's order, with the mirrors first. Empty where it is for skopeo alone to say."""
+    def sources(self, reference: Reference) -> list[PullSource]:
+        """Return the sources in skopeo's order, mirrors first, or none if only skopeo can decide."""
         table, rest = self._match(reference.repository)
-        barred = "tag-only" if reference.digest else "digest-only"
-        mirrors = [each for each in table.mirror if each.pull_from_mirror != barred]
+        excluded = "tag-only" if reference.digest else "digest-only"
+        mirrors = [each for each in table.mirror if each.pull_from_mirror != excluded]
         if table.mirror_by_digest_only and not reference.digest:
             mirrors = []
-        sources = [Source(each.location.rstrip("/") + rest, each.insecure) for each in (*mirrors, table)]
+        sources = [PullSource(each.location.rstrip("/") + rest, each.insecure) for each in (*mirrors, table)]
         names = (reference.repository, *(each.repository for each in sources))
         is_blocked = any(
             self._match(name)[0].blocked or any(map(name.startswith, self._blocked)) for name in names
@@ -91,7 +93,7 @@ class Routes:
         return [] if is_blocked or has_own_table else sources
 
     def _match(self, repository: str) -> tuple[_Table, str]:
-        """Its table, and what follows the table's prefix."""
+        """Return the repository's table, and the part of its name after the table's prefix."""
         for prefix in sorted(self._tables, key=len, reverse=True):
             is_wildcard = prefix.startswith("*.") and fnmatchcase(host_of(repository), prefix)
             matched = host_of(repository) if is_wildcard else prefix

@@ -1,4 +1,4 @@
-"""The name that a client asks for in its first bytes: the Host of HTTP, or the SNI of TLS."""
+"""Sniffs the host name from a client's first bytes: HTTP's Host header, or TLS's SNI."""
 
 import re
 import ssl
@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 Read = Callable[[], Awaitable[bytes]]
-"""Gives the next bytes, and raises if there are none or too many."""
+"""Returns the next bytes. Raises at the end of the stream, or past the size limit."""
 
 _REQUEST_LINE = re.compile(rb"[A-Z][-A-Z]* (/[!-~\x80-\xff]*|\*) HTTP/1\.[01]")
 _FIELD = re.compile(rb"([-!#$%&'*+.^_`|~0-9A-Za-z]+):([^\0\r\n]*)")
 
 
 async def http_host(read: Read) -> str | None:
-    """None also for a request that a server might take to be for another host than we do."""
+    """Return the Host, or None if the request is so ambiguous that a server could read another."""
     head = b""
     while not re.search(rb"\n\r?\n", head):
         head += await read()
@@ -27,16 +27,16 @@ async def http_host(read: Read) -> str | None:
     return hosts[0].decode(errors="replace").removesuffix(":80")
 
 
-async def server_name(read: Read) -> str | None:
-    """OpenSSL reads the ClientHello, however it is split. The handshake gets no further."""
+async def tls_server_name(read: Read) -> str | None:
+    """Return the SNI. OpenSSL parses the ClientHello, however it is split, and then aborts the handshake."""
     names: list[str | None] = []
 
-    def note(_: object, name: str | None, __: object) -> int:
+    def on_sni(_: object, name: str | None, __: object) -> int:
         names.append(name)
         return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
 
     context, incoming = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
-    context.sni_callback = note
+    context.sni_callback = on_sni
     handshake = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
     with suppress(ssl.SSLError):
         while True:

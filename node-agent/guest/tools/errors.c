@@ -1,4 +1,4 @@
-/* Saying where in a tree something went wrong. */
+/* Error messages that say where in a tree something went wrong. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,19 +9,19 @@
 static const char *names[DEPTH_LIMIT + 1];
 static int depth;
 
-void enter(const char *name)
+void push_path(const char *name)
 {
     errno = ENAMETOOLONG;
     require(depth <= DEPTH_LIMIT);
     names[depth++] = name;
 }
 
-void leave(void)
+void pop_path(void)
 {
     depth--;
 }
 
-void complain(const char *why)
+void print_error(const char *why)
 {
     for (int i = 0; i < depth; i++)
         fprintf(stderr, i ? "/%s" : "%s", names[i]);
@@ -32,7 +32,7 @@ void require(bool succeeded)
 {
     if (!succeeded) {
         int cause = errno ?: EIO;
-        complain(strerror(cause));
+        print_error(strerror(cause));
         exit(cause);
     }
 }

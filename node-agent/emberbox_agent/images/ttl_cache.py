@@ -1,4 +1,4 @@
-"""A small cache in memory."""
+"""A small in-memory cache whose entries expire."""
 
 import time
 from typing import Generic, TypeVar
@@ -7,16 +7,16 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Expiring(Generic[K, V]):
-    """When it is full, the oldest entry goes."""
+class TtlCache(Generic[K, V]):
+    """When it is full, it evicts the oldest entry."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._entries: dict[K, tuple[float, V]] = {}
 
     def get(self, key: K) -> V | None:
-        end, value = self._entries.get(key, (0, None))
-        return value if time.monotonic() < end else None
+        expiry, value = self._entries.get(key, (0, None))
+        return value if time.monotonic() < expiry else None
 
     def put(self, key: K, value: V, seconds: float) -> None:
         now = time.monotonic()
