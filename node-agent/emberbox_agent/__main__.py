@@ -16,12 +16,13 @@ from prometheus_client import REGISTRY
 from pydantic import ValidationError
 
 from emberbox_agent.errors import AgentError, SetupError
-from emberbox_agent.lifecycle import shutdown, upkeep
-from emberbox_agent.lifecycle.deny_list import DenyList
-from emberbox_agent.lifecycle.gauges import Gauges, SandboxGauges
+from emberbox_agent.lifecycle import shutdown
+from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.node import Node
-from emberbox_agent.lifecycle.services import Services
-from emberbox_agent.lifecycle.store_guard import StoreGuard, end_stand_in
+from emberbox_agent.maintenance import schedule
+from emberbox_agent.maintenance.deny_list import DenyList
+from emberbox_agent.maintenance.gauges import Gauges, SandboxGauges
+from emberbox_agent.maintenance.store_guard import StoreGuard, end_stand_in
 from emberbox_agent.network import firewall
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import app
@@ -40,7 +41,7 @@ async def serve(settings: Settings) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     context = tls.server_context(settings.identity)
-    node = Node(await Services.open(settings))
+    node = Node(await Dependencies.open(settings))
     await node.start()
     guarding = asyncio.create_task(StoreGuard(node).run())
     loop.add_signal_handler(
@@ -56,9 +57,9 @@ async def serve(settings: Settings) -> None:
     log.info("listening on %s:%d", settings.address, settings.port)
     await asyncio.gather(
         guarding,
-        upkeep.run_for_ever(node),
-        deny_list.keep(),
-        node.services.launcher.spares.run(node.services.runtime),
+        schedule.run(node),
+        deny_list.run(),
+        node.deps.launcher.spares.run(node.deps.runtime),
     )
 
 

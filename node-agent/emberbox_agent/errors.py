@@ -22,7 +22,7 @@ class AgentError(Exception):
 
 
 class StalledError(AgentError):
-    """It needs a person. It is still tried again, since they may mend it without telling us."""
+    """It needs a person. It is still tried again, since they may fix it without telling us."""
 
     stalled = True
 

@@ -27,7 +27,7 @@ def kinds(report):
 def litter(agent, node):
     """An image that nothing uses, and a checkpoint that nothing holds any more."""
     paused = agent.change(agent.sandbox(), State.PAUSED)
-    stray = node.store / "checkpoints" / paused.checkpoint.id.replace("-1", "-2")
+    stray = node.store / "checkpoints" / ("0" * 64)
     shutil.copytree(
         nodes.checkpoint_directory(node, paused.checkpoint.id), stray, ignore=shutil.ignore_patterns("disk")
     )

@@ -85,7 +85,8 @@ def test_free_space_is_kept_free(agent):
     limit(agent, keepFree="1000Ti")
     uid = agent.sandbox()
     assert (
-        "free and keeps 1000Ti so" in agent.problem(agent.request_pin(uid), "QuotaExceeded").problem.message
+        "free and must keep 1000Ti free"
+        in agent.problem(agent.request_pin(uid), "QuotaExceeded").problem.message
     )
 
 

@@ -33,7 +33,7 @@ from pathlib import Path
 
 from emberbox_agent import __main__ as agent
 from emberbox_agent.images import isolation
-from emberbox_agent.lifecycle import store_guard
+from emberbox_agent.maintenance import store_guard
 from emberbox_agent.network import uplink
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model

@@ -24,7 +24,7 @@ def lay(directory, name, pages, base, length=LENGTH):
             os.pwrite(diff.fileno(), byte * PAGE, page * PAGE)
         os.fsync(diff.fileno())
         path = Path(directory, name)
-        assembly._lay_memory(assembly.Snapshot(-1, diff.fileno(), is_diff=True), base, path, LENGTH)
+        assembly._merge_memory(assembly.Snapshot(-1, diff.fileno(), is_diff=True), base, path, LENGTH)
     return assembly.Base(path, chunks.decode(path.with_name(f"{name}.sums").read_bytes()))
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from emberbox_agent.images.store import ImageRecord
-from emberbox_agent.lifecycle.pin import PinRecord
-from emberbox_agent.lifecycle.plan import SandboxRecord
+from emberbox_agent.lifecycle.checkpoint import CheckpointRecord
+from emberbox_agent.lifecycle.sandbox.record import SandboxRecord
 from emberbox_agent.store import chunks, records
 from emberbox_agent.store.manifest import Manifest
 from emberbox_api.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ RECORDS = {
     "builder-desired": DesiredSandbox,
     "sandbox-record": SandboxRecord,
     "pin-desired": Desired,
-    "pin-record": PinRecord,
+    "pin-record": CheckpointRecord,
     "image": ImageRecord,
     "manifest": Manifest,
 }
@@ -47,7 +47,8 @@ def test_each_sample_is_tested():
 def test_a_record_of_format_1_loses_nothing(name):
     path = SAMPLES / f"{name}.json"
     written_again = json.loads(records.encode(records.load(RECORDS[name], path)))
-    assert leaves(json.loads(path.read_text())) - leaves(written_again) == set()
+    # That counter named checkpoints, whose ids now come from their content.
+    assert leaves(json.loads(path.read_text())) - leaves(written_again) <= {(".captures", "0")}
 
 
 @pytest.mark.parametrize("name", OBJECTS)

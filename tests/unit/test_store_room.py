@@ -10,8 +10,8 @@ from unittest import mock
 
 import pytest
 
-from emberbox_agent.lifecycle import store_guard
-from emberbox_agent.lifecycle.capacity import Capacity
+from emberbox_agent.admission.capacity import Capacity
+from emberbox_agent.maintenance import store_guard
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import usage, volume
 from emberbox_local import system
@@ -60,8 +60,8 @@ def test_a_shortage_ends_above_where_it_began(free, was_short, expected):
     ("free", "written", "guests", "expected"),
     [(900, 250, 1, False), (900, 251, 1, True), (900, 26, 10, True), (500, 0, 10, False), (499, 0, 10, True)],
 )
-def test_who_is_held_in_a_shortage(free, written, guests, expected):
-    assert store_guard.must_hold(free, 1000, written, guests) is expected
+def test_who_is_frozen_in_a_shortage(free, written, guests, expected):
+    assert store_guard.must_freeze(free, 1000, written, guests) is expected
 
 
 def test_a_new_pool_has_only_features_that_linux_5_10_can_mount(tmp_path, monkeypatch):

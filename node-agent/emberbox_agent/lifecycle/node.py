@@ -1,20 +1,21 @@
-"""The residents of this node: admitting them, removing them, and reporting on them."""
+"""This node's workers: starting them, removing them, and reporting on them."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
-from typing import Any
 from weakref import WeakValueDictionary
 
-from emberbox_agent.lifecycle import adoption
-from emberbox_agent.lifecycle.capacity import Capacity
-from emberbox_agent.lifecycle.pin import Pin
-from emberbox_agent.lifecycle.plan import Life
-from emberbox_agent.lifecycle.quotas import Quotas, published_bytes
-from emberbox_agent.lifecycle.resident import DESIRED_FILE, Resident
-from emberbox_agent.lifecycle.sandbox import Sandbox
-from emberbox_agent.lifecycle.services import Services
+from emberbox_agent.admission.capacity import Capacity
+from emberbox_agent.admission.quotas import Quotas
+from emberbox_agent.lifecycle import checkpoint, recovery
+from emberbox_agent.lifecycle.checkpoint import CheckpointWorker
+from emberbox_agent.lifecycle.dependencies import Dependencies
+from emberbox_agent.lifecycle.sandbox.reconcile import reconcile
+from emberbox_agent.lifecycle.sandbox.record import Stage
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.lifecycle.worker import DESIRED_FILE, AnyWorker
 from emberbox_agent.store import durable, records, usage
+from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.store.tombstones import Tombstones
 from emberbox_api.status import Reason
@@ -28,46 +29,44 @@ class OutdatedError(Exception):
 
 
 class Node:
-    def __init__(self, services: Services) -> None:
-        self.services = services
-        self.capacity = Capacity(services.settings, lambda: self.sandboxes)
-        self.quotas = Quotas(services, self.capacity, lambda: self.residents)
+    def __init__(self, deps: Dependencies) -> None:
+        self.deps = deps
+        self.capacity = Capacity(deps.settings, lambda: self.sandboxes)
+        self.quotas = Quotas(deps.settings, deps.store, self.capacity, lambda: self.workers)
         self.is_short_of_room = False
         self.suspended = False
         self.unreadable: dict[str, UnreadableError] = {}
         self.kept_jails: list[str] = []
-        self._residents: dict[str, Resident[Any, Any]] = {}
-        self._tombstones = Tombstones(services.layout.deleted)
+        self._workers: dict[str, AnyWorker] = {}
+        self._tombstones = Tombstones(deps.store.layout.deleted)
         self._requests: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._watchers: dict[asyncio.Event, set[str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def residents(self) -> list[Resident[Any, Any]]:
-        return list(self._residents.values())
+    def workers(self) -> list[AnyWorker]:
+        return list(self._workers.values())
 
     @property
-    def sandboxes(self) -> list[Sandbox]:
-        return [resident for resident in self._residents.values() if isinstance(resident, Sandbox)]
+    def sandboxes(self) -> list[SandboxWorker]:
+        return [worker for worker in self._workers.values() if isinstance(worker, SandboxWorker)]
 
     async def start(self) -> None:
-        found = await adoption.take_over(self, self._tombstones)
-        self.unreadable, self.kept_jails = found.unreadable, found.kept
-        await self.measure_store(found.residents.values())
-        for resident in found.residents.values():
-            self._admit(resident)
+        found = await recovery.recover(self, self._tombstones)
+        self.unreadable, self.kept_jails = found.unreadable, found.kept_jails
+        await self.measure_store(found.workers.values())
+        for worker in found.workers.values():
+            self._start(worker)
 
-    async def measure_store(self, residents: Iterable[Resident[Any, Any]]) -> None:
-        """Its size changes if it shares a filesystem, or if that is enlarged."""
-        layout, residents = self.services.layout, list(residents)
-        published = published_bytes(residents)
-
-        def size() -> int:
-            held = sum(published.values()) + sum(usage.allocated(each.directory) for each in residents)
-            return usage.size(layout.root, self.services.settings.data, held)
-
+    async def measure_store(self, workers: Iterable[AnyWorker]) -> None:
+        """The store's size changes if it shares a filesystem, or if that is enlarged."""
+        store, directories = self.deps.store, [each.directory for each in workers]
+        checkpoints = store.checkpoints.held_bytes()
+        size = await asyncio.to_thread(
+            lambda: store.total_bytes(checkpoints + sum(map(usage.allocated, directories)))
+        )
         before = self.capacity.total
-        self.capacity.follow_store(await asyncio.to_thread(size))
+        self.capacity.follow_store(size)
         if self.capacity.total != before:
             self.room_changed()
             for changed in self._watchers:
@@ -78,55 +77,53 @@ class Node:
         async with self._request_lock(desired.uid):
             if desired.uid in self._tombstones:
                 raise OutdatedError(f"{desired.uid} was deleted from this node")
-            if resident := self.find(desired.uid):
-                await self._change(resident, desired)
+            if worker := self.find(desired.uid):
+                await self._change(worker, desired)
                 return
-            parent = (
-                self.services.layout.sandboxes
-                if isinstance(desired, DesiredSandbox)
-                else self.services.layout.pins
-            )
-            directory = parent / desired.uid
+            layout = self.deps.store.layout
+            directory = (
+                layout.sandboxes if isinstance(desired, DesiredSandbox) else layout.pins
+            ) / desired.uid
             await asyncio.to_thread(durable.make_directory, directory)
             await asyncio.to_thread(records.save, desired, directory / DESIRED_FILE)
-            self._admit(adoption.load(self, directory, desired))
+            self._start(recovery.load_worker(self, directory, desired))
 
     async def orphan(self, uid: str) -> bool:
         """Its object has vanished: pause it and keep it. Say whether it is here."""
         async with self._request_lock(uid):
-            if (resident := self.find(uid)) and not resident.deleted.is_set():
-                await self._change(resident, resident.desired.model_copy(update={"orphaned": True}))
+            if (worker := self.find(uid)) and not worker.deleted.is_set():
+                await self._change(worker, worker.desired.model_copy(update={"orphaned": True}))
                 return True
             return False
 
     async def delete(self, uid: str) -> bool:
         """Say whether it is gone. If not, the watch will."""
         async with self._request_lock(uid):
-            if resident := self.find(uid):
-                await self._begin_removal(resident)
+            if worker := self.find(uid):
+                await self._begin_removal(worker)
                 return False
-            await asyncio.to_thread(self._tombstones.prune, set(self._residents))
+            await asyncio.to_thread(self._tombstones.prune, set(self._workers))
             await asyncio.to_thread(self._tombstones.add, uid)
             # A request that failed halfway may have left a directory, and a removal that did, its remains.
-            layout = self.services.layout
+            layout = self.deps.store.layout
             for parent in (layout.sandboxes, layout.pins, layout.scratch):
                 await asyncio.to_thread(durable.remove, parent / uid)
             return True
 
     async def delete_orphan(self, uid: str) -> bool:
         async with self._request_lock(uid):
-            if not (resident := self.find(uid)) or not resident.desired.orphaned:
+            if not (worker := self.find(uid)) or not worker.desired.orphaned:
                 return False
-            await self._begin_removal(resident)
-        await resident.idle.wait()
-        return uid not in self._residents
+            await self._begin_removal(worker)
+        await worker.idle.wait()
+        return uid not in self._workers
 
     async def suspend(self) -> list[str]:
         """Pause all that runs and start nothing more. Return what could not be paused, and why."""
         self.set_suspended(True)
         failures = []
         for sandbox in self.sandboxes:
-            if sandbox.record.life is not Life.NEW:
+            if sandbox.record.stage is not Stage.NEW:
                 await sandbox.idle.wait()
             if sandbox.vm:
                 failures.append(
@@ -142,17 +139,17 @@ class Node:
     async def watch(self) -> AsyncGenerator[Report]:
         """Changes are merged while the reader is busy, so a slow one costs no memory."""
         changed = asyncio.Event()
-        self._watchers[changed] = set(self._residents)
+        self._watchers[changed] = set(self._workers)
         try:
             while True:
                 uids, self._watchers[changed] = self._watchers[changed], set()
                 changed.clear()
-                present = [self._residents[uid] for uid in uids if uid in self._residents]
+                present = [self._workers[uid] for uid in uids if uid in self._workers]
                 yield Report(
-                    sandboxes=[each.observe() for each in present if isinstance(each, Sandbox)],
-                    checkpoints=[each.observe() for each in present if isinstance(each, Pin)],
+                    sandboxes=[each.observe() for each in present if isinstance(each, SandboxWorker)],
+                    checkpoints=[each.observe() for each in present if isinstance(each, CheckpointWorker)],
                     unreadable={uid: error.as_problem() for uid, error in self.unreadable.items()},
-                    removed=[uid for uid in uids if uid not in self._residents],
+                    removed=[uid for uid in uids if uid not in self._workers],
                     capacity=self.capacity.total,
                     features=list(Feature),
                 )
@@ -160,15 +157,15 @@ class Node:
         finally:
             del self._watchers[changed]
 
-    def find(self, uid: str) -> Resident[Any, Any] | None:
-        return self._residents.get(uid)
+    def find(self, uid: str) -> AnyWorker | None:
+        return self._workers.get(uid)
 
-    def known_makers(self) -> adoption.Makers:
-        return adoption.Makers((*self._residents, *self._tombstones.uids()))
+    def known_uids(self) -> set[str]:
+        return {*self._workers, *self._tombstones.uids()}
 
-    def is_held(self, checkpoint_id: str) -> bool:
-        residents = self._residents.values()
-        return bool(self.unreadable) or any(checkpoint_id in each.held_checkpoints for each in residents)
+    def blobs_in_use(self) -> set[Blob]:
+        """Apart from those of checkpoints."""
+        return {*self.deps.runtime.blobs, *(blob for each in self.sandboxes for blob in each.blobs)}
 
     def announce(self, uid: str) -> None:
         for changed, uids in self._watchers.items():
@@ -176,43 +173,46 @@ class Node:
             changed.set()
 
     def room_changed(self) -> None:
-        for resident in self._residents.values():
-            is_refused = resident.problem and resident.problem.reason in _WAITS_FOR_ROOM
-            if is_refused or resident.waits_for_room:
-                resident.waits_for_room = False
-                resident.wake()
+        for worker in self._workers.values():
+            is_refused = worker.problem and worker.problem.reason in _WAITS_FOR_ROOM
+            if is_refused or worker.waits_for_room:
+                worker.waits_for_room = False
+                worker.wake()
 
-    async def _change(self, resident: Resident[Any, Any], desired: Desired) -> None:
-        if desired.revision < resident.desired.revision:
-            raise OutdatedError(f"revision {desired.revision} is older than {resident.desired.revision}")
-        if desired != resident.desired:
-            await asyncio.to_thread(records.save, desired, resident.directory / DESIRED_FILE)
-            if desired.asks_the_same_as(resident.desired):
-                resident.desired = desired
+    async def _change(self, worker: AnyWorker, desired: Desired) -> None:
+        if desired.revision < worker.desired.revision:
+            raise OutdatedError(f"revision {desired.revision} is older than {worker.desired.revision}")
+        if desired != worker.desired:
+            await asyncio.to_thread(records.save, desired, worker.directory / DESIRED_FILE)
+            if desired.asks_the_same_as(worker.desired):
+                worker.desired = desired
                 self.announce(desired.uid)
             else:
-                resident.want(desired)
+                worker.want(desired)
 
-    async def _begin_removal(self, resident: Resident[Any, Any]) -> None:
+    async def _begin_removal(self, worker: AnyWorker) -> None:
         # A full disk must not prevent what would free it. The request that finds it gone writes this again.
         with suppress(OSError):
-            await asyncio.to_thread(self._tombstones.add, resident.desired.uid)
-        if not resident.deleted.is_set():
-            resident.begin_removal()
+            await asyncio.to_thread(self._tombstones.add, worker.uid)
+        if not worker.deleted.is_set():
+            worker.begin_removal()
 
-    def _admit(self, resident: Resident[Any, Any]) -> None:
-        async def live() -> None:
-            await resident.run()
-            del self._residents[resident.desired.uid]
-            resident.idle.set()
-            self.announce(resident.desired.uid)
+    def _start(self, worker: AnyWorker) -> None:
+        async def run() -> None:
+            if isinstance(worker, SandboxWorker):
+                await worker.run(reconcile)
+            elif isinstance(worker, CheckpointWorker):
+                await worker.run(checkpoint.reconcile)
+            del self._workers[worker.uid]
+            worker.idle.set()
+            worker.announce()
             self.room_changed()
 
-        self._residents[resident.desired.uid] = resident
-        task = asyncio.create_task(live())
+        self._workers[worker.uid] = worker
+        task = asyncio.create_task(run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        self.announce(resident.desired.uid)
+        worker.announce()
 
     def _request_lock(self, uid: str) -> asyncio.Lock:
         if uid in self.unreadable:

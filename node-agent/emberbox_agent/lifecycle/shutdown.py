@@ -30,10 +30,10 @@ async def terminate(node: Node) -> NoReturn:
             log.info("the node is shutting down: pausing its sandboxes")
             for failure in await node.suspend():
                 log.error("not paused: %s", failure)
-        # There may be no next agent to clear them away.
-        await node.services.launcher.spares.close()
+        # There may be no next agent to remove them.
+        await node.deps.launcher.spares.close()
     except Exception:
-        log.exception("cannot end in good order")
+        log.exception("cannot shut down cleanly")
     exit_now()
 
 

@@ -8,10 +8,10 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from emberbox_agent.errors import AgentError
-from emberbox_agent.lifecycle import upkeep
-from emberbox_agent.lifecycle.deny_list import DenyList
 from emberbox_agent.lifecycle.node import Node, OutdatedError
-from emberbox_agent.lifecycle.sandbox import Sandbox
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.maintenance import gc, preflight
+from emberbox_agent.maintenance.deny_list import DenyList
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import streams
 from emberbox_api.maintenance import GcRequest
@@ -62,9 +62,7 @@ def _only_for(caller: str, handler: Handler) -> Handler:
         if tls.common_name(request.get_extra_info("peercert")) != caller:
             raise web.HTTPForbidden(text=f"only {caller} may call this")
         # A certificate that all agents share does not show that an address has passed to another node.
-        if (own := request.app[_NODE].services.settings.node_name) and request.headers.get(
-            NODE_HEADER
-        ) != own:
+        if (own := request.app[_NODE].deps.settings.node_name) and request.headers.get(NODE_HEADER) != own:
             raise web.HTTPMisdirectedRequest(text=f"this is the agent of {own}")
         return await handler(request)
 
@@ -97,8 +95,8 @@ def _put(model: type[Desired]) -> Handler:
 async def _give(request: web.Request) -> web.StreamResponse:
     secrets = Secrets.model_validate_json(await request.read())
     sandbox = request.app[_NODE].find(request.match_info["uid"])
-    if isinstance(sandbox, Sandbox):
-        sandbox.mailbox.deliver(secrets)
+    if isinstance(sandbox, SandboxWorker):
+        sandbox.secrets.deliver(secrets)
     return web.json_response({})
 
 
@@ -129,12 +127,12 @@ async def _ping(_: web.Request) -> web.StreamResponse:
 
 
 async def _collect(request: web.Request) -> web.StreamResponse:
-    report = await upkeep.collect(request.app[_NODE], GcRequest.model_validate_json(await request.read()))
+    report = await gc.collect(request.app[_NODE], GcRequest.model_validate_json(await request.read()))
     return web.json_response(report.to_json())
 
 
 async def _preflight(request: web.Request) -> web.StreamResponse:
-    return web.json_response(upkeep.preflight(request.app[_NODE]).to_json())
+    return web.json_response(preflight.report(request.app[_NODE]).to_json())
 
 
 def _stream(subresource: Subresource) -> Handler:

@@ -15,9 +15,9 @@ from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
 from emberbox_agent.guest.readers import Reader
-from emberbox_agent.lifecycle.plan import Life
-from emberbox_agent.lifecycle.resident import Resident
-from emberbox_agent.lifecycle.sandbox import Sandbox
+from emberbox_agent.lifecycle.sandbox.record import Stage
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.lifecycle.worker import AnyWorker
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
 from emberbox_api.schema import describe
@@ -57,25 +57,28 @@ _REFUSALS = {
 
 
 async def serve(
-    request: web.Request, subresource: Subresource, resident: Resident[Any, Any] | None
+    request: web.Request, subresource: Subresource, worker: AnyWorker | None
 ) -> web.WebSocketResponse:
     socket = web.WebSocketResponse(max_msg_size=MESSAGE_LIMIT, compress=False)
     await socket.prepare(request)
-    sandbox = resident if isinstance(resident, Sandbox) else None
+    sandbox = worker if isinstance(worker, SandboxWorker) else None
     with suppress(ConnectionError, TimeoutError):
         try:
             opening = await _opening(socket, subresource)
-            if not sandbox or opening.uid not in (None, sandbox.desired.uid):
+            if not sandbox or opening.uid not in (None, sandbox.uid):
                 raise BadRequestError("the sandbox was deleted")
-            with nullcontext() if subresource is Subresource.LOG else sandbox.activity.in_use():
+            with nullcontext() if subresource is Subresource.LOG else sandbox.idle_timer.in_use():
                 await _Request(socket, sandbox, opening).serve(subresource)
         except GuestError as error:
             assert sandbox
-            if isinstance(error, SilenceError):
-                sandbox.suspect_hang()
+            if isinstance(error, SilenceError) and sandbox.vm:
+                sandbox.vm.may_be_hung = True
+                sandbox.wake()
             why = _REFUSALS.get(error.errno) if isinstance(error, RefusedError) else None
             coming_back = (
-                sandbox.record.life is Life.PAUSED or sandbox.is_frozen or (sandbox.vm and sandbox.record.due)
+                sandbox.record.stage is Stage.PAUSED
+                or sandbox.frozen_by_deadline
+                or (sandbox.vm and sandbox.record.pending_setup)
             )
             await notify(socket, Notice(error=why or str(error), temporary=bool(coming_back)))
         except BadRequestError as error:
@@ -103,20 +106,20 @@ def _expanded(path: str, account: accounts.Account, expand_home: bool) -> str:
 
 
 class _Request:
-    def __init__(self, socket: web.WebSocketResponse, sandbox: Sandbox, opening: OpenRequest) -> None:
+    def __init__(self, socket: web.WebSocketResponse, sandbox: SandboxWorker, opening: OpenRequest) -> None:
         if (
-            sandbox.record.life is not Life.RUNNING
-            or sandbox.record.due
+            sandbox.record.stage is not Stage.RUNNING
+            or sandbox.record.pending_setup
             or not sandbox.vm
-            or sandbox.is_frozen
+            or sandbox.frozen_by_deadline
         ):
             raise GuestError("the sandbox is not running")
         self._socket = socket
         self._opening = opening
         self._vm = sandbox.vm
-        self._workload = sandbox.duties.workload
-        self._chores = sandbox.duties.chores(sandbox.vm)
-        self._opened = Opened(uid=sandbox.desired.uid)
+        self._workload = sandbox.workload
+        self._runner = sandbox.runner
+        self._opened = Opened(uid=sandbox.uid)
 
     async def serve(self, subresource: Subresource) -> None:
         opening = self._opening
@@ -183,11 +186,11 @@ class _Request:
         if opening.errand:
             return await self._errand(opening.errand)
         if opening.port:
-            return await self._chores.dialler("connect", opening.port)
+            return await self._runner.dialler("connect", opening.port)
         return None
 
     async def _command(self, run: Run) -> Program:
-        usual = await self._chores.program(run.command, run.user)
+        usual = await self._runner.program(run.command, run.user)
         is_missing = run.fallback and not await files.exists(self._vm.channel, run.command[0])
         directory = _expanded(run.working_dir or "", usual.account, run.expand_home)
         return replace(
@@ -234,7 +237,7 @@ class _Request:
     async def _show_log(self, log: Log) -> None:
         if log.console or log.network:
             await self._show_record(log)
-        elif command := self._chores.last_command:
+        elif command := self._runner.last_command:
             await Session(self._socket, command, self._opening.offsets, None).run(self._opened, log.follow)
         else:
             raise BadRequestError("the sandbox has no command: give it spec.command or spec.runEntrypoint")

@@ -1,1 +1,1 @@
-"""Everything that the agent keeps on disk. Functions here block, so callers run them in threads."""
+"""Everything that the agent keeps on disk. Plain functions here block, so callers run them in threads."""

@@ -12,7 +12,8 @@ from pathlib import Path
 from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.store import chunks, durable, extents, records, usage
 from emberbox_agent.store.blobs import Artifact
-from emberbox_agent.store.checkpoints import DISK, MANIFEST, MEMORY, STATE, table_name
+from emberbox_agent.store.checkpoint import DISK, MANIFEST, MEMORY, STATE, table_name
+from emberbox_agent.store.chunks import LocalFile
 from emberbox_agent.store.manifest import CheckpointRef, ChunkedArtifact, Manifest, Provenance
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
@@ -39,14 +40,14 @@ class Snapshot:
 
 
 def stage_disk(staged: Path, disk: Path) -> None:
-    """The one part that needs the guest frozen. The flush can wait."""
+    """Clone the disk. Only this needs the guest frozen, so the flush is left to `assemble`."""
     staged.mkdir(mode=0o700)
     with durable.opened(disk) as source, durable.opened(staged / DISK, os.O_RDWR | os.O_CREAT) as target:
         extents.clone(source, target)
 
 
 def assemble(
-    staged: Path, id: str, snapshot: Snapshot, memory: Base | None, disk: Base | None, provenance: Provenance
+    staged: Path, snapshot: Snapshot, memory: Base | None, disk: Base | None, provenance: Provenance
 ) -> CheckpointRef:
     """Complete the staged directory and flush its files. `memory` is what a Diff is relative to."""
     manifest = Manifest(
@@ -54,12 +55,12 @@ def assemble(
         snapshot_type="Diff" if snapshot.is_diff else "Full",
         chunk_bytes=chunks.CHUNK,
         state=_copy_state(snapshot.state, staged / STATE),
-        memory=_lay_memory(snapshot, memory, staged / MEMORY, provenance.machine.size.memory_mib * MIB),
+        memory=_merge_memory(snapshot, memory, staged / MEMORY, provenance.machine.size.memory_mib * MIB),
         disk=_hash_disk(disk, staged / DISK),
     )
     written = _write(staged / MANIFEST, records.encode(manifest))
     summary = StoredCheckpoint(
-        id=id,
+        id=written.sha256,
         bytes=usage.allocated(staged),
         digests=Digests(
             state=f"sha256:{manifest.state.sha256}",
@@ -78,7 +79,7 @@ def _copy_state(source: int, path: Path) -> Artifact:
     return _write(path, content)
 
 
-def _lay_memory(snapshot: Snapshot, base: Base | None, path: Path, length: int) -> ChunkedArtifact:
+def _merge_memory(snapshot: Snapshot, base: Base | None, path: Path, length: int) -> ChunkedArtifact:
     if (written := os.fstat(snapshot.memory).st_size) != length:
         raise AgentError(Reason.CAPTURE_FAILED, f"Firecracker wrote {written} bytes of memory, not {length}")
     find_changes = extents.data_ranges if snapshot.is_diff else chunks.nonzero_ranges
@@ -87,14 +88,16 @@ def _lay_memory(snapshot: Snapshot, base: Base | None, path: Path, length: int) 
     with durable.created(path, durable.READ_ONLY) as target:
         if base:
             with durable.opened(base.path) as old:
-                # A fresh digest over a chunk that had rotted would make the rot look right.
-                offset = chunks.first_wrong(base.table, old, touched - chunks.covered_by(changes))
+                # A new digest over a damaged chunk would hide the damage.
+                offset = chunks.first_wrong(base.table, LocalFile(old), touched - chunks.covered_by(changes))
                 if offset is not None:
                     raise CorruptError(f"{base.path} does not match its digest in the chunk at byte {offset}")
                 extents.clone(old, target)
         os.ftruncate(target, length)
         extents.copy_ranges(snapshot.memory, target, changes)
-        return _write_table(chunks.rehashed(base.table if base else {}, target, touched), path, length)
+        return _write_table(
+            chunks.rehashed(base.table if base else {}, LocalFile(target), touched), path, length
+        )
 
 
 def _hash_disk(base: Base | None, path: Path) -> ChunkedArtifact:
@@ -103,10 +106,10 @@ def _hash_disk(base: Base | None, path: Path) -> ChunkedArtifact:
         os.fsync(new)
         if base:
             with durable.opened(base.path) as old:
-                table = chunks.rehashed(base.table, new, chunks.touched_by(extents.changed_ranges(old, new)))
+                table, changed = base.table, chunks.touched_by(extents.changed_ranges(old, new))
         else:
-            table = chunks.rehashed({}, new, chunks.allocated(new))
-        return _write_table(table, path, os.fstat(new).st_size)
+            table, changed = {}, chunks.allocated(new)
+        return _write_table(chunks.rehashed(table, LocalFile(new), changed), path, os.fstat(new).st_size)
 
 
 def _write_table(table: chunks.Table, artifact: Path, length: int) -> ChunkedArtifact:

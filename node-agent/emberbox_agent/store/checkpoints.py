@@ -1,61 +1,31 @@
-"""Published checkpoints: immutable directories, each complete without any other."""
+"""The checkpoints of a store, and who holds each.
 
+A holder is any name, such as an object's UID. A checkpoint is removed when its last holder releases it. Holds
+are kept in memory, and changed only in the event loop: after a restart each holder takes its own again.
+"""
+
+import asyncio
+from collections.abc import Container, Iterable
 from pathlib import Path
 
-from emberbox_agent.store import chunks, durable, records
-from emberbox_agent.store.blobs import Artifact
+from emberbox_agent.store import durable, records
+from emberbox_agent.store.blobs import Blobs
+from emberbox_agent.store.checkpoint import DATA_FILES, MANIFEST, Checkpoint
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import CheckpointRef, Manifest
+from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.store.verified import VerifiedFiles
-
-MANIFEST = "manifest.json"
-STATE = "state"
-MEMORY = "memory"
-DISK = "disk"
-
-
-def table_name(name: str) -> str:
-    return f"{name}.sums"
-
-
-_FILES = (MANIFEST, STATE, MEMORY, DISK, table_name(MEMORY), table_name(DISK))
-
-
-class Checkpoint:
-    """An opened checkpoint. A file's path is given out only after the file has been verified."""
-
-    def __init__(self, directory: Path, ref: CheckpointRef, verified: VerifiedFiles) -> None:
-        self.directory = directory
-        self._verified = verified
-        self.whole_files: dict[str, Artifact] = {MANIFEST: ref.manifest}
-        path = self.verified(MANIFEST)
-        self.manifest = records.decode(Manifest, durable.read(path), path)
-        self.chunked_files = {MEMORY: self.manifest.memory, DISK: self.manifest.disk}
-        self.whole_files[STATE] = self.manifest.state
-        self.whole_files |= {table_name(name): each.table for name, each in self.chunked_files.items()}
-
-    def verified(self, name: str) -> Path:
-        def fault_in(fd: int) -> str | None:
-            table = self.table(name)
-            offset = chunks.first_wrong(table, fd, table.keys() | chunks.allocated(fd))
-            return None if offset is None else f"does not match its digest in the chunk at byte {offset}"
-
-        path = self.directory / name
-        if artifact := self.whole_files.get(name):
-            self._verified.verify_whole(path, artifact.length, artifact.sha256)
-        else:
-            self.verified(table_name(name))
-            self._verified.verify(path, self.chunked_files[name].length, fault_in)
-        return path
-
-    def table(self, name: str) -> chunks.Table:
-        return chunks.decode(durable.read(self.verified(table_name(name))))
 
 
 class Checkpoints:
-    def __init__(self, layout: Layout, verified: VerifiedFiles) -> None:
+    def __init__(self, layout: Layout, verified: VerifiedFiles, blobs: Blobs) -> None:
         self._directory = layout.checkpoints
         self._verified = verified
+        self._blobs = blobs
+        self._holds: dict[str, dict[str, CheckpointRef]] = {}
+        """By holder, and then by id."""
+        self._protected: set[str] = set()
+        """Those that must stay although they may have no holder."""
 
     def ids(self) -> set[str]:
         return {entry.name for entry in self._directory.iterdir()}
@@ -63,16 +33,79 @@ class Checkpoints:
     def directory(self, id: str) -> Path:
         return self._directory / id
 
-    def open(self, ref: CheckpointRef) -> Checkpoint:
-        return Checkpoint(self.directory(ref.id), ref, self._verified)
+    def open(self, id: str) -> Checkpoint:
+        return Checkpoint(self.directory(id), self._verified, self._blobs)
 
-    def publish(self, staged: Path, id: str) -> None:
-        durable.publish(staged, self.directory(id))
-        for name in _FILES:
-            self._verified.mark_verified(self.directory(id) / name)
+    async def publish(self, staged: Path, ref: CheckpointRef, holder: str) -> None:
+        """Move a flushed directory into the store. It is held even if that fails, so `release` cleans up."""
+
+        def move() -> None:
+            durable.publish(staged, self.directory(ref.id))
+            for name in (MANIFEST, *DATA_FILES):
+                self._verified.mark_verified(self.directory(ref.id) / name)
+
+        self._protected.add(ref.id)
+        try:
+            await asyncio.to_thread(move)
+        finally:
+            self.hold(ref, holder)
+            self._protected.discard(ref.id)
+
+    def hold(self, ref: CheckpointRef, holder: str) -> None:
+        self._holds.setdefault(holder, {})[ref.id] = ref
+
+    def protect_all(self) -> None:
+        """Keep every checkpoint that exists now, for a holder whose record cannot be read."""
+        self._protected |= self.ids()
+
+    def held(self, holders: Iterable[str] | None = None) -> dict[str, CheckpointRef]:
+        """By id, what these holders have, or what anyone has."""
+        holders = self._holds if holders is None else holders
+        return {id: ref for holder in holders for id, ref in self._holds.get(holder, {}).items()}
+
+    def held_bytes(self, holders: Iterable[str] | None = None) -> int:
+        """Each checkpoint counts once, but blocks that two of them share count twice."""
+        return sum(ref.summary.bytes for ref in self.held(holders).values())
+
+    def unheld(self) -> set[str]:
+        return self.ids() - self.held().keys() - self._protected
+
+    async def release(self, holder: str, keep: CheckpointRef | None = None) -> bool:
+        """Drop the holder's holds, except on `keep`. Return whether that removed a checkpoint."""
+        holds, removed = self._holds.get(holder, {}), False
+        for ref in [each for each in holds.values() if not keep or each.id != keep.id]:
+            # Dropped first, so that one of two holders that release at once sees that it is the last.
+            del holds[ref.id]
+            if ref.id not in self._protected and not any(ref.id in each for each in self._holds.values()):
+                try:
+                    await asyncio.to_thread(self.remove, ref.id)
+                except OSError:
+                    holds[ref.id] = ref
+                    raise
+                removed = True
+        if not holds:
+            self._holds.pop(holder, None)
+        return removed
+
+    def is_garbage(self, id: str, known_uids: Container[str]) -> bool:
+        """Whether an unheld checkpoint is surely nobody's, since its sandbox is known and does not hold it.
+
+        Any other may be all that is left of a sandbox whose records were lost."""
+        try:
+            manifest = records.load(Manifest, self.directory(id) / MANIFEST)
+        except UnreadableError:
+            return False
+        return manifest.sandbox_uid in known_uids if manifest else not any(self.directory(id).glob("*"))
 
     def remove(self, id: str) -> None:
-        """A VM that still maps the memory file keeps it until it exits."""
-        for name in _FILES:
+        """The manifest goes last, for `is_garbage`. A VM keeps the memory that it maps until it exits."""
+        for name in (*DATA_FILES, MANIFEST):
             self._verified.forget(self.directory(id) / name)
+            (self.directory(id) / name).unlink(missing_ok=True)
         durable.remove(self.directory(id))
+
+    def migrate(self, ref: CheckpointRef) -> CheckpointRef:
+        """Give its id to a checkpoint that release 0.1.0 named after its sandbox. Safe to repeat."""
+        if (old := self.directory(ref.summary.id)).name != ref.id and old.exists():
+            durable.publish(old, self.directory(ref.id))
+        return ref.model_copy(update={"summary": ref.summary.model_copy(update={"id": ref.id})})

@@ -6,7 +6,9 @@ A table maps a chunk's index to its digest, and leaves out chunks that are all z
 import hashlib
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from emberbox_agent.store.extents import Range, data_ranges
 
@@ -16,6 +18,21 @@ Table = dict[int, bytes]
 
 _ENTRY = struct.Struct("<I32s")
 _ZEROS = bytes(CHUNK)
+
+
+class ChunkSource(Protocol):
+    """Where the chunks of one file come from. A source is not trusted: its reader checks each digest."""
+
+    def read(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        """Yield these chunks in order. They are asked for together, so that a remote source can batch."""
+
+
+@dataclass(frozen=True)
+class LocalFile:
+    fd: int
+
+    def read(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        return (os.pread(self.fd, CHUNK, index * CHUNK) for index in indexes)
 
 
 def encode(table: Table) -> bytes:
@@ -34,24 +51,21 @@ def covered_by(ranges: Iterable[Range]) -> set[int]:
     return {index for start, end in ranges for index in range(-(-start // CHUNK), end // CHUNK)}
 
 
-def digest(fd: int, index: int) -> bytes | None:
-    chunk = os.pread(fd, CHUNK, index * CHUNK)
-    return None if _ZEROS.startswith(chunk) else hashlib.sha256(chunk).digest()
-
-
-def rehashed(table: Table, fd: int, indexes: Iterable[int]) -> Table:
+def rehashed(table: Table, source: ChunkSource, indexes: Iterable[int]) -> Table:
+    """A copy of the table, with new digests for these chunks."""
     table = dict(table)
-    for index in sorted(indexes):
-        if found := digest(fd, index):
-            table[index] = found
+    for index, digest in _digests(source, indexes):
+        if digest:
+            table[index] = digest
         else:
             table.pop(index, None)
     return table
 
 
-def first_wrong(table: Table, fd: int, indexes: Iterable[int]) -> int | None:
+def first_wrong(table: Table, source: ChunkSource, indexes: Iterable[int]) -> int | None:
     """The offset of the first of these chunks that does not match the table."""
-    return next((index * CHUNK for index in sorted(indexes) if digest(fd, index) != table.get(index)), None)
+    wrong = (index for index, digest in _digests(source, indexes) if digest != table.get(index))
+    return next((index * CHUNK for index in wrong), None)
 
 
 def allocated(fd: int) -> set[int]:
@@ -62,3 +76,9 @@ def nonzero_ranges(fd: int, length: int) -> Iterator[Range]:
     for start in range(0, length, CHUNK):
         if not _ZEROS.startswith(os.pread(fd, CHUNK, start)):
             yield start, min(start + CHUNK, length)
+
+
+def _digests(source: ChunkSource, indexes: Iterable[int]) -> Iterator[tuple[int, bytes | None]]:
+    ordered = sorted(indexes)
+    for index, chunk in zip(ordered, source.read(ordered), strict=True):
+        yield index, None if _ZEROS.startswith(chunk) else hashlib.sha256(chunk).digest()

@@ -79,7 +79,7 @@ def make_directory(path: Path) -> None:
 
 
 def remove(directory: Path) -> None:
-    """Not flushed: what a power cut brings back is litter, which the next start sweeps."""
+    """Not flushed: what a power cut brings back is garbage, which the next start removes."""
     try:
         if os.path.lexists(directory):
             shutil.rmtree(directory)

@@ -32,7 +32,7 @@ class Launch(Model):
 
 
 class Workload(Model):
-    """What goes on in a guest: the image's settings, then each ancestor's, then the sandbox's own."""
+    """What runs in a guest: the image's settings, then each ancestor's, then the sandbox's own."""
 
     user: str = ""
     working_dir: str = ""
@@ -77,6 +77,8 @@ class ChunkedArtifact(Model):
 
 
 class Provenance(Model):
+    """What is known of a checkpoint before its files are written."""
+
     sandbox_uid: str
     sandbox_name: str
     namespace: str
@@ -85,7 +87,7 @@ class Provenance(Model):
     runtime: Runtime
     compatibility: Compatibility
     index: int | None = None
-    """The one in the guest's identity file, if that is known."""
+    """The sandbox's index as the guest has been told it, if that is known."""
     throttled: bool = False
     """Whether the VM's state may have rate limiters in it."""
 
@@ -104,7 +106,7 @@ class Manifest(Provenance):
 
 
 class CheckpointRef(Model):
-    """A hold on a checkpoint. It carries the manifest's digest, as the manifest carries all the others."""
+    """How a record names a checkpoint, with what a status shows of it."""
 
     summary: StoredCheckpoint
     manifest: Artifact
@@ -112,4 +114,4 @@ class CheckpointRef(Model):
 
     @property
     def id(self) -> str:
-        return self.summary.id
+        return self.manifest.sha256

@@ -1,15 +1,28 @@
-"""Reading stored files again, slowly, to find rot that left no trace in their times."""
+"""Reading stored files again, slowly, to find damage that left no trace in their timestamps."""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from emberbox_agent.store import chunks, durable
 from emberbox_agent.store.blobs import Artifact
-from emberbox_agent.store.checkpoints import Checkpoint
+from emberbox_agent.store.checkpoint import Checkpoint
+from emberbox_agent.store.chunks import ChunkSource
 from emberbox_agent.store.verified import VerifiedFiles
+
+
+@dataclass(frozen=True)
+class _Throttled:
+    source: ChunkSource
+    bytes_per_second: int
+
+    def read(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        for chunk in self.source.read(indexes):
+            yield chunk
+            time.sleep(chunks.CHUNK / self.bytes_per_second)
 
 
 class Scrubber:
@@ -17,7 +30,7 @@ class Scrubber:
 
     def __init__(self, verified: VerifiedFiles, bytes_per_second: int) -> None:
         self._verified = verified
-        self._seconds_per_chunk = chunks.CHUNK / bytes_per_second
+        self._rate = bytes_per_second
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
         for name, artifact in checkpoint.whole_files.items():
@@ -26,33 +39,30 @@ class Scrubber:
             self._chunked(checkpoint.directory / name, checkpoint.table(name))
 
     def whole(self, path: Path, artifact: Artifact) -> None:
-        def is_sound(fd: int) -> bool:
+        def is_intact(fd: int) -> bool:
             digest = hashlib.sha256()
-            for index in self._paced(range(-(-artifact.length // chunks.CHUNK))):
-                digest.update(os.pread(fd, chunks.CHUNK, index * chunks.CHUNK))
+            for chunk in self._source(fd).read(range(-(-artifact.length // chunks.CHUNK))):
+                digest.update(chunk)
             return digest.hexdigest() == artifact.sha256
 
-        self._check(path, is_sound)
+        self._check(path, is_intact)
 
     def _chunked(self, path: Path, table: chunks.Table) -> None:
-        def is_sound(fd: int) -> bool:
-            indexes = self._paced(sorted(table.keys() | chunks.allocated(fd)))
-            return all(chunks.digest(fd, index) == table.get(index) for index in indexes)
+        def is_intact(fd: int) -> bool:
+            return chunks.first_wrong(table, self._source(fd), table.keys() | chunks.allocated(fd)) is None
 
-        self._check(path, is_sound)
+        self._check(path, is_intact)
 
-    def _check(self, path: Path, is_sound: Callable[[int], bool]) -> None:
+    def _source(self, fd: int) -> ChunkSource:
+        return _Throttled(chunks.LocalFile(fd), self._rate)
+
+    def _check(self, path: Path, is_intact: Callable[[int], bool]) -> None:
         try:
             with durable.opened(path) as fd:
                 # The disk is what is in question, not the page cache.
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-                sound = is_sound(fd)
+                intact = is_intact(fd)
         except OSError:
-            sound = False
-        if not sound:
+            intact = False
+        if not intact:
             self._verified.forget(path)
-
-    def _paced(self, indexes: Iterable[int]) -> Iterator[int]:
-        for index in indexes:
-            yield index
-            time.sleep(self._seconds_per_chunk)

@@ -29,44 +29,44 @@ def sha256_of(fd: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _examine(path: Path, length: int, fault_in: Callable[[int], str | None]) -> str | None:
+def _examine(path: Path, length: int | None, find_damage: Callable[[int], str | None]) -> str | None:
     about = path.lstat()
     if not stat.S_ISREG(about.st_mode):
         return "is not a regular file"
-    if about.st_size != length:
+    if length not in (None, about.st_size):
         return f"has {about.st_size} bytes and should have {length}"
     with durable.opened(path) as fd:
-        return fault_in(fd)
+        return find_damage(fd)
 
 
 class VerifiedFiles:
     def __init__(self) -> None:
-        self._verdicts: dict[Path, tuple[_Stamp, str | None]] = {}
-        """With what was wrong, if anything, so that a stalled sandbox's retries hash nothing either."""
+        self._results: dict[Path, tuple[_Stamp, str | None]] = {}
+        """Each with its damage, if any, so that a stalled sandbox's retries hash nothing either."""
         self._locks: dict[Path, threading.Lock] = {}
 
-    def verify(self, path: Path, length: int, fault_in: Callable[[int], str | None]) -> None:
-        """Raise if the file is wrong. `fault_in` reads it, and is called only if it is new to us."""
+    def verify(self, path: Path, length: int | None, find_damage: Callable[[int], str | None]) -> None:
+        """Raise if the file is damaged. `find_damage` reads it, and runs only if it is new or changed."""
         with self._lock(path):
             try:
                 stamp = _stamp(path)
             except (FileNotFoundError, NotADirectoryError) as error:
                 raise CorruptError(f"{path} is missing") from error
-            verdict = self._verdicts.get(path)
-            if not verdict or verdict[0] != stamp:
-                verdict = self._verdicts[path] = stamp, _examine(path, length, fault_in)
-        if fault := verdict[1]:
-            raise CorruptError(f"{path} {fault}")
+            result = self._results.get(path)
+            if not result or result[0] != stamp:
+                result = self._results[path] = stamp, _examine(path, length, find_damage)
+        if damage := result[1]:
+            raise CorruptError(f"{path} {damage}")
 
-    def verify_whole(self, path: Path, length: int, sha256: str) -> None:
+    def verify_whole(self, path: Path, length: int | None, sha256: str) -> None:
         self.verify(path, length, lambda fd: None if sha256_of(fd) == sha256 else "does not match its digest")
 
     def mark_verified(self, path: Path) -> None:
         """For a file that the agent has just written and hashed."""
-        self._verdicts[path] = _stamp(path), None
+        self._results[path] = _stamp(path), None
 
     def forget(self, path: Path) -> None:
-        self._verdicts.pop(path, None)
+        self._results.pop(path, None)
         self._locks.pop(path, None)
 
     def link(self, path: Path, link: Path) -> None:
@@ -80,9 +80,9 @@ class VerifiedFiles:
     @contextmanager
     def _restamping(self, path: Path) -> Iterator[None]:
         with self._lock(path):
-            trusted = self._verdicts.get(path) == (_stamp(path), None)
+            was_intact = self._results.get(path) == (_stamp(path), None)
             yield
-            if trusted:
+            if was_intact:
                 self.mark_verified(path)
 
     def _lock(self, path: Path) -> threading.Lock:

@@ -1,4 +1,4 @@
-"""Starting VMs under the jailer, finding them again, and clearing away those that nobody owns."""
+"""Starting VMs under the jailer, finding them again, and removing those that nobody owns."""
 
 import asyncio
 import itertools
@@ -16,10 +16,8 @@ from emberbox_agent.network import namespace
 from emberbox_agent.network.uplink import Network, Uplink
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
-from emberbox_agent.store.blobs import Blobs
-from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import Runtime
-from emberbox_agent.store.verified import VerifiedFiles
+from emberbox_agent.store.store import Store
 from emberbox_agent.vmm import console, jail, process
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.jail import Jail
@@ -42,14 +40,10 @@ _NO_GUEST = Size(cpu=1, memory_mib=0, disk_mib=0)
 
 
 class Launcher:
-    def __init__(
-        self, settings: Settings, layout: Layout, blobs: Blobs, verified: VerifiedFiles, network: Network
-    ) -> None:
+    def __init__(self, settings: Settings, store: Store, network: Network) -> None:
         self._network = network
         self._settings = settings
-        self._jails = layout.jails
-        self._blobs = blobs
-        self._verified = verified
+        self._jails, self._blobs, self._verified = store.layout.jails, store.blobs, store.verified
         self._uids: set[int] = set()
         self.spares = Spares(settings, self._prepare_spare, self._release)
 

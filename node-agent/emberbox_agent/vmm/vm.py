@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
 
 from emberbox_agent import metrics
 from emberbox_agent.guest import machine
@@ -28,6 +29,11 @@ log = logging.getLogger(__name__)
 _DISK_ERROR = re.compile(
     rb"Failed to execute \w+ virtio block request|I/O error, dev vd[ab]|EXT4-fs error \(device vdb"
 )
+
+
+class Limits(NamedTuple):
+    egress: Egress
+    rates: RateLimits
 
 
 class VmRecord(Model):
@@ -56,6 +62,9 @@ class Vm:
         self.maybe_frozen = False
         self.frozen_for_space = False
         """Frozen for want of room in the store. That is apart from `freeze` and `thaw`, and outlasts them."""
+        self.may_be_hung = False
+        """A request got no answer, and nothing has been heard since."""
+        self.had_disk_errors = False
         self._must_stay_frozen = False
         self._switching = asyncio.Lock()
         self._just_snapshotted = False
@@ -67,16 +76,16 @@ class Vm:
     def alive(self) -> bool:
         return not self.process.exited.done()
 
-    def limits_applied(self, egress: Egress, limits: RateLimits) -> bool:
-        return self.rate_limits == limits and bool(self.uplink and self.uplink.egress == egress)
+    def limits_applied(self, limits: Limits) -> bool:
+        return self.rate_limits == limits.rates and bool(self.uplink and self.uplink.egress == limits.egress)
 
-    async def apply_limits(self, egress: Egress, limits: RateLimits) -> None:
+    async def apply_limits(self, limits: Limits) -> None:
         if self.uplink:
-            await self.uplink.enforce(egress)
-        if limits != self.rate_limits:
+            await self.uplink.enforce(limits.egress)
+        if limits.rates != self.rate_limits:
             self.rate_limits = None
-            await self.api.throttle(limits)
-            self.rate_limits = limits
+            await self.api.throttle(limits.rates)
+            self.rate_limits = limits.rates
 
     @asynccontextmanager
     async def frozen_snapshot(self, diff: bool) -> AsyncIterator[Snapshot]:
@@ -113,9 +122,12 @@ class Vm:
         """The bytes that the VMM has written to files so far."""
         return process.written(self.record.process.pid)
 
-    def has_disk_errors(self) -> bool:
+    def look_for_disk_errors(self) -> bool:
+        """Read the console, and return whether it shows the first disk error."""
         with suppress(OSError):
-            return bool(_DISK_ERROR.search(self.console()))
+            if not self.had_disk_errors and _DISK_ERROR.search(self.console()):
+                self.had_disk_errors = True
+                return True
         return False
 
     async def _freeze(self) -> None:

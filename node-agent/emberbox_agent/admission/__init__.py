@@ -1,0 +1,1 @@
+"""Whether a start or a capture fits on this node."""

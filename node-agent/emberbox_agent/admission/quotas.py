@@ -1,0 +1,109 @@
+"""Limits on what checkpoints and writable disks may take of the node's store."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from emberbox_agent.admission.capacity import Capacity
+from emberbox_agent.errors import AgentError
+from emberbox_agent.settings import Settings
+from emberbox_agent.store import usage
+from emberbox_agent.store.store import Store
+from emberbox_api.sizes import MIB, from_bytes
+from emberbox_api.status import Reason
+
+_HEADROOM = 64 * MIB
+
+
+class Holder(Protocol):
+    uid: str
+    namespace: str
+    reserved_bytes: int
+    claimed_disk_mib: int
+    """Above 0 for each sandbox that has its content, and for nothing else."""
+
+
+class Quotas:
+    def __init__(
+        self, settings: Settings, store: Store, capacity: Capacity, holders: Callable[[], Collection[Holder]]
+    ) -> None:
+        self._limits = settings.quotas
+        self._store = store
+        self._capacity = capacity
+        self._holders = holders
+        self._lock = asyncio.Lock()
+
+    async def reserve_capture(self, holder: Holder, at_most: int, is_pause: bool) -> None:
+        """Set aside room for a capture. One is admitted at a time, so that no two count on the same room."""
+        need, limits = at_most + _HEADROOM, self._limits
+        async with self._lock:
+            # The holder's own checkpoint is left out, since this capture replaces it.
+            others = [each for each in self._holders() if each is not holder]
+            peers = [each for each in others if each.namespace == holder.namespace]
+            is_alone = is_pause and not any(map(self._is_sandbox_with_checkpoint, peers))
+            if not is_alone:
+                await self._require_room(
+                    need, peers, limits.namespace_checkpoints, f"namespace {holder.namespace}"
+                )
+            # One that is larger than the node's whole quota would wait for ever.
+            if not is_alone or need <= limits.node_checkpoints:
+                await self._require_room(need, others, limits.node_checkpoints, "the node")
+            free = self._store.free_bytes() - sum(each.reserved_bytes for each in others)
+            if free - need < limits.keep_free:
+                kept = from_bytes(limits.keep_free)
+                raise _refusal(
+                    need, f"the node has {from_bytes(max(free, 0))} free and must keep {kept} free"
+                )
+            holder.reserved_bytes = need
+
+    async def require_room_to_keep(self, holder: Holder) -> None:
+        """A lone sandbox's pauses pass the quota, so Checkpoints of them could grow without end."""
+        limit = self._limits.namespace_checkpoints
+        peers = [each for each in self._holders() if each.namespace == holder.namespace]
+        if (used := await self._used(peers, limit)) > limit:
+            raise AgentError(
+                Reason.QUOTA_EXCEEDED,
+                f"With this one, checkpoints take {from_bytes(used)}, and namespace {holder.namespace} may"
+                f" use {from_bytes(limit)}. {_WAITS}",
+            )
+
+    def claim_disk(self, holder: Holder, mib: int) -> None:
+        """Disks count at their full size, since a guest can fill its own at any time."""
+        others = sum(each.claimed_disk_mib for each in self._holders() if each is not holder) * MIB
+        limit = self._capacity.total.disk_mib * MIB
+        if mib > holder.claimed_disk_mib and others + mib * MIB > limit:
+            raise AgentError(
+                Reason.QUOTA_EXCEEDED,
+                f"Its disk is {from_bytes(mib * MIB)}, and other disks take {from_bytes(others)} of the"
+                f" {from_bytes(limit)} that the node allows. {_WAITS}",
+            )
+        holder.claimed_disk_mib = mib
+
+    def _is_sandbox_with_checkpoint(self, holder: Holder) -> bool:
+        return bool(
+            holder.claimed_disk_mib and (holder.reserved_bytes or self._store.checkpoints.held([holder.uid]))
+        )
+
+    async def _require_room(self, need: int, holders: list[Holder], limit: int, whose: str) -> None:
+        if (used := await self._used(holders, limit - need)) + need > limit:
+            raise _refusal(
+                need, f"checkpoints take {from_bytes(used)} of the {from_bytes(limit)} that {whose} may use"
+            )
+
+    async def _used(self, holders: list[Holder], harmless: int) -> int:
+        """Finding which blocks are shared takes time, so a figure up to `harmless` may count them twice."""
+        checkpoints, uids = self._store.checkpoints, [each.uid for each in holders]
+        reserved = sum(each.reserved_bytes for each in holders)
+        if (at_most := reserved + checkpoints.held_bytes(uids)) <= harmless:
+            return at_most
+        directories = map(checkpoints.directory, checkpoints.held(uids))
+        return reserved + await asyncio.to_thread(usage.occupied, directories)
+
+
+_WAITS = "This goes on by itself when there is room."
+
+
+def _refusal(need: int, why: str) -> AgentError:
+    return AgentError(
+        Reason.QUOTA_EXCEEDED, f"A capture needs room for {from_bytes(need)}, and {why}. {_WAITS}"
+    )

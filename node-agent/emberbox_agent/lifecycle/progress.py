@@ -1,0 +1,37 @@
+"""What a worker is doing or waiting for, as a sentence for the object's conditions."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Progress:
+    def __init__(self, quiet_seconds: float, on_change: Callable[[], None]) -> None:
+        self._quiet_seconds = quiet_seconds
+        self._on_change = on_change
+        self._shown = ""
+        self._long_waits: list[str] = []
+
+    def __str__(self) -> str:
+        return self._shown or (f"It is waiting for {self._long_waits[-1]}." if self._long_waits else "")
+
+    def show(self, sentence: str) -> None:
+        self._shown = sentence
+        self._on_change()
+
+    @contextmanager
+    def waiting_for(self, what: str) -> Iterator[None]:
+        """Report this wait if it lasts. A short one costs no write to the API server."""
+
+        def report() -> None:
+            self._long_waits.append(what)
+            self._on_change()
+
+        timer = asyncio.get_running_loop().call_later(self._quiet_seconds, report)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if what in self._long_waits:
+                self._long_waits.remove(what)
+                self._on_change()

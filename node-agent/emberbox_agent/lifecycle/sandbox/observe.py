@@ -1,0 +1,120 @@
+"""What the operator is told about a sandbox. It is a pure function of the arguments."""
+
+from dataclasses import dataclass, field
+
+from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.plan import Step
+from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.workload import spec
+from emberbox_api.network import Ingress, Network
+from emberbox_api.sandbox import Phase, State
+from emberbox_api.status import Reason
+from emberbox_node.wire import Desired, DesiredSandbox, Need, ObservedSandbox, Problem, Size
+
+_SUSPENDED = Problem(
+    reason=Reason.NODE_SUSPENDED,
+    message="Its node is shutting down. The sandbox will go on when the node is back.",
+)
+_STORE_FULL = Problem(
+    reason=Reason.STORE_FULL,
+    message="It is frozen, since its node's store is nearly full and a write could fail. Nothing is lost. It"
+    " goes on when there is room: delete sandboxes or Checkpoints on that node, or enlarge its disk.",
+)
+_NOT_PROBED = Problem(reason=Reason.PROBE_PENDING, message="The readiness probe has not passed.")
+
+
+@dataclass(frozen=True)
+class Live:
+    """What a worker knows, and its record does not."""
+
+    step: Step | None = None
+    problem: Problem | None = None
+    progress: str = ""
+    needs: list[Need] = field(default_factory=list)
+    claimed: Size | None = None
+    has_vm: bool = False
+    vm_alive: bool = False
+    limits_pending: bool = False
+    frozen_for_space: bool = False
+    frozen_by_deadline: bool = False
+    idle: bool = False
+    node_suspended: bool = False
+
+
+def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> ObservedSandbox:
+    if record.stage is Stage.RUNNING and not live.vm_alive:
+        record = record.lost()
+    stage, machine = record.stage, record.machine
+    step = live.step or plan.next_step(desired, record, live.node_suspended)
+    is_unfinished = bool(plan.wanted_step(desired, record))
+    problem = live.problem or (_NOT_PROBED if step is Step.PROBE else None)
+    if live.frozen_for_space and stage in (Stage.RUNNING, Stage.STOPPING):
+        problem = _STORE_FULL
+    if live.node_suspended and is_unfinished and not problem:
+        problem = _SUSPENDED
+    return ObservedSandbox(
+        **{name: getattr(desired, name) for name in Desired.model_fields},
+        phase=_phase(record, desired.state, None if problem else step),
+        problem=problem,
+        progress=live.progress,
+        needs=live.needs,
+        settled=not (step or problem or live.limits_pending),
+        held_back=is_unfinished and not step,
+        has_content=stage is not Stage.NEW,
+        has_vm=live.has_vm,
+        frozen=live.frozen_by_deadline,
+        idle=live.idle,
+        image_digest=machine.image.digest if machine else None,
+        size=machine.size if machine else None,
+        load=live.claimed or _expected_load(desired, record, step, live.problem),
+        restarts=record.restarts,
+        checkpoint=record.checkpoint.summary if record.checkpoint and stage is Stage.PAUSED else None,
+        deferred=spec.deferred(desired.guest, record.applied)
+        if stage in (Stage.RUNNING, Stage.PAUSED)
+        else [],
+        has_command=bool(machine and machine.workload.commands),
+        exit_code=record.exit_code,
+        network=_network(desired, record) if machine and not live.limits_pending else None,
+    )
+
+
+def _phase(record: SandboxRecord, goal: State, step: Step | None) -> Phase:
+    """`step` is the one under way or about to be. It is None at rest, and while a failed one is retried."""
+    match step:
+        case Step.PAUSE:
+            return Phase.PAUSING
+        case Step.STOP:
+            return Phase.STOPPING
+        case Step.FETCH | Step.BOOT | Step.RESTORE:
+            has_never_run = record.stage in (Stage.NEW, Stage.PREPARED, Stage.COPIED)
+            return Phase.CREATING if has_never_run else Phase.RESUMING
+    if record.stage is Stage.RUNNING and record.pending_setup:
+        return Phase.CREATING if record.pending_setup in (Start.FIRST_BOOT, Start.COPY) else Phase.RESUMING
+    return {
+        Stage.NEW: Phase.PENDING,
+        Stage.PREPARED: Phase.STOPPED if goal is State.STOPPED else Phase.PENDING,
+        Stage.COPIED: Phase.PENDING,
+        Stage.RUNNING: Phase.RUNNING,
+        Stage.PAUSED: Phase.PAUSED,
+        Stage.STOPPING: Phase.STOPPING,
+        Stage.STOPPED: Phase.STOPPED,
+        Stage.LOST: Phase.FAILED,
+    }[record.stage]
+
+
+def _expected_load(
+    desired: DesiredSandbox, record: SandboxRecord, step: Step | None, problem: Problem | None
+) -> Size:
+    """Its whole size if it is about to start, and otherwise its disk alone."""
+    size = record.machine.size if record.machine else None
+    if not (size and record.checkpoint):
+        size = desired.size_at_boot(size)
+    will_start = step and desired.state is not State.STOPPED and not (problem and problem.stalled)
+    return size if will_start else Size(cpu=0, memory_mib=0, disk_mib=size.disk_mib)
+
+
+def _network(desired: DesiredSandbox, record: SandboxRecord) -> Network:
+    workload = plan.workload(desired, record)
+    is_closed = spec.unknown_network_fields(workload, desired)
+    ingress = Ingress() if is_closed else (workload.network or Network()).ingress
+    return Network(egress=plan.limits(desired, record).egress, ingress=ingress)

@@ -1,0 +1,99 @@
+"""What a sandbox should do next. These are pure functions of its desired state and its record."""
+
+from enum import Enum, auto
+
+from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.store.manifest import Workload
+from emberbox_agent.vmm.vm import Limits
+from emberbox_agent.workload import spec
+from emberbox_api.network import CLOSED, RateLimits
+from emberbox_api.sandbox import State
+from emberbox_node.wire import DesiredSandbox
+
+
+class Step(Enum):
+    FETCH = auto()
+    BOOT = auto()
+    RESTORE = auto()
+    SET_UP = auto()
+    BUILD = auto()
+    PROBE = auto()
+    PAUSE = auto()
+    STOP = auto()
+    RECOVER = auto()
+
+
+def next_step(desired: DesiredSandbox, record: SandboxRecord, node_suspended: bool) -> Step | None:
+    """The step that it may take now."""
+    if must_rest(desired, node_suspended):
+        step = _step_toward(desired.state, record.stage, None)
+        if step in (Step.STOP, Step.RECOVER):
+            return step
+        return Step.PAUSE if record.stage is Stage.RUNNING else None
+    step = wanted_step(desired, record)
+    may_not_start = desired.hold and not desired.hold.state
+    return None if may_not_start and step in (Step.BOOT, Step.RESTORE) else step
+
+
+def wanted_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
+    """The step that it would take if nothing held it back."""
+    return _step_toward(desired.state, record.stage, guest_step(desired, record))
+
+
+def must_rest(desired: DesiredSandbox, node_suspended: bool) -> bool:
+    """Whether it must not run for now, whatever its spec says."""
+    return node_suspended or desired.orphaned or bool(desired.hold and desired.hold.state is State.PAUSED)
+
+
+def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
+    """What must still be done inside the guest before the sandbox is in its desired state."""
+    goal, pending = desired.state, record.pending_setup
+    if goal is State.STOPPED:
+        return None
+    if pending and (goal is State.RUNNING or pending is not Start.RESUME):
+        return Step.SET_UP if desired.setup is None else Step.BUILD
+    probe = desired.guest.readiness_probe or record.inherited.readiness_probe
+    must_be_ready = goal is State.RUNNING or record.pause_when_ready
+    return Step.PROBE if must_be_ready and probe and probe != record.passed_probe else None
+
+
+def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) -> Start | None:
+    """What the record must say after this start. A guest with nothing to set up saves a step."""
+    present, guest = workload(desired, record), desired.guest
+    has_hook = start in (Start.COPY, Start.RESUME) and present.hooks and present.hooks.after_restore
+    if start is Start.RESUME:
+        return record.pending_setup or (start if has_hook else None)
+    return start if has_hook or present.commands or guest.files or guest.user or desired.setup else None
+
+
+def workload(desired: DesiredSandbox, record: SandboxRecord) -> Workload:
+    started = record.machine.workload if record.machine else Workload()
+    return spec.at_present(started, record.inherited, desired.guest)
+
+
+def limits(desired: DesiredSandbox, record: SandboxRecord) -> Limits:
+    """What its VM must be held to. When in doubt, the network is closed."""
+    present = workload(desired, record)
+    is_building = record.scripts_done < len(desired.setup or ())
+    egress = (desired.setup_egress if is_building else None) or (present.network and present.network.egress)
+    if not egress or spec.unknown_network_fields(present, desired):
+        egress = CLOSED
+    return Limits(egress, present.rate_limits or RateLimits())
+
+
+def _step_toward(goal: State, stage: Stage, in_guest: Step | None) -> Step | None:
+    match stage:
+        case Stage.NEW:
+            return Step.FETCH
+        case Stage.PREPARED | Stage.STOPPED:
+            return None if goal is State.STOPPED else Step.BOOT
+        case Stage.COPIED:
+            return Step.RESTORE
+        case Stage.PAUSED:
+            return None if goal is State.PAUSED and not in_guest else Step.RESTORE
+        case Stage.RUNNING:
+            return in_guest or {State.RUNNING: None, State.PAUSED: Step.PAUSE, State.STOPPED: Step.STOP}[goal]
+        case Stage.STOPPING:
+            return Step.STOP
+        case Stage.LOST:
+            return Step.RECOVER

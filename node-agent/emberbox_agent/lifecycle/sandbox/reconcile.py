@@ -1,0 +1,89 @@
+"""Taking a sandbox's next step, or checking on one that has none to take."""
+
+import logging
+from contextlib import nullcontext, suppress
+
+from emberbox_agent import metrics
+from emberbox_agent.errors import AgentError, StalledError
+from emberbox_agent.guest.channel import SilenceError
+from emberbox_agent.guest.protocol import Op
+from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.plan import Step
+from emberbox_agent.lifecycle.sandbox.steps import boot, build, fetch, pause, restore, setup, stop
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.vmm.api import VmmError
+from emberbox_agent.workload import spec
+from emberbox_api.sandbox import State
+from emberbox_api.status import Reason
+
+log = logging.getLogger(__name__)
+
+# Each step, and what the conditions say that it waits for if it takes long.
+_STEPS = {
+    Step.FETCH: (fetch.fetch, "its image, or for its source to be captured"),
+    Step.BOOT: (boot.boot, "its guest to boot"),
+    Step.RESTORE: (restore.restore, "its checkpoint to be verified and restored"),
+    Step.SET_UP: (setup.set_up, "its files to be written and its command to start"),
+    Step.BUILD: (build.build, "its template to be built"),
+    Step.PROBE: (setup.probe, "its readiness probe"),
+    Step.PAUSE: (pause.pause, "its memory to be stored"),
+    Step.STOP: (stop.stop, "its guest to shut down"),
+    Step.RECOVER: (stop.recover, "its record to be saved"),
+}
+_NO_ROOM = "Its node's store is nearly full. It starts when there is room."
+_DISK_FAILED = (
+    "The guest has met an error on its disk, so recent writes may be lost and later ones may fail. Save what"
+    " you need, and check the node's disk. Then set spec.state to Stopped and then Running."
+)
+_HUNG = (
+    "The VM is there, but its guest does not answer: it has hung or halted, or is overloaded. This clears if"
+    " it answers again. To give up its memory and keep its disk, set spec.state to Stopped."
+)
+
+
+async def reconcile(sandbox: SandboxWorker) -> bool:
+    if sandbox.record.pause_when_ready and sandbox.desired.state is State.RUNNING:
+        await sandbox.commit(sandbox.record.with_pause_called_off())
+    step = plan.next_step(sandbox.desired, sandbox.record, sandbox.node.suspended)
+    if sandbox.vm:
+        # Limits that cannot be applied must not keep a VM from ending.
+        with suppress(AgentError, VmmError) if step in (Step.PAUSE, Step.STOP) else nullcontext():
+            await sandbox.vm.apply_limits(sandbox.limits)
+    if sandbox.frozen_for_space and step is not Step.PAUSE:
+        return False
+    if sandbox.node.is_short_of_room and step in (Step.FETCH, Step.BOOT, Step.RESTORE):
+        raise AgentError(Reason.STORE_FULL, _NO_ROOM)
+    await (_take(sandbox, step) if step else _check_health(sandbox))
+    return bool(step)
+
+
+async def _take(sandbox: SandboxWorker, step: Step) -> None:
+    (function, waits_for), name = _STEPS[step], step.name.lower()
+    sandbox.step = step
+    try:
+        with metrics.operation(name), sandbox.progress.waiting_for(waits_for):
+            await build.require_viable(sandbox, step)
+            await function(sandbox)
+            with metrics.stage("cleanup"):
+                await sandbox.clean_up()
+        sandbox.restart_idle_timer()
+    finally:
+        sandbox.step = None
+    log.info("%s: %s done, now %s", sandbox, name, sandbox.record.stage)
+
+
+async def _check_health(sandbox: SandboxWorker) -> None:
+    # The admission policy refuses such fields, if it is installed.
+    if unknown := spec.unknown_network_fields(sandbox.workload, sandbox.desired):
+        message = f"Its network is closed, since this node knows no field {unknown[0]}. Fix the spec."
+        raise StalledError(Reason.NETWORK_INVALID, message)
+    if sandbox.has_disk_errors:
+        raise StalledError(Reason.DISK_ERROR, _DISK_FAILED)
+    if not (vm := sandbox.vm):
+        await sandbox.verify_if_requested()
+    elif vm.may_be_hung:
+        try:
+            await vm.channel.call(Op.HELLO)
+        except SilenceError as error:
+            raise StalledError(error.reason, _HUNG) from error
+        vm.may_be_hung = False

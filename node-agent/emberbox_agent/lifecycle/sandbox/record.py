@@ -1,0 +1,152 @@
+"""What is stored about a sandbox. A record changes only by the transitions here."""
+
+from enum import StrEnum
+from typing import Self
+
+from pydantic import Field
+
+from emberbox_agent.lifecycle.worker import Record
+from emberbox_agent.store.manifest import CheckpointRef, Machine, Workload
+from emberbox_agent.vmm.vm import VmRecord
+from emberbox_api.workload import GuestSpec, Probe
+from emberbox_node.wire import Size
+
+
+class Stage(StrEnum):
+    NEW = "New"
+    """Only the desired state is stored."""
+    PREPARED = "Prepared"
+    """Has an image, and has never run."""
+    COPIED = "Copied"
+    """Holds its source's checkpoint, and has never run."""
+    RUNNING = "Running"
+    PAUSED = "Paused"
+    STOPPING = "Stopping"
+    """Has been told to shut down, so the end of its VM is no loss."""
+    STOPPED = "Stopped"
+    LOST = "Lost"
+    """Its VM ended unasked. The disk is as a power cut would leave it."""
+
+
+class Start(StrEnum):
+    FIRST_BOOT = "FirstBoot"
+    BOOT = "Boot"
+    COPY = "Copy"
+    RESUME = "Resume"
+
+
+class SandboxRecord(Record):
+    """`checkpoint` is what a paused sandbox resumes from, and the base of a running one's next Diff."""
+
+    stage: Stage = Field(default=Stage.NEW, alias="life")
+    machine: Machine | None = None
+    inherited: Workload = Field(default_factory=Workload)
+    """From the image or the source. Each cold boot lays the spec over it anew."""
+    restarts: int = 0
+
+    vm: VmRecord | None = None
+    maps_checkpoint: bool = False
+    """True while `checkpoint` is the one that the VM was restored from, and still loads pages from."""
+    baseline_known: bool = True
+    """False if a snapshot may have been taken and thrown away, so that a Diff would miss pages."""
+    reserved_bytes: int = 0
+    """The room that a capture in progress may take."""
+
+    applied: GuestSpec = Field(default_factory=GuestSpec)
+    """The part of the spec that the guest was started with, and that cannot change while it lives."""
+    pending_setup: Start | None = Field(default=None, alias="due")
+    """The start whose setup is unfinished. Until it is finished, the sandbox takes no command."""
+    files_written: bool = False
+    scripts_done: int = Field(default=0, alias="setupDone")
+    """How many of a template's setup scripts have succeeded."""
+    passed_probe: Probe | None = None
+    pause_when_ready: bool = False
+    """True if it was started only to be paused, so that the pause waits for the probe."""
+    exit_code: int | None = None
+
+    def pulled(self, machine: Machine, inherited: Workload) -> Self:
+        return self._move({Stage.NEW}, Stage.PREPARED, machine=machine, inherited=inherited)
+
+    def copied(self, checkpoint: CheckpointRef, machine: Machine, inherited: Workload) -> Self:
+        return self._move(
+            {Stage.NEW}, Stage.COPIED, checkpoint=checkpoint, machine=machine, inherited=inherited
+        )
+
+    def with_new_workload(self, workload: Workload, applied: GuestSpec, pause_when_ready: bool) -> Self:
+        """For a boot or a copy, which starts the spec's command. A resume goes on with what it had."""
+        reset = self._with(
+            applied=applied, pause_when_ready=pause_when_ready, passed_probe=None, exit_code=None
+        )
+        return reset._with_machine(workload=workload)
+
+    def booted(self, vm: VmRecord, size: Size, pending_setup: Start | None) -> Self:
+        running = self._move(
+            {Stage.PREPARED, Stage.STOPPED}, Stage.RUNNING, vm=vm, pending_setup=pending_setup
+        )
+        return running._with(maps_checkpoint=False, baseline_known=True)._with_machine(
+            size=size, disk_failed=False
+        )
+
+    def restored(self, vm: VmRecord, pending_setup: Start | None) -> Self:
+        running = self._move({Stage.COPIED, Stage.PAUSED}, Stage.RUNNING, vm=vm, pending_setup=pending_setup)
+        return running._with(maps_checkpoint=True, baseline_known=True)
+
+    def capturing(self, reserved_bytes: int) -> Self:
+        """Any snapshot clears Firecracker's log of dirty pages, even one that is never published."""
+        return self._move({Stage.RUNNING}, Stage.RUNNING, baseline_known=False, reserved_bytes=reserved_bytes)
+
+    def captured(self, checkpoint: CheckpointRef) -> Self:
+        running = self._move({Stage.RUNNING}, Stage.RUNNING, checkpoint=checkpoint, reserved_bytes=0)
+        return running._with(maps_checkpoint=False, baseline_known=True)
+
+    def paused(self, checkpoint: CheckpointRef, before_ready: bool) -> Self:
+        """`before_ready` is for a pause that came before the guest had been set up and probed."""
+        again = self.pause_when_ready and before_ready
+        return self.captured(checkpoint)._with(stage=Stage.PAUSED, vm=None, pause_when_ready=again)
+
+    def stopping(self) -> Self:
+        return self._move({Stage.RUNNING, Stage.STOPPING}, Stage.STOPPING)
+
+    def stopped(self) -> Self:
+        return self._move({Stage.STOPPING, Stage.LOST}, Stage.STOPPED, vm=None, checkpoint=None)
+
+    def lost(self) -> Self:
+        return self._move({Stage.RUNNING}, Stage.LOST, vm=None, checkpoint=None)
+
+    def memory_discarded(self) -> Self:
+        """For `onMemoryLoss: ColdBoot`."""
+        stages = {Stage.LOST, Stage.PAUSED, Stage.COPIED}
+        return self._move(stages, Stage.STOPPED, checkpoint=None, restarts=self.restarts + 1)
+
+    def with_files_written(self) -> Self:
+        return self._with(files_written=True)
+
+    def with_script_done(self) -> Self:
+        return self._with(scripts_done=self.scripts_done + 1)
+
+    def with_setup_finished(self) -> Self:
+        return self._with(pending_setup=None)
+
+    def with_probe_passed(self, probe: Probe) -> Self:
+        return self._with(passed_probe=probe)
+
+    def with_pause_called_off(self) -> Self:
+        return self._with(pause_when_ready=False)
+
+    def with_exit_code(self, exit_code: int) -> Self:
+        return self._with(exit_code=exit_code)
+
+    def with_disk_errors(self) -> Self:
+        return self._with_machine(disk_failed=True)
+
+    def _move(self, allowed: set[Stage], stage: Stage, **changes: object) -> Self:
+        if self.stage not in allowed:
+            raise ValueError(f"a sandbox cannot go from {self.stage} to {stage}")
+        return self._with(stage=stage, **changes)
+
+    def _with_machine(self, **changes: object) -> Self:
+        assert self.machine
+        return self._with(machine=self.machine.model_copy(update=changes))
+
+    def _with(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)

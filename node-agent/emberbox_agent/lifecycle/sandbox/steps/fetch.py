@@ -1,0 +1,38 @@
+"""Fetch: get what a new sandbox starts from, which is an image or its source's checkpoint."""
+
+import asyncio
+
+from emberbox_agent.lifecycle import copying
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.store.manifest import Machine, Workload
+from emberbox_agent.workload import spec
+from emberbox_node.wire import Need
+
+
+async def fetch(sandbox: SandboxWorker) -> None:
+    reference = sandbox.desired.source.image
+    await (_pull(sandbox, reference) if reference else _copy(sandbox))
+
+
+async def _pull(sandbox: SandboxWorker, reference: str) -> None:
+    secrets = await sandbox.secrets.ask([Need.LOGINS] if sandbox.desired.has_pull_secrets else [])
+    try:
+        pull = sandbox.deps.images.get(reference, secrets.logins, sandbox.progress.show)
+        image = await sandbox.unless_deleted(pull)
+    finally:
+        sandbox.progress.show("")
+    machine = Machine(image=image, size=sandbox.desired.size_at_boot(None), workload=Workload())
+    sandbox.node.quotas.claim_disk(sandbox, machine.size.disk_mib)
+    await sandbox.commit(sandbox.record.pulled(machine, inherited=spec.of_image(image)))
+
+
+async def _copy(sandbox: SandboxWorker) -> None:
+    source, quotas = copying.source_of(sandbox), sandbox.node.quotas
+    # Claimed early too, so that a copy that cannot fit does not freeze its source at every retry.
+    if isinstance(source, SandboxWorker) and source.record.machine:
+        quotas.claim_disk(sandbox, source.machine.size.disk_mib)
+    checkpoint, network = await copying.hold_content(sandbox, source)
+    machine = (await asyncio.to_thread(sandbox.store.checkpoints.open, checkpoint.id)).manifest.machine
+    quotas.claim_disk(sandbox, machine.size.disk_mib)
+    inherited = machine.workload.model_copy(update={"network": network})
+    await sandbox.commit(sandbox.record.copied(checkpoint, machine, inherited))

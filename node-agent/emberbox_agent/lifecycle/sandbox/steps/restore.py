@@ -1,0 +1,93 @@
+"""Restore: resume a paused guest, or start a copy, from a checkpoint."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from emberbox_agent import metrics
+from emberbox_agent.errors import AgentError, StalledError, UnusableCheckpointError
+from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.record import Stage, Start
+from emberbox_agent.lifecycle.sandbox.steps import start
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.store import disks
+from emberbox_agent.store.checkpoint import DISK, MEMORY, STATE, Checkpoint
+from emberbox_agent.store.manifest import Manifest
+from emberbox_agent.vmm import api, jail
+from emberbox_agent.vmm.vm import Vm
+from emberbox_api.network import RateLimits
+from emberbox_api.sandbox import OnMemoryLoss, State
+from emberbox_api.status import Reason
+
+log = logging.getLogger(__name__)
+
+_SILENT_RESTORE_LIMIT = 3
+_ADVICE = "Nothing was changed. Fix that, or set spec.onMemoryLoss to ColdBoot to boot from the disk alone."
+
+
+async def restore(sandbox: SandboxWorker) -> None:
+    desired, is_copy = sandbox.desired, sandbox.record.stage is Stage.COPIED
+    record = await start.with_new_workload(sandbox, desired) if is_copy else sandbox.record
+    sandbox.node.capacity.claim(sandbox, sandbox.machine.size)
+    try:
+        vm = await _restore_vm(sandbox)
+    except UnusableCheckpointError as error:
+        return await _discard_memory(sandbox, error)
+    except AgentError as error:
+        # A guest that had hung when it was captured restores perfectly, and never answers.
+        sandbox.silent_restores += error.reason is Reason.GUEST_UNRESPONSIVE
+        if error.reason is Reason.GUEST_UNRESPONSIVE and sandbox.silent_restores >= _SILENT_RESTORE_LIMIT:
+            return await _discard_memory(sandbox, error)
+        raise
+    sandbox.silent_restores = 0
+    sandbox.own_vm(vm)
+    record = record.restored(
+        vm.record, plan.pending_setup(Start.COPY if is_copy else Start.RESUME, desired, record)
+    )
+    # No quota holds up a start that only leads to a stop, so that stop cannot be called off.
+    await sandbox.commit(record.stopping() if desired.state is State.STOPPED else record)
+    return None
+
+
+async def _restore_vm(sandbox: SandboxWorker) -> Vm:
+    def verify_and_clone_disk() -> tuple[Manifest, dict[str, Path]]:
+        checkpoint = _open_checkpoint(sandbox)
+        manifest = checkpoint.manifest
+        sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime)
+        checkpoint.verify()
+        disks.replace_with_clone(sandbox.disk, checkpoint.verified_path(DISK))
+        return manifest, {
+            api.STATE: checkpoint.verified_path(STATE),
+            api.MEMORY: checkpoint.verified_path(MEMORY),
+            jail.IMAGE: sandbox.store.blobs.path(manifest.machine.image.rootfs),
+        }
+
+    with metrics.stage("verify"):
+        manifest, files = await asyncio.to_thread(verify_and_clone_disk)
+    is_copy = manifest.sandbox_uid != sandbox.uid
+    async with sandbox.deps.launcher.starting(
+        sandbox.id, manifest.runtime, manifest.machine.size, sandbox.disk, files, sandbox.limits.egress
+    ) as vm:
+        with metrics.stage("load"):
+            await vm.api.restore()
+        vm.rate_limits, vm.index = None if manifest.throttled else RateLimits(), manifest.index
+        await start.greet(sandbox, vm, is_new=is_copy)
+    if is_copy:
+        vm.readers.take_over(expected_back=False)
+    return vm
+
+
+async def _discard_memory(sandbox: SandboxWorker, cause: AgentError) -> None:
+    """Fall back to the disk alone, but only if the user has allowed that."""
+    if sandbox.desired.on_memory_loss is not OnMemoryLoss.COLD_BOOT:
+        raise StalledError(cause.reason, f"{cause}. {_ADVICE}") from cause
+    log.warning("%s: discarding its memory: %s", sandbox, cause)
+    if sandbox.record.stage is Stage.COPIED:
+        disk = await asyncio.to_thread(lambda: _open_checkpoint(sandbox).verified_path(DISK))
+        await asyncio.to_thread(disks.replace_with_clone, sandbox.disk, disk)
+    await sandbox.commit(sandbox.record.memory_discarded())
+
+
+def _open_checkpoint(sandbox: SandboxWorker) -> Checkpoint:
+    assert sandbox.record.checkpoint
+    return sandbox.store.checkpoints.open(sandbox.record.checkpoint.id)

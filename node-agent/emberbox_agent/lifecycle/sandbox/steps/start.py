@@ -1,0 +1,35 @@
+"""What a boot and a restore share.
+
+No command reaches a new VM until the record names it. So after a crash, the next agent can simply kill it.
+"""
+
+from emberbox_agent import metrics
+from emberbox_agent.guest import machine
+from emberbox_agent.lifecycle.sandbox.record import SandboxRecord
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.vmm.vm import Vm
+from emberbox_agent.workload import spec
+from emberbox_api.sandbox import State
+from emberbox_node.wire import DesiredSandbox
+
+
+async def with_new_workload(sandbox: SandboxWorker, desired: DesiredSandbox) -> SandboxRecord:
+    """The record with the spec's command, user and variables laid over what the sandbox inherited."""
+    record = sandbox.record
+    # The files' values are asked for too, so that no VM is started only to wait for one.
+    needs = spec.needs(desired.guest, with_env=True, with_files=not record.files_written)
+    secrets = await sandbox.secrets.ask(needs)
+    workload = spec.at_start(record.inherited, desired.guest, sandbox.machine.image, secrets.env)
+    return record.with_new_workload(workload, spec.fixed_part(desired.guest), desired.state is State.PAUSED)
+
+
+async def greet(sandbox: SandboxWorker, vm: Vm, is_new: bool) -> None:
+    """Give the guest its clock, entropy and identity, and apply its limits."""
+    desired = sandbox.desired
+    with metrics.stage("guest"):
+        await machine.renew(vm.channel, desired.name, within=sandbox.deps.settings.timeouts.boot)
+    if is_new or vm.index != desired.index:
+        with metrics.stage("name"):
+            is_written = await machine.write_name(vm.channel, desired.name, sandbox.id, desired.index, is_new)
+        vm.index = desired.index if is_written else None
+    await vm.apply_limits(sandbox.limits)

@@ -1,0 +1,30 @@
+"""Stop and recover: the two ways in which a sandbox comes to have a disk and no memory."""
+
+from emberbox_agent.errors import StalledError
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_api.sandbox import OnMemoryLoss, State
+from emberbox_api.status import Reason
+
+_LOST = (
+    "The VM ended: the guest shut down or crashed, or the node restarted. The disk is kept. To boot from it,"
+    " set spec.state to Stopped and then Running, or set spec.onMemoryLoss to ColdBoot."
+)
+
+
+async def stop(sandbox: SandboxWorker) -> None:
+    sandbox.after_restore.cancel()
+    # Committed first, so that after a crash the end of the VM is not taken for a loss.
+    await sandbox.commit(sandbox.record.stopping())
+    if sandbox.vm:
+        await sandbox.vm.shut_down()
+    await sandbox.commit(sandbox.record.stopped())
+
+
+async def recover(sandbox: SandboxWorker) -> None:
+    """After its VM has ended unasked."""
+    if sandbox.desired.state is State.STOPPED:
+        await sandbox.commit(sandbox.record.stopped())
+    elif sandbox.desired.on_memory_loss is OnMemoryLoss.COLD_BOOT:
+        await sandbox.commit(sandbox.record.memory_discarded())
+    else:
+        raise StalledError(Reason.VM_LOST, _LOST)

@@ -1,0 +1,200 @@
+"""A sandbox's state in memory, above all its VM. The steps in `steps/` change it."""
+
+import asyncio
+from pathlib import Path
+
+from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
+from emberbox_agent.lifecycle.sandbox.observe import Live, observe
+from emberbox_agent.lifecycle.sandbox.plan import Step
+from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.lifecycle.sandbox.secrets import SecretRequests
+from emberbox_agent.lifecycle.worker import Content, NodeContext, Worker
+from emberbox_agent.store.blobs import Blob
+from emberbox_agent.store.manifest import Machine, Workload
+from emberbox_agent.vmm.api import VmmError
+from emberbox_agent.vmm.vm import Limits, Vm
+from emberbox_agent.workload.hooks import AfterRestore
+from emberbox_agent.workload.runner import Runner
+from emberbox_api.names import Kind
+from emberbox_api.sandbox import State
+from emberbox_api.status import Reason
+from emberbox_node.wire import DesiredSandbox, ObservedSandbox, Size, sandbox_id
+
+
+class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
+    kind = Kind.SANDBOX
+
+    def __init__(
+        self, node: NodeContext, directory: Path, desired: DesiredSandbox, record: SandboxRecord
+    ) -> None:
+        super().__init__(node, directory, desired, record)
+        self.id = sandbox_id(self.uid)
+        self.disk = directory / "disk.ext4"
+        self.vm: Vm | None = None
+        self.step: Step | None = None
+        """The one under way."""
+        self.secrets = SecretRequests(self)
+        self.idle_timer = IdleTimer(self.announce)
+        self.after_restore = AfterRestore()
+        self.claimed: Size | None = None
+        self.claimed_disk_mib = record.machine.size.disk_mib if record.machine else 0
+        self.pause_failed = False
+        self.last_capture_began = float("-inf")
+        self.silent_restores = 0
+        self._command_exit: asyncio.Task[int | None] | None = None
+        self._just_adopted = bool(record.vm)
+        if record.vm:
+            # Its VMM may still be writing a snapshot.
+            self.reserved_bytes, self.claimed = record.reserved_bytes, self.machine.size
+            self.own_vm(self.deps.launcher.adopt(record.vm))
+            self.restart_idle_timer()
+
+    @property
+    def machine(self) -> Machine:
+        assert self.record.machine
+        return self.record.machine
+
+    @property
+    def running_vm(self) -> Vm:
+        assert self.vm
+        return self.vm
+
+    @property
+    def workload(self) -> Workload:
+        return plan.workload(self.desired, self.record)
+
+    @property
+    def limits(self) -> Limits:
+        return plan.limits(self.desired, self.record)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self.running_vm, self.workload, self.deps.settings.timeouts.guest)
+
+    @property
+    def blobs(self) -> list[Blob]:
+        """Those that it needs apart from its checkpoint's."""
+        image = [self.record.machine.image.rootfs] if self.record.machine else []
+        return image + (self.vm.record.runtime.blobs if self.vm else [])
+
+    @property
+    def frozen_by_deadline(self) -> bool:
+        """An expired sandbox must not run, even when there is no room for its checkpoint."""
+        hold = self.desired.hold
+        return bool(self.vm and self.pause_failed and hold and hold.reason is Reason.EXPIRED)
+
+    @property
+    def frozen_for_space(self) -> bool:
+        return bool(self.vm and self.vm.frozen_for_space)
+
+    @property
+    def has_disk_errors(self) -> bool:
+        return bool(self.vm and (self.vm.had_disk_errors or self.machine.disk_failed))
+
+    def observe(self) -> ObservedSandbox:
+        live = Live(
+            step=self.step,
+            problem=self.problem,
+            progress=str(self.progress),
+            needs=self.secrets.needs,
+            claimed=self.claimed,
+            has_vm=bool(self.vm),
+            vm_alive=bool(self.vm and self.vm.alive),
+            limits_pending=bool(self.vm and not self.vm.limits_applied(self.limits)),
+            frozen_for_space=self.frozen_for_space,
+            frozen_by_deadline=self.frozen_by_deadline,
+            idle=self.idle_timer.is_idle,
+            node_suspended=self.node.suspended,
+        )
+        return observe(self.desired, self.record, live)
+
+    def content(self, since: float) -> Content | None:
+        stage, checkpoint = self.record.stage, self.record.checkpoint
+        if stage not in (Stage.RUNNING, Stage.PAUSED) or self.record.pending_setup not in (
+            None,
+            Start.RESUME,
+        ):
+            message = f"Sandbox {self.desired.name} has no memory to copy until it is Running or Paused."
+            raise AgentError(Reason.SOURCE_NOT_READY, message)
+        is_current = stage is Stage.PAUSED or self.last_capture_began >= since
+        return Content(checkpoint, self.workload.network) if checkpoint and is_current else None
+
+    def want(self, desired: DesiredSandbox) -> None:
+        self.pause_failed &= desired.hold == self.desired.hold
+        super().want(desired)
+        self.restart_idle_timer()
+
+    def begin_removal(self) -> None:
+        super().begin_removal()
+        self.space_changed()
+
+    def space_changed(self) -> None:
+        # A step may be waiting for the frozen guest, and must not delay the deletion that would make room.
+        if self.frozen_for_space and self.deleted.is_set():
+            self.running_vm.process.signal_kill()
+        self.wake()
+
+    def restart_idle_timer(self) -> None:
+        takes_commands = self.vm and not self.record.pending_setup
+        self.idle_timer.restart(self.desired.idle_seconds if takes_commands else None)
+
+    def own_vm(self, vm: Vm) -> None:
+        self.after_restore.cancel()
+        self.vm, self.after_restore, self.pause_failed, self._command_exit = vm, AfterRestore(), False, None
+        vm.process.exited.add_done_callback(lambda _: self.wake())
+
+    async def end_vm(self, because: str) -> None:
+        if self.vm:
+            self.vm.channel.close(because)
+            await self.deps.launcher.destroy(self.vm)
+            self.vm = None
+
+    async def record_disk_errors(self) -> None:
+        """They are read from the VM's console, so only the record can carry them over a pause."""
+        if self.has_disk_errors and not self.machine.disk_failed:
+            await self.commit(self.record.with_disk_errors())
+
+    async def remove(self) -> None:
+        await self.end_vm("the sandbox was deleted")
+        # A start that failed may also have failed to clean up.
+        for jail in self.deps.launcher.jail_ids():
+            if jail.startswith(self.id):
+                await self.deps.launcher.remove_jail(jail)
+        await super().remove()
+
+    async def _clean_up_vm(self) -> None:
+        if self.vm and self.record.stage is Stage.RUNNING and not self.vm.alive:
+            await self.commit(self.record.lost())
+        if not self.record.vm:
+            await self.end_vm(f"the sandbox is {self.record.stage}")
+        if self.vm and self.record.stage is Stage.RUNNING:
+            await (self.vm.freeze() if self.frozen_by_deadline else self._keep_running(self.vm))
+            await self.record_disk_errors()
+        if self.claimed and not self.vm:
+            self.claimed = None
+            self.node.room_changed()
+
+    async def _keep_running(self, vm: Vm) -> None:
+        try:
+            await vm.thaw()
+        except VmmError as error:
+            if self.desired.state is not State.STOPPED:
+                raise AgentError(Reason.NODE_ERROR, f"The guest may be frozen: {error}") from error
+        if self._just_adopted:
+            self._just_adopted = False
+            await asyncio.to_thread(vm.discard_snapshot_files)
+        if not self.record.pending_setup:
+            vm.readers.take_over(expected_back=True)
+            await self._follow_command()
+
+    async def _follow_command(self) -> None:
+        """Wait in the background for the spec's command to end, and record its exit code when it has."""
+        if self.record.exit_code is not None or not self.machine.workload.commands:
+            return
+        if not self._command_exit:
+            self._command_exit = asyncio.create_task(self.runner.command_exit_code())
+            self._command_exit.add_done_callback(lambda _: self.wake())
+        if self._command_exit.done() and (exit_code := self._command_exit.result()) is not None:
+            await self.commit(self.record.with_exit_code(exit_code))

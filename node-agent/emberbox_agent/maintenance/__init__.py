@@ -1,0 +1,1 @@
+"""Work on the node as a whole, beside the sandboxes' own tasks."""
