@@ -31,7 +31,7 @@ class GuestError(AgentError):
         super().__init__(Reason.GUEST_UNRESPONSIVE, message)
 
 
-class SilenceError(GuestError):
+class GuestTimeoutError(GuestError):
     """The VM is running, but its init does not answer."""
 
 
@@ -57,22 +57,22 @@ class Channel:
         self._closed = asyncio.Event()
         self._features: dict[Feature, bool] = {}
 
-    def hold(self) -> None:
+    def suspend(self) -> None:
         self._usable.clear()
         self._epoch += 1
         self._idle.clear()
         for writer in list(self._writers):
             self._drop(writer)
 
-    def release(self) -> None:
+    def resume(self) -> None:
         self._usable.set()
 
     def close(self, because: str) -> None:
         """Fail all requests, present and future. Only the first cause is reported."""
         self._closed_because = self._closed_because or because
         self._closed.set()
-        self.hold()
-        self.release()
+        self.suspend()
+        self.resume()
 
     async def fail_when_closed(self) -> NoReturn:
         """Wait until the VM ends, and raise. For callers that have no request in flight."""
@@ -93,31 +93,36 @@ class Channel:
         return self._features[feature]
 
     async def call(
-        self, op: Op, payload: bytes | Callable[[], bytes] = b"", *, within: float = 0, may_wait: bool = False
+        self,
+        op: Op,
+        payload: bytes | Callable[[], bytes] = b"",
+        *,
+        timeout: float = 0,
+        may_wait: bool = False,
     ) -> bytes:
-        """Send a request and return its reply, retrying for `within` seconds.
+        """Send a request and return its reply, retrying for `timeout` seconds.
 
         With `may_wait`, the request may block on a command for as long as init still answers handshakes."""
         loop = asyncio.get_running_loop()
-        within = within or self._timeouts.guest
-        deadline, handshake, backoff = loop.time() + within, self._timeouts.handshake, _FIRST_BACKOFF
+        timeout = timeout or self._timeouts.guest
+        deadline, handshake, backoff = loop.time() + timeout, self._timeouts.handshake, _FIRST_BACKOFF
         while True:
             if self._closed_because:
                 raise GuestError(self._closed_because)
             if not self._usable.is_set():
                 await self._usable.wait()
-                deadline = loop.time() + within
+                deadline = loop.time() + timeout
                 continue
             epoch, connection = self._epoch, None
             try:
                 connection = self._idle.pop() if self._idle else await self._connect(handshake)
-                async with asyncio.timeout(within if may_wait else max(handshake, within / 3)):
+                async with asyncio.timeout(timeout if may_wait else max(handshake, timeout / 3)):
                     code, reply = await _exchange(connection, op, payload() if callable(payload) else payload)
             except (OSError, EOFError) as error:
                 if (connection and may_wait) or epoch != self._epoch:
-                    deadline = loop.time() + within
+                    deadline = loop.time() + timeout
                 elif loop.time() > deadline:
-                    raise SilenceError(f"the guest's init has not answered for {within:g} s") from error
+                    raise GuestTimeoutError(f"the guest's init has not answered for {timeout:g} s") from error
                 if isinstance(error, TimeoutError):
                     handshake = max(self._timeouts.handshake, min(2 * handshake, deadline - loop.time()))
             else:

@@ -15,16 +15,16 @@ HOSTNAME_ADDRESS = "127.0.1.1"
 _MARKER = b"# emberbox"
 
 
-async def renew(channel: Channel, hostname: str, within: float) -> None:
+async def renew(channel: Channel, hostname: str, timeout: float) -> None:
     """Set the clock and the hostname, and reseed the kernel so that no two copies draw the same bytes."""
 
     def request() -> bytes:
         return protocol.RENEW.pack(time.time_ns(), os.urandom(64)) + protocol.strings(hostname)
 
-    await channel.call(Op.RENEW, request, within=within)
+    await channel.call(Op.RENEW, request, timeout=timeout)
 
 
-async def write_name(channel: Channel, name: str, id: str, index: int, is_new: bool) -> bool:
+async def write_identity(channel: Channel, name: str, id: str, index: int, is_new: bool) -> bool:
     """Write the identity and host name files, and return whether that worked.
 
     A guest whose disk is full must still start, or nobody could free the space."""

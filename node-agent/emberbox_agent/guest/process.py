@@ -33,7 +33,7 @@ class Purpose(IntEnum):
     FORWARD = 3
     COMMAND = 4
     """The spec's command. Its number is its position among the commands of the sandbox and its ancestors."""
-    CHORE = 5
+    AGENT = 5
     """A hook, a probe, or a template's setup step."""
 
     def id(self, number: int) -> int:
@@ -52,7 +52,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ProcessEntry:
     """One entry of the init's process table."""
 
     id: int
@@ -122,7 +122,7 @@ class Process:
         request = protocol.WRITE.pack(self.id, offset, then_close) + data
         await self._channel.call(Op.WRITE, request, may_wait=True)
 
-    async def hold(self, held: bool) -> None:
+    async def set_backpressure(self, held: bool) -> None:
         """A held process blocks until its output is read. Otherwise its oldest output is overwritten."""
         await self._channel.call(Op.HOLD, protocol.HOLD.pack(self.id, held))
 
@@ -136,7 +136,7 @@ class Process:
         await self._channel.call(Op.RELEASE, protocol.U64.pack(self.id))
 
 
-async def list_all(channel: Channel) -> list[Listed]:
+async def list_all(channel: Channel) -> list[ProcessEntry]:
     return parse_list(await channel.call(Op.LIST))
 
 
@@ -150,12 +150,12 @@ def parse_output(reply: bytes) -> Output:
     raise GuestError("the guest sent malformed output")
 
 
-def parse_list(reply: bytes) -> list[Listed]:
+def parse_list(reply: bytes) -> list[ProcessEntry]:
     count, rest = divmod(len(reply), protocol.LIST_ENTRY.size)
     if rest or count > protocol.PROCESS_LIMIT:
         raise GuestError("the guest sent a malformed list of processes")
     return [
-        Listed(
+        ProcessEntry(
             id=id,
             pid=pid,
             input_offset=min(input_offset, OFFSET_LIMIT),

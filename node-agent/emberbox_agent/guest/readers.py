@@ -50,7 +50,7 @@ class Readers:
     async def reading(self, id: int, reader: Reader) -> AsyncIterator[Process]:
         if earlier := self._attached.get(id):
             earlier.replaced.set()
-        elif len(self._attached) >= READER_LIMIT and Purpose.CHORE.number_of(id) is None:
+        elif len(self._attached) >= READER_LIMIT and Purpose.AGENT.number_of(id) is None:
             raise GuestError(f"{READER_LIMIT} streams are attached to this sandbox, which is the limit")
         if timer := self._detach_timers.pop(id, None):
             timer.cancel()
@@ -68,7 +68,7 @@ class Readers:
                     self._start_detach(id, reader)
 
     @contextmanager
-    def looking_on(self) -> Iterator[None]:
+    def reading_log(self) -> Iterator[None]:
         """Count a log reader. They have their own limit, so that they cannot crowd out other streams."""
         if self._log_readers >= LOG_READER_LIMIT:
             raise GuestError(f"{LOG_READER_LIMIT} clients are reading this sandbox's log, which is the limit")
@@ -78,7 +78,7 @@ class Readers:
         finally:
             self._log_readers -= 1
 
-    def turn_to_write(self, id: int) -> asyncio.Lock:
+    def write_lock(self, id: int) -> asyncio.Lock:
         """The lock for unattached writers. Of two writes at one offset, the guest would drop one."""
         return self._write_locks.setdefault(id, asyncio.Lock())
 
@@ -116,7 +116,7 @@ class Readers:
         if reader.owns or reader.saw_end:
             await target.release()
             return
-        await target.hold(False)
+        await target.set_backpressure(False)
         ended = [
             each.id
             for each in await process.list_all(self._channel)

@@ -10,7 +10,7 @@ from aiohttp import WSMsgType, web
 from pydantic import ValidationError
 
 from emberbox_agent.guest import accounts, files, process, tools
-from emberbox_agent.guest.channel import GuestError, RefusedError, SilenceError
+from emberbox_agent.guest.channel import GuestError, GuestTimeoutError, RefusedError
 from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
@@ -71,7 +71,7 @@ async def serve(
                 await _Request(socket, sandbox, opening).serve(subresource)
         except GuestError as error:
             assert sandbox
-            if isinstance(error, SilenceError) and sandbox.vm:
+            if isinstance(error, GuestTimeoutError) and sandbox.vm:
                 sandbox.vm.may_be_hung = True
                 sandbox.wake()
             why = _REFUSALS.get(error.errno) if isinstance(error, RefusedError) else None
@@ -124,7 +124,7 @@ class _Request:
     async def serve(self, subresource: Subresource) -> None:
         opening = self._opening
         if subresource is Subresource.LOG:
-            with self._vm.readers.looking_on():
+            with self._vm.readers.reading_log():
                 await self._show_log(opening.log or Log())
             return
         id = _PURPOSES[subresource].id(int(opening.id, 16))
@@ -147,13 +147,13 @@ class _Request:
                 if self._opening.run and self._opening.run.tell_pid:
                     about["pid"] = (await self._listed(id)).pid
             else:
-                await joined.hold(True)
+                await joined.set_backpressure(True)
                 listed = await self._listed(id)
                 about = {"terminal": listed.terminal, "input_offset": listed.input_offset}
             session = Session(self._socket, joined, self._opening.offsets, reader)
             await session.run(self._opened.model_copy(update=about))
 
-    async def _listed(self, id: int) -> process.Listed:
+    async def _listed(self, id: int) -> process.ProcessEntry:
         for each in await process.list_all(self._vm.channel):
             if each.id == id:
                 return each
@@ -164,7 +164,7 @@ class _Request:
         for each in found:
             nudged = Process(self._vm.channel, Purpose.EXEC.id(int(each.id, 16)))
             if nudge.input or nudge.close_stdin:
-                async with self._vm.readers.turn_to_write(nudged.id):
+                async with self._vm.readers.write_lock(nudged.id):
                     offset = (await self._listed(nudged.id)).input_offset
                     await nudged.write(offset, nudge.input, nudge.close_stdin)
             if nudge.resize:

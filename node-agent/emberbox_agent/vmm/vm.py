@@ -133,7 +133,7 @@ class Vm:
     async def _freeze(self) -> None:
         self.maybe_frozen, self._just_snapshotted = True, False
         self._frozen_at = self._frozen_at or time.monotonic()
-        self.channel.hold()
+        self.channel.suspend()
         await self.api.freeze()
 
     async def _thaw_unless_needed(self) -> None:
@@ -147,7 +147,7 @@ class Vm:
             self.maybe_frozen, self._frozen_at = False, None
         finally:
             # After a failure too: commands should then time out, and not wait for ever.
-            self.channel.release()
+            self.channel.resume()
 
     def console(self) -> bytes:
         output = console.read(self.record.process.pid)

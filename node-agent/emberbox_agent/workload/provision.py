@@ -43,7 +43,7 @@ async def start_commands(runner: Runner) -> None:
 
 async def start_script(runner: Runner, number: int, script: str) -> Process:
     """Start a template's setup script. If an earlier agent started it, that run goes on."""
-    process = Process(runner.channel, Purpose.CHORE.id(number))
+    process = Process(runner.channel, Purpose.AGENT.id(number))
     await process.start(await runner.program(["sh", "-c", script]), SpawnFlag.MERGED)
     return process
 

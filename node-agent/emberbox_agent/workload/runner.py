@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from emberbox_agent.guest import accounts, machine, protocol, tools
-from emberbox_agent.guest.channel import GuestError, SilenceError
+from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
 from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import SpawnFlag, Until
@@ -46,7 +46,7 @@ class Runner:
         try:
             async with (
                 asyncio.timeout(timeout + self._grace_seconds),
-                self._readers.reading(Purpose.CHORE.id(secrets.randbits(48)), reader) as process,
+                self._readers.reading(Purpose.AGENT.id(secrets.randbits(48)), reader) as process,
             ):
                 await process.start(replace(program, timeout_seconds=timeout), SpawnFlag.MERGED)
                 yield process
@@ -69,7 +69,7 @@ class Runner:
 
 async def exit_code_of(process: Process) -> int:
     while True:
-        with suppress(SilenceError):
+        with suppress(GuestTimeoutError):
             ended = (await process.read(Until.EXIT)).ended
             assert ended
             return ended.exit_code or 0

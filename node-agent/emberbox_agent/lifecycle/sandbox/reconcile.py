@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError
-from emberbox_agent.guest.channel import SilenceError
+from emberbox_agent.guest.channel import GuestTimeoutError
 from emberbox_agent.guest.protocol import Op
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
@@ -84,6 +84,6 @@ async def _check_health(sandbox: SandboxWorker) -> None:
     elif vm.may_be_hung:
         try:
             await vm.channel.call(Op.HELLO)
-        except SilenceError as error:
+        except GuestTimeoutError as error:
             raise StalledError(error.reason, _HUNG) from error
         vm.may_be_hung = False

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from emberbox_agent.errors import StalledError
-from emberbox_agent.guest.channel import GuestError, SilenceError
+from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
 from emberbox_agent.lifecycle.sandbox.record import Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.workload import probes, provision, spec
@@ -56,7 +56,7 @@ def stalling_on_failure(advice: str = "") -> Iterator[None]:
     """A guest that is only silent is tried again. One that refuses needs a person."""
     try:
         yield
-    except SilenceError:
+    except GuestTimeoutError:
         raise
     except GuestError as error:
         raise StalledError(
