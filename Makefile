@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=load --maxschedchunk=1
 
+# Without bytecode, each of the many programs that the tests start would compile its sources first.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-kvm test-long test-chart test-kind check bench soak lint format generate lock
 
 demo: $(INSTALLED)

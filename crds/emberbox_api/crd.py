@@ -1,6 +1,12 @@
 """Turn the models into CustomResourceDefinitions."""
 
+import ast
+import inspect
+from itertools import pairwise
 from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core.core_schema import ModelSchema
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.names import GROUP, VERSION, Kind
@@ -71,6 +77,25 @@ def definitions() -> list[Json]:
     ]
 
 
+class _WithFieldDocstrings(GenerateJsonSchema):
+    """Describes each field by the docstring under it.
+
+    Pydantic's `use_attribute_docstrings` would do this on import, and so slow the start of every program."""
+
+    def model_schema(self, schema: ModelSchema) -> Json:
+        result, model = super().model_schema(schema), schema["cls"]
+        for parent in model.__mro__[: model.__mro__.index(Model)]:
+            (definition,) = ast.parse(inspect.getsource(parent)).body
+            for pair in pairwise(ast.iter_child_nodes(definition)):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        if field := model.model_fields.get(name):
+                            result["properties"][field.alias].setdefault(
+                                "description", inspect.cleandoc(text)
+                            )
+        return result
+
+
 def _name_within(limit: int) -> Json:
     return rule(f"size(self.metadata.name) <= {limit}", f"give a name of {limit} characters or fewer")
 
@@ -83,7 +108,7 @@ def _definition(
     model: type[Model], short_name: str, columns: list[Json], root_rules: list[Json], **subresources: Json
 ) -> Json:
     kind = Kind(model.__name__)
-    schema = model.model_json_schema()
+    schema = model.model_json_schema(schema_generator=_WithFieldDocstrings)
     schema = _structural(schema, schema.pop("$defs"))
     properties = schema["properties"]
     properties |= {

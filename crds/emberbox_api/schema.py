@@ -24,7 +24,6 @@ class Model(BaseModel):
         alias_generator=to_camel,
         validate_by_name=True,
         serialize_by_alias=True,
-        use_attribute_docstrings=True,
         frozen=True,
         # Each program uses a few of the models, and building the rest would slow its start.
         defer_build=True,
