@@ -21,15 +21,16 @@ from emberbox.errors import (
 if TYPE_CHECKING:
     from emberbox.blocking import Forwarding, Process, Sandbox
     from emberbox.forwarding import AsyncForwarding
-    from emberbox.process import AsyncProcess, Output, Result
+    from emberbox.output import Output, Result
+    from emberbox.process import AsyncProcess
     from emberbox.sandbox import AsyncSandbox
     from emberbox_api.streams import ProcessInfo, Stream
 else:
 
     def __getattr__(name: str) -> object:
-        """These take a third of a second to import, which `kubectl sandbox --help` should not pay."""
+        """Import on first use. It takes a third of a second, which `kubectl sandbox --help` must not pay."""
         if name in __all__:
-            for module in ("emberbox.process", "emberbox.sandbox", "emberbox.blocking"):
+            for module in ("emberbox.output", "emberbox.process", "emberbox.sandbox", "emberbox.blocking"):
                 if found := getattr(importlib.import_module(module), name, None):
                     return found
         raise AttributeError(f"module 'emberbox' has no attribute {name!r}")

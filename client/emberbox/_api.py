@@ -1,4 +1,4 @@
-"""Connections to API servers, which all sandboxes of one event loop share, and errors in the SDK's terms."""
+"""Connections to API servers, shared within an event loop. This imports no models, so `list` starts fast."""
 
 import asyncio
 import os
@@ -15,12 +15,12 @@ from emberbox_api.names import GROUP, VERSION, Kind
 @dataclass
 class _Pool:
     connections: dict[tuple[str | None, str | None], Kube] = field(default_factory=dict)
-    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def __post_init__(self) -> None:
-        self.life = self._live()
+        self.closer = self._close_at_shutdown()
 
-    async def _live(self) -> AsyncGenerator[None]:
+    async def _close_at_shutdown(self) -> AsyncGenerator[None]:
         """A loop closes its generators when it shuts down, so users have nothing to close."""
         loop = asyncio.get_running_loop()
         try:
@@ -35,21 +35,21 @@ _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
 
 async def connect(config: Config) -> tuple[Kube, str]:
-    """Also return the namespace."""
+    """Return the connection, and the namespace to use."""
     loop = asyncio.get_running_loop()
     if loop not in _pools:
         _pools[loop] = _Pool()
-        await anext(_pools[loop].life)
-    pool, where = _pools[loop], (config.kubeconfig or os.environ.get("KUBECONFIG"), config.context)
-    async with pool.opening:
-        if where not in pool.connections:
-            with translated():
-                pool.connections[where] = await Kube.open(config.kubeconfig, config.context)
-    return pool.connections[where], config.namespace or pool.connections[where].namespace
+        await anext(_pools[loop].closer)
+    pool, key = _pools[loop], (config.kubeconfig or os.environ.get("KUBECONFIG"), config.context)
+    async with pool.lock:
+        if key not in pool.connections:
+            with sdk_errors():
+                pool.connections[key] = await Kube.open(config.kubeconfig, config.context)
+    return pool.connections[key], config.namespace or pool.connections[key].namespace
 
 
-async def listed(kube: Kube, kind: Kind, namespace: str | None, selector: str | None) -> list[Json]:
-    with translated():
+async def list_objects(kube: Kube, kind: Kind, namespace: str | None, selector: str | None) -> list[Json]:
+    with sdk_errors():
         path = (
             f"/apis/{GROUP}/{VERSION}/{kind.plural}" if namespace is None else resource_path(kind, namespace)
         )
@@ -59,13 +59,13 @@ async def listed(kube: Kube, kind: Kind, namespace: str | None, selector: str | 
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def sdk_errors() -> Iterator[None]:
+    """Turn the errors of the API client and of pydantic into the SDK's."""
     try:
         yield
     except KubeError as error:
         raise ApiError(error.status, str(error)) from None
     except ValueError as error:
-        # Not before, since `kubectl sandbox list` would spend a quarter of its time importing these.
         from pydantic import ValidationError
 
         from emberbox_api.schema import describe

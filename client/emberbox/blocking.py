@@ -1,4 +1,4 @@
-"""The SDK for plain code. Each call runs its async twin on one event loop, in a thread of its own.
+"""The SDK for synchronous code. Each call runs its async twin on one event loop, in a thread of its own.
 
 Callbacks are called in that thread, so they must be quick and must not call the SDK.
 """
@@ -11,12 +11,13 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from emberbox._copies import ForkOptions
-from emberbox._specs import SandboxOptions
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 from emberbox.forwarding import AsyncForwarding
-from emberbox.process import AsyncProcess, Output
+from emberbox.output import Output
+from emberbox.process import AsyncProcess
+from emberbox.resources.copies import ForkOptions
+from emberbox.resources.manifests import SandboxOptions
 from emberbox.sandbox import AsyncSandbox
 
 P = ParamSpec("P")
@@ -30,7 +31,7 @@ _starting = threading.Lock()
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for each process, since a thread does not follow `os.fork`."""
+    """Return this process's event loop. A child of `os.fork` gets a new one, as it has lost the thread."""
     with _starting:
         if (pid := os.getpid()) not in _loops:
             loop = _loops[pid] = asyncio.new_event_loop()
@@ -55,7 +56,7 @@ def _wait_for(work: Coroutine[Any, Any, T]) -> T:
     try:
         return future.result()
     finally:
-        # After Ctrl-C, what was half made is cleared away before the program goes on to exit.
+        # After Ctrl-C, let the call clean up before the program exits.
         if future.cancel():
             finished.wait(_CLEAN_UP_SECONDS)
 
@@ -77,7 +78,7 @@ def _blocking_as(
 
 
 class Process:
-    """It attaches when it is first read or written. From then on, the process waits for its reader."""
+    """A process in a sandbox. The first read or write attaches, and then a slow reader slows the process."""
 
     def __init__(self, twin: AsyncProcess) -> None:
         self._twin = twin
@@ -105,7 +106,7 @@ class Process:
 
 
 class Forwarding:
-    """Each connection to `port` is a stream of its own."""
+    """Listens on the local `port`, and opens a stream to the sandbox for each connection."""
 
     def __init__(self, twin: AsyncForwarding) -> None:
         self._twin = twin
@@ -121,9 +122,9 @@ class Forwarding:
 
 
 class Sandbox:
-    """Naming one makes no request. From its first use on, it means that sandbox and never a namesake.
+    """A handle to a sandbox. Its first use binds it to that object, so it never reaches a later namesake.
 
-    As a context manager, it deletes the sandbox if it was what created it."""
+    As a context manager, it deletes the sandbox at the end if this handle created it."""
 
     def __init__(self, name: str, config: Config | None = None) -> None:
         self._twin = AsyncSandbox(name, config)
@@ -137,21 +138,21 @@ class Sandbox:
     def create(
         cls, name: str | None = None, *, config: Config | None = None, **options: Unpack[SandboxOptions]
     ) -> Self:
-        """Return when it is Ready. If it does not get there, it is deleted."""
-        return cls._of(_wait_for(AsyncSandbox.create(name, config=config, **options)))
+        """Create a sandbox and wait until it is Ready. If that fails, the sandbox is deleted."""
+        return cls._wrap(_wait_for(AsyncSandbox.create(name, config=config, **options)))
 
     @classmethod
     def get(cls, name: str, *, config: Config | None = None) -> Self:
-        return cls._of(_wait_for(AsyncSandbox.get(name, config=config)))
+        return cls._wrap(_wait_for(AsyncSandbox.get(name, config=config)))
 
     @classmethod
     def find(cls, selector: str | None = None, *, config: Config | None = None) -> list[Self]:
-        """Those of the namespace whose labels match, as with `kubectl get -l`."""
-        return list(map(cls._of, _wait_for(AsyncSandbox.find(selector, config=config))))
+        """Return the namespace's sandboxes whose labels match, as `kubectl get -l` does."""
+        return list(map(cls._wrap, _wait_for(AsyncSandbox.find(selector, config=config))))
 
     def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> list[Self]:
-        """Copies of one moment, credentials included. If one does not start, all are deleted."""
-        return list(map(self._of, _wait_for(self._twin.fork(count, **options))))
+        """Start copies of one moment, credentials included. If one does not start, all are deleted."""
+        return list(map(self._wrap, _wait_for(self._twin.fork(count, **options))))
 
     def process(self, id: str) -> Process:
         return Process(self._twin.process(id))
@@ -183,7 +184,7 @@ class Sandbox:
         _wait_for(self._twin.__aexit__())
 
     @classmethod
-    def _of(cls, twin: AsyncSandbox) -> Self:
+    def _wrap(cls, twin: AsyncSandbox) -> Self:
         sandbox = cls(twin.name, twin.config)
         sandbox._twin = twin
         return sandbox

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from emberbox_api.deadline import DEFAULT_SECONDS
+
 
 class DefaultSeconds(int):
     """A `ttl` that the user did not choose. Use renews such a deadline, so it never ends work."""
 
 
-DEFAULT_TTL: int = DefaultSeconds(300)
+DEFAULT_TTL: int = DefaultSeconds(DEFAULT_SECONDS)
 """For a sandbox that is not made from a manifest."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """What is left out is found as kubectl finds it."""
+    """A field that is left out gets the value that kubectl would use."""
 
     namespace: str | None = None
     context: str | None = None
@@ -22,4 +24,4 @@ class Config:
     wait: float = 600
     """Seconds to wait for a change of state, and for a broken stream to come back. With 0, nothing waits."""
     on_progress: Callable[[str], None] | None = None
-    """Hears each new phase or reason during a wait."""
+    """Called with each new phase or reason during a wait."""

@@ -1,13 +1,13 @@
-"""What can go wrong, in words that can be shown to a user as they are."""
+"""The SDK's errors. Their messages can be shown to a user as they are."""
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from emberbox.process import Result
+    from emberbox.output import Result
 
 
 class EmberboxError(Exception):
-    """Every error of the SDK is one of these."""
+    """The base of all the SDK's errors."""
 
 
 class ApiError(EmberboxError):
@@ -19,7 +19,7 @@ class ApiError(EmberboxError):
 
 
 class NotReadyError(EmberboxError):
-    """A wait failed. `reason` is the last that the object's Ready condition gave, if it gave one."""
+    """A wait failed. `reason` is the last reason in the object's Ready condition, if it had one."""
 
     def __init__(self, reason: str | None, message: str) -> None:
         super().__init__(message)

@@ -2,23 +2,21 @@
 
 import asyncio
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack
 from typing import Any, Self
 
-from emberbox._stream import Connection
-from emberbox._transfer import Connect
 from emberbox.errors import EmberboxError
-from emberbox.process import printable
-from emberbox_api.streams import DATA_LIMIT, Stream
+from emberbox.streams import tunnel
+from emberbox.streams.connection import Connect, Warn
+from emberbox_api.streams import DATA_LIMIT
 
 
 class AsyncForwarding:
-    """Each connection to `port` is a stream of its own."""
+    """Listens on the local `port`, and opens a stream to the sandbox for each connection."""
 
     port: int
 
-    def __init__(self, connect: Connect, warn: Callable[[str], None]) -> None:
+    def __init__(self, connect: Connect, warn: Warn) -> None:
         self._connect = connect
         self._warn = warn
         self._connections: set[asyncio.Task[bool]] = set()
@@ -53,48 +51,6 @@ class AsyncForwarding:
         await self.close()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = asyncio.create_task(carry(self._connect, reader, writer, self._warn))
+        connection = asyncio.create_task(tunnel.join(self._connect, reader, writer, self._warn))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
-
-
-async def carry(
-    connect: Connect,
-    reader: asyncio.StreamReader,
-    writer: asyncio.StreamWriter,
-    warn: Callable[[str], None],
-    half_close: bool = True,
-) -> bool:
-    """Say whether the stream held. With `half_close`, the server may answer when the client has said all."""
-    try:
-        with closing(writer), suppress(OSError):
-            async with await connect() as connection:
-                sending = asyncio.create_task(_send(reader, connection, half_close))
-                try:
-                    await _receive(connection, writer, warn)
-                finally:
-                    sending.cancel()
-    except EmberboxError as error:
-        if not reader.exception():
-            warn(str(error))
-        return False
-    return True
-
-
-async def _receive(connection: Connection, writer: asyncio.StreamWriter, warn: Callable[[str], None]) -> None:
-    while output := await connection.read():
-        if output[0] is Stream.STDERR:
-            warn(printable(output[1][:500].decode(errors="replace").strip()))
-        else:
-            writer.write(output[1])
-            await writer.drain()
-
-
-async def _send(reader: asyncio.StreamReader, connection: Connection, half_close: bool) -> None:
-    with suppress(OSError, EmberboxError):
-        while data := await reader.read(DATA_LIMIT):
-            await connection.write(data)
-        if half_close:
-            await connection.close_stdin()
-            return
-    await connection.close()

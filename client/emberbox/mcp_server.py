@@ -17,12 +17,13 @@ from mcp.server.mcpserver.tools import Tool
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
-from emberbox import _deadlines, _transfer, _tree
-from emberbox._copies import FORK_LIMIT
-from emberbox._objects import Objects
 from emberbox.config import DEFAULT_TTL, Config
 from emberbox.errors import ApiError, CopiedCredentialsWarning, EmberboxError, TransferError
+from emberbox.resources import deadlines
+from emberbox.resources.client import ResourceClient
+from emberbox.resources.copies import FORK_LIMIT
 from emberbox.sandbox import AsyncSandbox
+from emberbox.streams import transfer
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import COPIED_CREDENTIALS
 from emberbox_api.streams import Stream
@@ -49,27 +50,27 @@ _Name = Annotated[str, Field(description="The sandbox's name.")]
 _Ttl = Annotated[int, Field(ge=1, description="Seconds until it pauses by itself.")]
 
 
-class Ran(BaseModel):
+class CommandResult(BaseModel):
     exit_code: int
     stdout: str
     stderr: str
     timed_out: bool
 
 
-class Copied(BaseModel):
+class Copies(BaseModel):
     names: list[str]
     warning: str = COPIED_CREDENTIALS
 
 
-class Listed(BaseModel):
+class ListEntry(BaseModel):
     kind: str
     name: str
     phase: str | None
     source: str | None
 
 
-class _Ends:
-    """The beginning and the end of something that may be of any length."""
+class _HeadAndTail:
+    """Keeps the beginning and the end of an output of any length."""
 
     def __init__(self) -> None:
         self._kept = bytearray()
@@ -88,7 +89,7 @@ class _Ends:
 
 
 class _Tools:
-    """A model reads each docstring."""
+    """Each public method is a tool, and its docstring is what the model reads."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -106,7 +107,7 @@ class _Tools:
         if bool(image) == bool(checkpoint):
             raise EmberboxError("Give either an image or a checkpoint.")
         if checkpoint:
-            await (await Objects.of(self._config)).get(Kind.CHECKPOINT, checkpoint)
+            await (await ResourceClient.connect(self._config)).get(Kind.CHECKPOINT, checkpoint)
         created = await AsyncSandbox.create(
             name, config=self._config, image=image, checkpoint=checkpoint, cpu=cpu, memory=memory, ttl=ttl
         )
@@ -118,18 +119,20 @@ class _Tools:
         command: str,
         cwd: str | None = None,
         timeout: Annotated[float, Field(gt=0, le=3600, description="Seconds until it is killed.")] = 60,
-    ) -> Ran:
+    ) -> CommandResult:
         """Run a command with `sh -c`, which keeps the sandbox awake. Long output is cut in the middle."""
-        outputs = {Stream.STDOUT: _Ends(), Stream.STDERR: _Ends()}
+        outputs = {Stream.STDOUT: _HeadAndTail(), Stream.STDERR: _HeadAndTail()}
         async with (
-            _deadlines.kept_awake(await Objects.of(self._config), sandbox, log.warning),
-            await self._named(sandbox).exec(command, cwd=cwd, timeout=timeout) as process,
+            deadlines.keep_awake(await ResourceClient.connect(self._config), sandbox, log.warning),
+            await self._sandbox(sandbox).exec(command, cwd=cwd, timeout=timeout) as process,
         ):
             async for stream, data in process:
                 outputs[stream].add(data)
             result = await process.wait()
         stdout, stderr = map(str, outputs.values())
-        return Ran(exit_code=result.exit_code, stdout=stdout, stderr=stderr, timed_out=result.timed_out)
+        return CommandResult(
+            exit_code=result.exit_code, stdout=stdout, stderr=stderr, timed_out=result.timed_out
+        )
 
     async def read_file(
         self,
@@ -138,12 +141,9 @@ class _Tools:
         offset: Annotated[int, Field(ge=0, description="The byte to begin at.")] = 0,
     ) -> str:
         """Read a file as text, 32 KiB at a time. If there is more, the last line gives the next offset."""
-        async with await self._named(sandbox)._transfer("download", path, None)() as connection:
-            unpacker = _tree.Unpacker(_transfer.Answer(connection).read, lambda _: None)
-            if (await unpacker.top()).kind != _tree.Kind.FILE:
-                raise TransferError(f"{path} is a directory")
-            content, size = b"", 0
-            while len(content) <= SHOWN_LIMIT and (piece := await unpacker.piece()):
+        async with await self._sandbox(sandbox)._transfer("download", path, None)() as connection:
+            pieces, content, size = await transfer.read_file(connection, path, log.warning), b"", 0
+            while len(content) <= SHOWN_LIMIT and (piece := await anext(pieces, b"")):
                 content += piece[max(offset - size, 0) :]
                 size += len(piece)
         if offset > size:
@@ -154,42 +154,41 @@ class _Tools:
         """Replace a text file's whole content, or make it and its directories. `~` is not expanded."""
         if _ENDS_IN_MORE.search(content):
             raise EmberboxError("This is only a part of a file. Read the rest, or edit it with run_command.")
-        connect = self._named(sandbox)._transfer("upload", path, None)
-        await _transfer.write(connect, data := content.encode(errors="replace"), None, lambda _: None)
+        await self._sandbox(sandbox).write_file(path, data := content.encode(errors="replace"))
         return f"Wrote {len(data)} bytes."
 
     async def pause_sandbox(self, sandbox: _Name) -> str:
         """Pause a sandbox with its memory and its processes."""
-        await self._named(sandbox).pause()
+        await self._sandbox(sandbox).pause()
         return "Paused."
 
     async def resume_sandbox(self, sandbox: _Name, ttl: _Ttl = DEFAULT_TTL) -> str:
         """Resume a sandbox where it was, or give a running one a new time."""
-        await self._named(sandbox).resume(ttl)
+        await self._sandbox(sandbox).resume(ttl)
         return "Running."
 
     async def fork_sandbox(
         self, sandbox: _Name, count: Annotated[int, Field(ge=1, le=FORK_LIMIT)] = 1, ttl: _Ttl = DEFAULT_TTL
-    ) -> Copied:
+    ) -> Copies:
         """Make independent running copies. Each has every credential that the sandbox has."""
-        return Copied(names=[each.name for each in await self._named(sandbox).fork(count, ttl=ttl)])
+        return Copies(names=[each.name for each in await self._sandbox(sandbox).fork(count, ttl=ttl)])
 
-    async def checkpoint_sandbox(self, sandbox: _Name, name: str | None = None) -> Copied:
+    async def checkpoint_sandbox(self, sandbox: _Name, name: str | None = None) -> Copies:
         """Save a sandbox's memory and disk, credentials included, for create_sandbox to start from."""
-        return Copied(names=[await self._named(sandbox).checkpoint(name)])
+        return Copies(names=[await self._sandbox(sandbox).checkpoint(name)])
 
-    async def list_sandboxes(self) -> list[Listed]:
+    async def list_sandboxes(self) -> list[ListEntry]:
         """List the sandboxes and the checkpoints."""
-        objects = await Objects.of(self._config)
+        client = await ResourceClient.connect(self._config)
         return [
-            Listed(
+            ListEntry(
                 kind=kind,
                 name=each["metadata"]["name"],
                 phase=status.get("phase"),
                 source=status.get("source"),
             )
             for kind in (Kind.SANDBOX, Kind.CHECKPOINT)
-            for each in await objects.list(kind)
+            for each in await client.list(kind)
             for status in [each["status"]]
         ]
 
@@ -200,22 +199,22 @@ class _Tools:
 
     async def delete_checkpoint(self, checkpoint: str) -> str:
         """Delete a checkpoint for good. Sandboxes that have started from it go on."""
-        await (await Objects.of(self._config)).delete(Kind.CHECKPOINT, checkpoint)
+        await (await ResourceClient.connect(self._config)).delete(Kind.CHECKPOINT, checkpoint)
         return "Deleted."
 
-    def _named(self, name: str) -> AsyncSandbox:
+    def _sandbox(self, name: str) -> AsyncSandbox:
         return AsyncSandbox(name, self._config)
 
 
 def server(config: Config) -> MCPServer[Any]:
-    # The tools' results say it.
+    # The tools' results carry this warning instead.
     warnings.simplefilter("ignore", CopiedCredentialsWarning)
     tools = [_tool(method) for _, method in inspect.getmembers(_Tools(config), inspect.iscoroutinefunction)]
     return MCPServer("emberbox", instructions=_INSTRUCTIONS, log_level="WARNING", tools=tools)
 
 
 def _page(content: bytes, offset: int) -> str:
-    """The beginning of `content`, which is at `offset` in its file. No character is split."""
+    """Return the first page of `content`, which begins at `offset` in its file. No character is split."""
     has_more = len(content) > SHOWN_LIMIT
     text, length = codecs.utf_8_decode(content[:SHOWN_LIMIT], "replace", not has_more)
     is_exact = text.encode() == content[:length]
@@ -227,7 +226,7 @@ def _tool(method: Callable[..., Awaitable[Any]]) -> Tool:
         read_only_hint=method.__name__.startswith(("read", "list")),
         destructive_hint=method.__name__.startswith(("run", "write", "delete")),
     )
-    tool = Tool.from_function(_explaining(method), annotations=hints)
+    tool = Tool.from_function(_with_tool_errors(method), annotations=hints)
     # The library drops an argument that it does not know, and a model would believe that it had worked.
     tool.fn_metadata.arg_model.model_config["extra"] = "forbid"
     tool.fn_metadata.arg_model.model_rebuild(force=True)
@@ -235,25 +234,22 @@ def _tool(method: Callable[..., Awaitable[Any]]) -> Tool:
     return tool
 
 
-def _explaining(tool: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    """The library shows the model the message of a ToolError alone."""
-    under_way: set[asyncio.Future[Any]] = set()
+def _with_tool_errors(tool: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """Turn our errors into a ToolError, the only kind whose message the library shows to the model."""
+    running: set[asyncio.Future[Any]] = set()
 
     @functools.wraps(tool)
-    async def explained(**arguments: Any) -> Any:
-        # The library cancels again at each await, which would keep a tool from clearing up.
-        under_way.add(task := asyncio.ensure_future(tool(**arguments)))
-        task.add_done_callback(under_way.discard)
+    async def call(**arguments: Any) -> Any:
+        # The library cancels again at each await, which would keep a tool from cleaning up.
+        running.add(task := asyncio.ensure_future(tool(**arguments)))
+        task.add_done_callback(running.discard)
         try:
             return await asyncio.shield(task)
         except EmberboxError as error:
-            is_at_rest = isinstance(error, ApiError) and error.status in (
-                HTTPStatus.CONFLICT,
-                HTTPStatus.LOCKED,
-            )
+            is_at_rest = isinstance(error, ApiError) and error.status in _AT_REST
             hint = " To run it, call resume_sandbox." * (is_at_rest and tool.__name__ in _IN_THE_GUEST)
             raise ToolError(f"{error}{hint}") from error
         finally:
             task.cancel()
 
-    return explained
+    return call

@@ -3,12 +3,12 @@
 import asyncio
 import signal as signals
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, Self, TypedDict
 
-from emberbox._api import translated
-from emberbox._stream import Connection
+from emberbox._api import sdk_errors
 from emberbox.errors import StreamError
+from emberbox.output import Output, Result
+from emberbox.streams.connection import Connection
 from emberbox_api.streams import Stream, TerminalSize
 
 OUTPUT_LIMIT = 64 << 20
@@ -19,40 +19,13 @@ class RunOptions(TypedDict, total=False):
     cwd: str | None
     env: Mapping[str, str] | None
     timeout: float | None
-    """In seconds. Then it and all that it started are killed, and its exit code is 124."""
+    """Seconds until the command and its children are killed. Its exit code is then 124."""
     terminal: tuple[int, int] | None
     """Rows and columns."""
 
 
-class Output(NamedTuple):
-    stream: Stream
-    data: bytes
-
-
-@dataclass(frozen=True)
-class Result:
-    exit_code: int
-    """As a shell would give it."""
-    stdout_bytes: bytes
-    stderr_bytes: bytes
-    timed_out: bool = False
-
-    @property
-    def stdout(self) -> str:
-        return self.stdout_bytes.decode(errors="replace")
-
-    @property
-    def stderr(self) -> str:
-        return self.stderr_bytes.decode(errors="replace")
-
-
-def printable(text: str) -> str:
-    """So that nothing from a guest can steer the terminal that shows it."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
 class AsyncProcess:
-    """It attaches when it is first read or written. From then on, the process waits for its reader."""
+    """A process in a sandbox. The first read or write attaches, and then a slow reader slows the process."""
 
     def __init__(
         self, id: str, connect: Callable[..., Awaitable[Connection]], connection: Connection | None = None
@@ -64,8 +37,7 @@ class AsyncProcess:
 
     async def read(self) -> Output | None:
         """The next piece of stdout or stderr, or None once the process has ended."""
-        output = await (await self._attached()).read()
-        return Output(*output) if output else None
+        return await (await self._attached()).read()
 
     async def __aiter__(self) -> AsyncIterator[Output]:
         while output := await self.read():
@@ -86,20 +58,22 @@ class AsyncProcess:
         return (await self._attached()).is_connected
 
     async def resize(self, rows: int, columns: int) -> None:
-        with translated():
+        with sdk_errors():
             (await self._attached()).resize(TerminalSize(rows=rows, columns=columns))
 
     async def kill(self, signal: int = signals.SIGKILL) -> None:
-        """SIGKILL reaches all that it started, and any other signal its process group."""
+        """Send a signal to its process group. SIGKILL reaches every process that it has started."""
         await (await self._connect(id=self.id, signal=signal)).close()
 
     async def wait(self, limit: int = OUTPUT_LIMIT) -> Result:
-        """Its result has the output that has not been read, which may be `limit` bytes in all."""
+        """Wait for the exit. The result has the unread output, which must not exceed `limit` bytes."""
         kept = {Stream.STDOUT: bytearray(), Stream.STDERR: bytearray()}
         async for stream, data in self:
             kept[stream] += data
             if sum(map(len, kept.values())) > limit:
-                raise StreamError(f"it printed more than {limit} bytes: raise `limit`, or read it in pieces")
+                raise StreamError(
+                    f"the command printed more than {limit} bytes: raise `limit`, or use `read`"
+                )
         connection = await self._attached()
         await connection.close()
         assert connection.ended
@@ -107,7 +81,7 @@ class AsyncProcess:
         return Result(connection.ended.exit_code or 0, stdout, stderr, connection.ended.timed_out)
 
     async def close(self) -> None:
-        """A process from `exec` is hung up on. One in the background runs on, and can be found again."""
+        """Detach. A process from `exec` is hung up on, and one from `spawn` keeps running."""
         if self._connection:
             await self._connection.close()
 

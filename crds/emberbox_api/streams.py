@@ -88,7 +88,7 @@ class ProcessControl(_Request):
 
 
 class Transfer(_Request):
-    """The tree goes on stdin or stdout, as `emberbox/_tree.py` describes it. Stderr has any complaints."""
+    """The files go on stdin or stdout, in the format of `emberbox/streams/tree.py`. Errors go on stderr."""
 
     path: _Path
     user: User | None = None

@@ -13,17 +13,17 @@ from emberbox_api import telemetry
 from emberbox_api.kube import Kube, KubeError
 from emberbox_api.tasks import supervised
 from emberbox_gateway import public
-from emberbox_gateway.access import HEADER_LIMIT, FrontProxy
 from emberbox_gateway.agents import Agents
-from emberbox_gateway.directory import Directory
+from emberbox_gateway.api_service import ApiService
+from emberbox_gateway.auth import HEADER_LIMIT, FrontProxy
+from emberbox_gateway.context import PublicContext
 from emberbox_gateway.e2b.api import Api
-from emberbox_gateway.e2b.tenancy import Keys
-from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.e2b.tenants import Keys
 from emberbox_gateway.ingress import tunnels
 from emberbox_gateway.ingress.proxy import Proxy
 from emberbox_gateway.listener import listening
 from emberbox_gateway.renewal import Renewer
-from emberbox_gateway.server import Gateway
+from emberbox_gateway.sandbox_cache import SandboxCache
 from emberbox_gateway.tokens import Tokens
 from emberbox_gateway.waking import Waker
 from emberbox_node import tls
@@ -35,43 +35,41 @@ async def serve(arguments: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
-    async with AsyncExitStack() as held:
-        kube = await held.enter_async_context(Kube.connect())
+    async with AsyncExitStack() as stack:
+        kube = await stack.enter_async_context(Kube.connect())
         identity = tls.renewing_client_context(arguments.identity, arguments.shared_agent_certificate)
         to_agents = agent_session(identity, arguments.agent_timeout)
-        agents = Agents(kube, await held.enter_async_context(to_agents))
+        agents = Agents(kube, await stack.enter_async_context(to_agents))
         front_proxy, renewer = await FrontProxy.discover(kube), Renewer(kube)
         waker = Waker(kube, renewer, arguments.wake_timeout)
-        entrance = None
-        if arguments.public_url:
-            directory = Directory(kube)
-            entrance = Entrance(
-                arguments.public_url, kube, directory, Tokens(arguments.token_key), agents, waker, renewer
-            )
-            keys = Keys(kube, arguments.key_namespace or kube.namespace, arguments.wake_timeout)
-            for name, mirror in (("Sandboxes", directory), ("API keys", keys)):
-                held.enter_context(supervised(f"the watch of {name}", mirror.run()))
-                await mirror.is_filled.wait()
-            proxy = Proxy(
-                entrance, await held.enter_async_context(tunnels.session()), arguments.answer_timeout
-            )
-            app = public.application(entrance, proxy, keys, Api(entrance, keys, arguments.base_image))
-            await held.enter_async_context(
-                listening(
-                    app,
-                    arguments.address,
-                    arguments.public_port,
-                    cancel_on_hang_up=True,
-                    auto_decompress=False,
-                )
-            )
-        app = Gateway(kube, front_proxy, agents, waker, renewer, entrance).application()
+        context = None
+        if url := arguments.public_url:
+            tokens = Tokens(arguments.token_key)
+            context = PublicContext(url, kube, SandboxCache(kube), tokens, agents, waker, renewer)
+            await _open_public_port(stack, context, arguments)
+        app = ApiService(kube, front_proxy, agents, waker, renewer, context).application()
         serving = tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving))
-        await held.enter_async_context(
+        await stack.enter_async_context(
             listening(app, arguments.address, arguments.port, serving, max_headers=HEADER_LIMIT)
         )
         await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
         await stopping.wait()
+
+
+async def _open_public_port(
+    stack: AsyncExitStack, context: PublicContext, arguments: argparse.Namespace
+) -> None:
+    keys = Keys(context.kube, arguments.key_namespace or context.kube.namespace, arguments.wake_timeout)
+    for name, informer in (("Sandboxes", context.sandboxes), ("API keys", keys)):
+        stack.enter_context(supervised(f"the watch of {name}", informer.run()))
+        await informer.has_synced.wait()
+    proxy = Proxy(context, await stack.enter_async_context(tunnels.session()), arguments.answer_timeout)
+    app = public.application(context, proxy, keys, Api(context, keys, arguments.base_image))
+    await stack.enter_async_context(
+        listening(
+            app, arguments.address, arguments.public_port, cancel_on_hang_up=True, auto_decompress=False
+        )
+    )
 
 
 def _origin(text: str) -> URL:

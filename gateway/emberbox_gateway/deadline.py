@@ -10,7 +10,7 @@ from emberbox_api.deadline.requests import DeadlineRequest, NotRunningError, pat
 from emberbox_api.kube import MERGE_PATCH, Kube, KubeError, resource_path
 from emberbox_api.names import GATEWAY, Kind
 from emberbox_api.sandbox import Sandbox
-from emberbox_gateway.refusals import RefusalError, require_uid
+from emberbox_gateway.errors import HttpError, require_uid
 
 _TRIES = 20
 
@@ -19,7 +19,7 @@ async def move(kube: Kube, namespace: str, name: str, request: DeadlineRequest) 
     try:
         await annotate(kube, namespace, name, request.uid, partial(patch_for, request))
     except NotRunningError as error:
-        raise RefusalError(HTTPStatus.CONFLICT, str(error)) from None
+        raise HttpError(HTTPStatus.CONFLICT, str(error)) from None
 
 
 async def annotate(
@@ -41,4 +41,4 @@ async def annotate(
         except KubeError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
-    raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, f"Sandbox {name} keeps changing. Try again.")
+    raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, f"Sandbox {name} keeps changing. Try again.")

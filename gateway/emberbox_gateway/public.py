@@ -7,35 +7,35 @@ from aiohttp.typedefs import Handler
 
 from emberbox_api.ingress import CONTROL_PORT, PORT_HEADER, SANDBOX_HEADER
 from emberbox_gateway import metrics
+from emberbox_gateway.context import PublicContext
 from emberbox_gateway.e2b import envd, errors
 from emberbox_gateway.e2b.api import Api
-from emberbox_gateway.e2b.tenancy import Keys
-from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.e2b.tenants import Keys
+from emberbox_gateway.errors import HttpError
 from emberbox_gateway.ingress.errors import Cause, IngressError
 from emberbox_gateway.ingress.proxy import Proxy, drop_added_headers
 from emberbox_gateway.ingress.requests import Target, token_of
-from emberbox_gateway.refusals import RefusalError
 from emberbox_gateway.throttle import RETRY_SECONDS, Throttle
 from emberbox_gateway.tokens import Purpose
 
 _THROTTLED = "This request has no valid key or token, and there have been too many such requests."
 _IF_UNSIGNED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_IMPLEMENTED, HTTPStatus.BAD_GATEWAY)
-"""All that `/files` can answer to a request that is not signed."""
+"""The statuses that `/files` gives to a request with no valid signature."""
 
 
 class _Router:
     """Takes a request to a guest's port, to envd or to the E2B API, and counts what each refuses."""
 
-    def __init__(self, entrance: Entrance, proxy: Proxy, keys: Keys) -> None:
-        self._entrance = entrance
+    def __init__(self, context: PublicContext, proxy: Proxy, keys: Keys) -> None:
+        self._context = context
         self._proxy = proxy
         self._keys = keys
-        self._envd = envd.Envd(entrance)
+        self._envd = envd.Envd(context)
         self._throttle = Throttle()
 
     @web.middleware
     async def route(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        domain, target = self._entrance.url.host or "", None
+        domain, target = self._context.url.host or "", None
         try:
             if target := Target.of(request, domain):
                 if target.port == CONTROL_PORT:
@@ -53,10 +53,10 @@ class _Router:
     async def _refuse_ingress(
         self, request: web.Request, target: Target | None, error: IngressError
     ) -> web.StreamResponse:
-        # A public sandbox that fails to answer has refused nobody.
+        # A guest that fails to answer is not a refusal.
         is_counted = error.cause.value[1] < HTTPStatus.INTERNAL_SERVER_ERROR and (
             not target
-            or await self._entrance.is_stranger(target.id, token_of(request, target), Purpose.TRAFFIC)
+            or await self._context.is_anonymous(target.id, token_of(request, target), Purpose.TRAFFIC)
         )
         if is_counted and await self._throttle.is_over_limit():
             error = IngressError(Cause.THROTTLED, f"{_THROTTLED} {error}")
@@ -64,7 +64,7 @@ class _Router:
         return _retry_later(error.response()) if error.cause is Cause.THROTTLED else error.response()
 
     async def _to_envd(self, request: web.Request, id: str) -> web.StreamResponse:
-        if not await self._entrance.is_stranger(
+        if not await self._context.is_anonymous(
             id, request.headers.get("X-Access-Token", ""), Purpose.CONTROL
         ):
             return await self._envd.serve(request, id)
@@ -72,7 +72,7 @@ class _Router:
             response = await self._envd.serve(request, id)
             is_over_limit = response.status in _IF_UNSIGNED and await self._throttle.is_over_limit()
             return _throttled() if is_over_limit else response
-        # It is sure to be refused, and a stream's refusal could not be taken back.
+        # This request will be refused. Count it first, because a stream's answer cannot be replaced.
         if await self._throttle.is_over_limit():
             return _throttled(is_connect=request.method == hdrs.METH_POST)
         return await self._envd.serve(request, id)
@@ -89,7 +89,7 @@ class _Router:
 
 
 def _throttled(is_connect: bool = False) -> web.Response:
-    return _retry_later(errors.response(RefusalError(HTTPStatus.TOO_MANY_REQUESTS, _THROTTLED), is_connect))
+    return _retry_later(errors.response(HttpError(HTTPStatus.TOO_MANY_REQUESTS, _THROTTLED), is_connect))
 
 
 def _retry_later(response: web.Response) -> web.Response:
@@ -97,8 +97,8 @@ def _retry_later(response: web.Response) -> web.Response:
     return response
 
 
-def application(entrance: Entrance, proxy: Proxy, keys: Keys, api: Api) -> web.Application:
-    app = web.Application(middlewares=[_Router(entrance, proxy, keys).route])
+def application(context: PublicContext, proxy: Proxy, keys: Keys, api: Api) -> web.Application:
+    app = web.Application(middlewares=[_Router(context, proxy, keys).route])
     app.on_response_prepare.append(drop_added_headers)
     app.add_routes(api.routes())
     return app

@@ -10,7 +10,7 @@ _Socket = web.WebSocketResponse | ClientWebSocketResponse
 
 async def join(one: _Socket, other: _Socket) -> tuple[int, bytes]:
     """Return when either side closes, with the code and the reason that it gave."""
-    directions = [asyncio.create_task(_carry(one, other)), asyncio.create_task(_carry(other, one))]
+    directions = [asyncio.create_task(_copy(one, other)), asyncio.create_task(_copy(other, one))]
     try:
         return await next(asyncio.as_completed(directions))
     finally:
@@ -19,9 +19,9 @@ async def join(one: _Socket, other: _Socket) -> tuple[int, bytes]:
         await asyncio.gather(*directions, return_exceptions=True)
 
 
-async def _carry(source: _Socket, target: _Socket) -> tuple[int, bytes]:
+async def _copy(source: _Socket, target: _Socket) -> tuple[int, bytes]:
     while (message := await source.receive()).type in (WSMsgType.TEXT, WSMsgType.BINARY):
-        # The target may have closed with its last words still unread, so its own reader ends the relay.
+        # The target may have closed with messages still unread, so let its own reader end the relay.
         with suppress(ConnectionError):
             if message.type is WSMsgType.TEXT:
                 await target.send_str(message.data)

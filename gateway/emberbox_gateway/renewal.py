@@ -17,7 +17,7 @@ from emberbox_api.kube import Kube, KubeError
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Metadata
 from emberbox_gateway import deadline
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class Renewer:
                 try:
                     sandbox = await deadline.annotate(self._kube, namespace, name, uid, usage.patch)
                     usage.checked(sandbox, datetime.now(UTC))
-                except (KubeError, RefusalError) as error:
+                except (KubeError, HttpError) as error:
                     if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                         return
                     log.warning("cannot renew the deadline of %s/%s: %s", namespace, name, error)

@@ -1,7 +1,7 @@
-"""The limit on refusals to strangers: those who show no valid key or token.
+"""The rate limit on anonymous requests: those with no valid key or token.
 
-A request is checked first, and counted only if it is refused, so a valid one never meets the limit. That is
-why one count serves for all callers. Addresses would tell nothing behind an Ingress controller.
+A request is counted only once it has been refused, so a valid one never meets the limit. One bucket therefore
+serves all callers, whose addresses would be the same behind an Ingress controller anyway.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ import time
 RETRY_SECONDS = 1
 
 _RATE, _BURST = 20, 200
-_HELD_LIMIT = 256
+_DELAYED_LIMIT = 256
 """Well below the connections that a proxy in front of us allows, which valid requests need too."""
 
 
@@ -32,13 +32,13 @@ class TokenBucket:
 class Throttle:
     def __init__(self) -> None:
         self._refusals = TokenBucket(_RATE, _BURST)
-        self._held = asyncio.Semaphore(_HELD_LIMIT)
+        self._delayed = asyncio.Semaphore(_DELAYED_LIMIT)
 
     async def is_over_limit(self) -> bool:
-        """Count one refusal. One over the limit is held, which slows a sender that ignores `Retry-After`."""
+        """Count one refusal. One over the limit is delayed, to slow a sender that ignores `Retry-After`."""
         if self._refusals.take():
             return False
-        if not self._held.locked():
-            async with self._held:
+        if not self._delayed.locked():
+            async with self._delayed:
                 await asyncio.sleep(RETRY_SECONDS)
         return True

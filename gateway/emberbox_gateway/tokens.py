@@ -12,7 +12,7 @@ _SHORTEST_KEY = 32
 
 
 class Purpose(StrEnum):
-    """Part of every token that has been handed out, so the words are fixed."""
+    """These words go into each token, so changing one would revoke all of them."""
 
     TRAFFIC = "traffic"
     CONTROL = "control"
@@ -28,11 +28,11 @@ class Tokens:
         version = sandbox.metadata.annotations.get(TOKEN_VERSION_ANNOTATION, "")
         return self._derive(sandbox_id(sandbox.metadata.uid), purpose, version)
 
-    def opens(self, given: str, sandbox: Sandbox, purpose: Purpose) -> bool:
+    def is_valid(self, given: str, sandbox: Sandbox, purpose: Purpose) -> bool:
         return same(given, self.of(sandbox, purpose))
 
-    def was_issued(self, given: str, id: str, purpose: Purpose) -> bool:
-        """Whether it is the first token of a sandbox with this id, which need not be known."""
+    def is_initial(self, given: str, id: str, purpose: Purpose) -> bool:
+        """Whether it is the token that this id had before any rotation. This needs no Sandbox."""
         return same(given, self._derive(id, purpose, ""))
 
     def _derive(self, id: str, purpose: Purpose, version: str) -> str:

@@ -14,7 +14,7 @@ from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
 from emberbox_gateway import deadline
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 from emberbox_gateway.renewal import Renewer
 
 
@@ -52,8 +52,8 @@ class Waker:
                         return sandbox
         except TimeoutError:
             message = f"Sandbox {name} has not woken within {self._timeout:g} s."
-            raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, message) from None
-        raise RefusalError(HTTPStatus.NOT_FOUND, f"Sandbox {name} was deleted.")
+            raise HttpError(HTTPStatus.GATEWAY_TIMEOUT, message) from None
+        raise HttpError(HTTPStatus.NOT_FOUND, f"Sandbox {name} was deleted.")
 
 
 def _is_awake(sandbox: Sandbox, condition: ConditionType) -> bool:

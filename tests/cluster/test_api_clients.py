@@ -15,7 +15,7 @@ from cryptography import x509
 from emberbox import ApiError, Sandbox
 from emberbox_api.kube import Kube, KubeError
 from emberbox_api.names import OPERATOR
-from emberbox_gateway.access import FrontProxy
+from emberbox_gateway.auth import FrontProxy
 from emberbox_node import certificates
 from tests.doubles.middleboxes import ConnectProxy, Relay, edited_kubeconfig, running
 from tests.support.programs import operator_with

@@ -21,8 +21,8 @@ from e2b import (
 from emberbox_api import sandbox as resources
 from emberbox_api.kube import Kube
 from emberbox_api.names import E2B_ROLE, GATEWAY, SYSTEM_NAMESPACE
-from emberbox_gateway.e2b import tenancy
-from emberbox_gateway.e2b.pausing import Pausing
+from emberbox_gateway.e2b import tenants
+from emberbox_gateway.e2b.pausing import Pauser
 from tests.support import e2b
 from tests.support.nodes import agents_frozen
 from tests.support.tenant import BUSYBOX, manifest
@@ -278,7 +278,7 @@ def test_a_ttl_that_changes_during_a_pause_deletes_nothing(cluster, tenant, key,
 
 @pytest.mark.parametrize(("ttl", "state"), [({"action": "Delete"}, "Paused"), ({"idle": "1h"}, "Running")])
 def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, ttl, state):
-    class Overtaken(tenancy.Tenant):
+    class Overtaken(tenants.Tenant):
         async def change(self, sandbox, **spec):
             paused = await super().change(sandbox, **spec)
             tenant.patch("dev", ttl=ttl)
@@ -287,7 +287,7 @@ def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, tt
     async def pause():
         async with Kube.connect(tenant.kubeconfig) as kube:
             objects = Overtaken(kube, tenant.namespace, tenant.config)
-            await Pausing().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")))
+            await Pauser().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")))
 
     tenant.sandbox("dev", network={"ingress": {"autoResume": True}})
     asyncio.run(pause())

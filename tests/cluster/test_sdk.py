@@ -12,7 +12,7 @@ import pytest
 
 import emberbox
 from emberbox import ApiError, AsyncSandbox, CommandError, CopiedCredentialsWarning, NotReadyError, Sandbox
-from emberbox._objects import Objects
+from emberbox.resources.client import ResourceClient
 from emberbox_api import login
 from tests.doubles.node import write_script
 from tests.support.tenant import BUSYBOX, SMALL
@@ -137,7 +137,7 @@ def test_a_handle_never_reaches_a_namesake(tenant):
     [("fork", ()), ("fork", (2,)), ("checkpoint", ()), ("set_timeout", (0,)), ("admission", ())],
 )
 def test_a_namesake_that_comes_in_the_middle_of_a_call_is_left_alone(tenant, monkeypatch, method, arguments):
-    first, get = Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config), Objects.get
+    first, get = Sandbox.create("dev", **BUSYBOX, **SMALL, config=tenant.config), ResourceClient.get
 
     async def get_and_be_overtaken(*given):
         monkeypatch.undo()
@@ -146,7 +146,7 @@ def test_a_namesake_that_comes_in_the_middle_of_a_call_is_left_alone(tenant, mon
         tenant.sandbox("dev", hooks={"beforeCapture": ["sh", "-c", "echo captured > /notes"]})
         return found
 
-    monkeypatch.setattr(Objects, "get", get_and_be_overtaken)
+    monkeypatch.setattr(ResourceClient, "get", get_and_be_overtaken)
     with pytest.raises(emberbox.EmberboxError, match="another has its name"):
         getattr(first, method)(*arguments)
     assert tenant.sdk("dev").run("cat /notes").exit_code == 1

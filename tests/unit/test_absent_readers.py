@@ -8,7 +8,7 @@ import pytest
 from aiohttp import WSMessage, WSMsgType
 
 from emberbox import ApiError, StreamError
-from emberbox._stream import Connection, opening
+from emberbox.streams.connection import Connection, open_request
 from emberbox_agent.guest import protocol, readers
 from emberbox_agent.guest.process import Purpose
 from emberbox_agent.guest.protocol import Op
@@ -73,7 +73,7 @@ def test_a_client_gives_up_only_on_a_pause_that_keeps_its_user_waiting(is_behind
         return opened()
 
     async def main():
-        connection = await Connection(dial, opening(owned=True), 0.1, lambda _: None).start()
+        connection = await Connection(dial, open_request(owned=True), 0.1, lambda _: None).start()
         if is_behind:
             await asyncio.sleep(0.5)
             sockets.append(Socket(b"two", 3, {"ended": {"exitCode": 0}}))
@@ -84,5 +84,5 @@ def test_a_client_gives_up_only_on_a_pause_that_keeps_its_user_waiting(is_behind
     if is_behind:
         assert asyncio.run(main()) == [(Stream.STDOUT, b"one"), (Stream.STDOUT, b"two")]
     else:
-        with pytest.raises(StreamError, match="no way back"):
+        with pytest.raises(StreamError, match="could not reconnect"):
             asyncio.run(main())

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emberbox import _copies
-from emberbox_gateway.e2b.asked import FromTemplate
+from emberbox.resources import copies
+from emberbox_gateway.e2b.requests import FromTemplate
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from emberbox_gateway.e2b.asked import FromTemplate
     ],
 )
 def test_a_fork_has_a_deadline_unless_it_is_told_not_to(source, given, expected):
-    (child,) = _copies.forks({"spec": {"ttl": source}}, "dev", [None], {"ttl": given})
+    (child,) = copies.fork_manifests({"spec": {"ttl": source}}, "dev", [None], {"ttl": given})
     assert child["spec"].get("ttl") == expected
 
 

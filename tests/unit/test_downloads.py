@@ -11,8 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emberbox import TransferError, _transfer, _tree
-from emberbox._tree import Entry, Kind
+from emberbox import Output, TransferError
+from emberbox.streams import transfer
+from emberbox.streams.tree import Entry, Kind, pack_pieces
 from emberbox_api.streams import Ended, Stream
 
 END = Entry(Kind.END, b"").pack()
@@ -20,7 +21,7 @@ END = Entry(Kind.END, b"").pack()
 
 class Playback:
     def __init__(self, stdout, stderr=b"", exit_code=0):
-        self.pieces = [(Stream.STDOUT, stdout), (Stream.STDERR, stderr)]
+        self.pieces = [Output(Stream.STDOUT, stdout), Output(Stream.STDERR, stderr)]
         self.ended = Ended(exit_code=exit_code)
 
     async def read(self):
@@ -37,11 +38,11 @@ def download(target, *script, force=False, remote="/tree"):
     async def connect():
         return Playback(*script)
 
-    return asyncio.run(_transfer.download(connect, remote, str(target), force, lambda _: None, print))
+    return asyncio.run(transfer.download(connect, remote, str(target), force, lambda _: None, print))
 
 
 def leaf(name, content=b"x", kind=Kind.FILE, mode=0o644):
-    return Entry(kind, name, mode).pack() + b"".join(_tree.pack_pieces([content], lambda _: None))
+    return Entry(kind, name, mode).pack() + b"".join(pack_pieces([content], lambda _: None))
 
 
 def directory(name, *children, mode=0o755):

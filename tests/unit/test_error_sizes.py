@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from emberbox_api.schema import describe
-from emberbox_gateway.e2b.asked import FromTemplate
+from emberbox_gateway.e2b.requests import FromTemplate
 
 
 @pytest.mark.parametrize(

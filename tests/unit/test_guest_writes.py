@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from emberbox._tree import Entry, Kind, pack, pack_piece
+from emberbox.streams.tree import Entry, Kind, pack, pack_piece
 from emberbox_agent.guest import initramfs
 from emberbox_api.streams import KEEP_MODE
 

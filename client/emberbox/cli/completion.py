@@ -8,7 +8,7 @@ from typing import Any
 import typer.main
 
 from emberbox.cli.app import app
-from emberbox.cli.options import DryRun, Format
+from emberbox.cli.options import DryRun, Format, client_for
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 from emberbox_api.names import Kind
@@ -19,15 +19,15 @@ _CHOICES: dict[str, list[str]] = {"output": list(Format), "dry": list(DryRun)}
 
 
 def main() -> None:
-    *before, begun = sys.argv[1:] or [""]
-    candidates = _candidates(before, begun)
+    *before, prefix = sys.argv[1:] or [""]
+    candidates = _candidates(before, prefix)
     for candidate in candidates or ():
-        if candidate.startswith(begun):
+        if candidate.startswith(prefix):
             print(candidate)
     print(_OFFER_FILES if candidates is None else _NO_FILES)
 
 
-def _candidates(before: list[str], begun: str) -> list[str] | None:
+def _candidates(before: list[str], prefix: str) -> list[str] | None:
     group: Any = typer.main.get_command(app)
     if not before:
         return [name for name, command in group.commands.items() if not command.hidden]
@@ -35,7 +35,7 @@ def _candidates(before: list[str], begun: str) -> list[str] | None:
         return []
     parameters = group.commands[before[0]].params
     flags = {flag: each for each in parameters for flag in each.opts if flag.startswith("-")}
-    if begun.startswith("-"):
+    if prefix.startswith("-"):
         return list(flags)
 
     given, position, pending = {}, 0, None
@@ -63,11 +63,9 @@ def _candidates(before: list[str], begun: str) -> list[str] | None:
 
 
 async def _names(config: Config, kind: Kind) -> list[str]:
-    from emberbox._objects import Objects
-
     with suppress(EmberboxError, TimeoutError):
         async with asyncio.timeout(_LOOKUP_SECONDS):
-            return [body["metadata"]["name"] for body in await (await Objects.of(config)).list(kind)]
+            return [body["metadata"]["name"] for body in await (await client_for(config)).list(kind)]
     return []
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from emberbox.cli import options, printing
-from emberbox.cli.options import command, tell
+from emberbox.cli.options import command, print_stderr
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 from emberbox_api.names import API_KEY_LABEL, E2B_ROLE, GATEWAY, SYSTEM_NAMESPACE
@@ -31,19 +31,19 @@ async def api_key(
     action: Action,
     id: Annotated[str | None, typer.Argument(help="The key to revoke, as `list` shows it.")] = None,
     description: Annotated[str, typer.Option(help="What a new key is for.")] = "",
-    everywhere: options.Everywhere = False,
+    all_namespaces: options.AllNamespaces = False,
 ) -> None:
     """Create, list or revoke a namespace's keys to the E2B API."""
     from emberbox import _api
 
     if (id is not None) != (action is Action.REVOKE):
         raise EmberboxError("revoke takes the id of a key, and the other actions take none")
-    if everywhere and action is not Action.LIST:
+    if all_namespaces and action is not Action.LIST:
         raise EmberboxError("only list takes --all-namespaces")
     if len(description) > _DESCRIPTION_LIMIT or not description.isprintable():
         raise EmberboxError(f"give a description of up to {_DESCRIPTION_LIMIT} printable characters")
     kube, namespace = await _api.connect(config)
-    with _api.translated():
+    with _api.sdk_errors():
         gateway = (await kube.request("GET", f"{_RBAC}/clusterrolebindings/{GATEWAY}"))["subjects"]
         keys = _Keys(kube, namespace, gateway)
         if action is Action.CREATE:
@@ -52,12 +52,17 @@ async def api_key(
             await keys.revoke(id)
         else:
             rows = [
-                (_id(each), about["labels"][API_KEY_LABEL], about["creationTimestamp"], _description(each))
-                for each in await keys.list(everywhere)
-                for about in [each["metadata"]]
+                (
+                    _id(each),
+                    metadata["labels"][API_KEY_LABEL],
+                    metadata["creationTimestamp"],
+                    _description(each),
+                )
+                for each in await keys.list(all_namespaces)
+                for metadata in [each["metadata"]]
             ]
             if not rows:
-                tell("There are no keys.")
+                print_stderr("There are no keys.")
             printing.table(("ID", "NAMESPACE", "CREATED", "DESCRIPTION"), rows)
 
 
@@ -74,8 +79,8 @@ class _Keys:
         from emberbox_api.kube import segment
 
         self._kube, self._namespace, self._gateway = kube, segment(namespace), gateway
-        self._home = gateway[0].get("namespace", SYSTEM_NAMESPACE)
-        self._records = f"/api/v1/namespaces/{self._home}/configmaps"
+        self._system_namespace = gateway[0].get("namespace", SYSTEM_NAMESPACE)
+        self._records = f"/api/v1/namespaces/{self._system_namespace}/configmaps"
         self._bindings = f"{_RBAC}/namespaces/{self._namespace}/rolebindings"
 
     async def create(self, description: str) -> None:
@@ -83,9 +88,11 @@ class _Keys:
 
         namespace = await self._kube.request("GET", f"/api/v1/namespaces/{self._namespace}")
         await self._opt_in(api_keys.opt_in(self._namespace, self._gateway))
-        record = api_keys.record(key := api_keys.new_key(), namespace, self._home, description)
+        record = api_keys.record(key := api_keys.new_key(), namespace, self._system_namespace, description)
         await self._kube.request("POST", self._records, record)
-        tell(f"Key {_id(record)} controls every sandbox in {self._namespace}. It is shown only this once.")
+        print_stderr(
+            f"Key {_id(record)} controls every sandbox in {self._namespace}. It is shown only this once."
+        )
         print(key)
 
     async def revoke(self, id: str) -> None:
@@ -96,10 +103,10 @@ class _Keys:
         print(f"Revoked {id}.")
         if len(records) == 1 and await self._kube.find(binding := f"{self._bindings}/{E2B_ROLE}"):
             await self._kube.request("DELETE", binding)
-            tell(f"That was the last, so the gateway may no longer write in {self._namespace}.")
+            print_stderr(f"That was the last, so the gateway may no longer write in {self._namespace}.")
 
-    async def list(self, everywhere: bool = False) -> "list[Json]":
-        selector = API_KEY_LABEL if everywhere else f"{API_KEY_LABEL}={self._namespace}"
+    async def list(self, all_namespaces: bool = False) -> "list[Json]":
+        selector = API_KEY_LABEL if all_namespaces else f"{API_KEY_LABEL}={self._namespace}"
         pages = self._kube.pages(self._records, labelSelector=selector)
         return [item async for page in pages for item in page["items"]]
 
@@ -108,7 +115,7 @@ class _Keys:
 
         try:
             await self._kube.request("POST", self._bindings, binding)
-            tell(f"The gateway may now write in {self._namespace}, by the RoleBinding {E2B_ROLE}.")
+            print_stderr(f"The gateway may now write in {self._namespace}, by the RoleBinding {E2B_ROLE}.")
         except KubeError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise

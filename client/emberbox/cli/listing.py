@@ -5,7 +5,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from emberbox.cli import printing
-from emberbox.cli.options import Everywhere, Format, Output, Selector, command, tell
+from emberbox.cli.options import AllNamespaces, Format, Output, Selector, client_for, command, print_stderr
 from emberbox.cli.printing import Json
 from emberbox.config import Config
 from emberbox_api.names import Kind
@@ -15,54 +15,52 @@ _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 @command("list", "ls", without=("wait",))
 async def list_sandboxes(
-    config: Config, selector: Selector = None, everywhere: Everywhere = False, output: Output = None
+    config: Config, selector: Selector = None, all_namespaces: AllNamespaces = False, output: Output = None
 ) -> None:
     """List sandboxes: a table on a terminal, and JSON in a pipe."""
     from emberbox import _api
 
     kube, namespace = await _api.connect(config)
-    bodies = await _api.listed(kube, Kind.SANDBOX, None if everywhere else namespace, selector)
+    bodies = await _api.list_objects(kube, Kind.SANDBOX, None if all_namespaces else namespace, selector)
     if output or not sys.stdout.isatty():
         printing.objects(bodies, output or Format.JSON, as_list=True)
         return
     header = ("NAMESPACE", "NAME", "PHASE", "REASON", "SOURCE", "CPU", "MEMORY", "NODE", "EXPIRES", "AGE")
-    first = 0 if everywhere else 1
+    first = 0 if all_namespaces else 1
     printing.table(header[first:], [_row(body)[first:] for body in bodies])
     if not bodies:
-        tell("No sandboxes found.")
+        print_stderr("No sandboxes found.")
 
 
 @command("tree", without=("wait",))
-async def tree(config: Config, selector: Selector = None, everywhere: Everywhere = False) -> None:
-    """Draw who was forked from whom."""
-    from emberbox._objects import Objects
-
-    objects = await Objects.of(config)
+async def tree(config: Config, selector: Selector = None, all_namespaces: AllNamespaces = False) -> None:
+    """Draw the tree of forks and Checkpoints."""
+    client = await client_for(config)
     kinds = Kind.SANDBOX, Kind.CHECKPOINT
-    bodies = [body for kind in kinds for body in await objects.list(kind, selector, everywhere)]
-    for line in tree_lines(bodies, everywhere):
+    bodies = [body for kind in kinds for body in await client.list(kind, selector, all_namespaces)]
+    for line in tree_lines(bodies, all_namespaces):
         print(line)
     if not bodies:
-        tell("No sandboxes found.")
+        print_stderr("No sandboxes found.")
 
 
 def tree_lines(bodies: list[Json], with_namespace: bool) -> list[str]:
-    """With no recursion, since forks of forks can go to any depth."""
-    bodies = sorted(bodies, key=lambda body: (_born(body), _key(body)))
+    """Draw the tree without recursion, because forks of forks can go to any depth."""
+    bodies = sorted(bodies, key=lambda body: (_created_at(body), _key(body)))
     present = {_key(body): body for body in bodies}
     children: defaultdict[tuple[str, ...] | None, list[Json]] = defaultdict(list)
     parents: dict[tuple[str, ...] | None, tuple[str, ...] | None] = {}
     for body in bodies:
         ancestor = parent = _parent(body, present)
-        # Two that wait for each other have no root.
+        # Two sandboxes can name each other as their source. Cut such a cycle, to give it a root.
         while ancestor and ancestor != _key(body):
             ancestor = parents.get(ancestor)
         parents[_key(body)] = None if ancestor else parent
         children[parents[_key(body)]].append(body)
 
-    lines, undrawn = [], [(root, "", "") for root in reversed(children[None])]
-    while undrawn:
-        body, branch, trunk = undrawn.pop()
+    lines, stack = [], [(root, "", "") for root in reversed(children[None])]
+    while stack:
+        body, branch, trunk = stack.pop()
         namespace, kind, name = _key(body)
         label = name if kind == Kind.SANDBOX else f"checkpoint/{name}"
         ((source_kind, source),) = body["spec"]["source"].items()
@@ -72,12 +70,12 @@ def tree_lines(bodies: list[Json], with_namespace: bool) -> list[str]:
         lines.append(f"{place}{branch}{label} ({body['status'].get('phase', 'Pending')}{origin})")
         for index, child in enumerate(reversed(children[_key(body)])):
             fork, below = ("├── ", "│   ") if index else ("└── ", "    ")
-            undrawn.append((child, trunk + fork, trunk + below))
+            stack.append((child, trunk + fork, trunk + below))
     return lines
 
 
 def _parent(body: Json, present: dict[tuple[str, ...], Json]) -> tuple[str, ...] | None:
-    """Its source or, for a Checkpoint that has gone, that one's. A later namesake is neither."""
+    """Return the source or, if that Checkpoint is gone, the Checkpoint's source. A namesake is neither."""
     namespace, lineage = body["metadata"]["namespace"], body["status"].get("lineage")
     ((kind, name),) = body["spec"]["source"].items()
     key = (namespace, kind.capitalize(), str(name))
@@ -85,12 +83,12 @@ def _parent(body: Json, present: dict[tuple[str, ...], Json]) -> tuple[str, ...]
         if lineage:
             is_the_same = source["metadata"]["uid"] == lineage["parent"]["uid"]
         else:
-            is_the_same = body["status"].get("phase") != "Ready" or _born(source) <= _born(body)
+            is_the_same = body["status"].get("phase") != "Ready" or _created_at(source) <= _created_at(body)
         if is_the_same:
             return key
     if lineage and lineage["parent"]["kind"] == Kind.CHECKPOINT:
         key = (namespace, Kind.SANDBOX, lineage.get("sandbox"))
-        return key if key in present and _born(present[key]) <= _born(body) else None
+        return key if key in present and _created_at(present[key]) <= _created_at(body) else None
     return None
 
 
@@ -98,7 +96,7 @@ def _key(body: Json) -> tuple[str, ...]:
     return body["metadata"]["namespace"], body["kind"], body["metadata"]["name"]
 
 
-def _born(body: Json) -> datetime:
+def _created_at(body: Json) -> datetime:
     return datetime.fromisoformat(body["metadata"]["creationTimestamp"])
 
 
@@ -106,7 +104,7 @@ def _row(body: Json) -> list[str]:
     status = body["status"]
     reason = next((each["reason"] for each in status.get("conditions", ()) if each["type"] == "Ready"), "")
     size = status.get("resources", {})
-    seconds = max(0, int((datetime.now(UTC) - _born(body)).total_seconds()))
+    seconds = max(0, int((datetime.now(UTC) - _created_at(body)).total_seconds()))
     age = next(
         (f"{seconds // unit}{name}" for name, unit in _AGE_UNITS if seconds >= 2 * unit), f"{seconds}s"
     )

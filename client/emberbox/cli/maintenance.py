@@ -13,21 +13,21 @@ from emberbox_api.names import CONNECT_GROUP, NODE_LABEL, VERSION
 if TYPE_CHECKING:
     from emberbox_api.maintenance import HeldMemory, PreflightReport
 
-Nodes = Annotated[list[str] | None, typer.Option("--node", help="A node to ask, if not each labelled one.")]
+Nodes = Annotated[list[str] | None, typer.Option("--node", help="A node to ask. By default, all of them.")]
 
 
 @command("gc", without=("wait", "namespace"))
 async def gc(
     config: Config,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be removed.")] = False,
-    orphans: Annotated[bool, typer.Option("--orphans", help="Also delete what has lost its object.")] = False,
+    orphans: Annotated[bool, typer.Option("--orphans", help="Also delete data that has no object.")] = False,
     nodes: Nodes = None,
 ) -> None:
     """Remove checkpoints and images that nothing needs."""
     from emberbox_api.maintenance import GcReport, GcRequest
     from emberbox_api.sizes import from_bytes
 
-    answers, errors = await _ask(
+    answers, errors = await _call_nodes(
         config, nodes, "POST", "gc", GcRequest(dry_run=dry_run, orphans=orphans).to_json()
     )
     reports = {node: GcReport.model_validate(answer) for node, answer in answers.items()}
@@ -44,15 +44,15 @@ async def gc(
             errors.append(f"{node} removed nothing: {report.refusal}")
     if reports:
         print(f"{'Would remove' if dry_run else 'Removed'} {len(rows)} in all.")
-    options.conclude(errors)
+    options.raise_if_any(errors)
 
 
 @command("preflight", without=("wait", "namespace"))
 async def preflight(config: Config, nodes: Nodes = None) -> None:
-    """List what a new host kernel or CPU would strand."""
+    """List the sandboxes and Checkpoints whose memory depends on the host's kernel and CPU."""
     from emberbox_api.maintenance import PreflightReport
 
-    answers, errors = await _ask(config, nodes, "GET", "preflight")
+    answers, errors = await _call_nodes(config, nodes, "GET", "preflight")
     reports = {node: PreflightReport.model_validate(answer) for node, answer in answers.items()}
     rows = [
         (node, each.kind, each.namespace, each.name, each.phase, each.firecracker, _note(each, report))
@@ -66,7 +66,7 @@ async def preflight(config: Config, nodes: Nodes = None) -> None:
             f"{node} has kernel {report.host_kernel} and Firecracker {report.firecracker}."
             f" Stranded by a new kernel or CPU: {len(report.held)}. On another Firecracker: {old}."
         )
-    options.conclude(errors)
+    options.raise_if_any(errors)
 
 
 def _note(held: "HeldMemory", report: "PreflightReport") -> str:
@@ -75,16 +75,16 @@ def _note(held: "HeldMemory", report: "PreflightReport") -> str:
     return "old Firecracker" if held.firecracker != report.firecracker else ""
 
 
-async def _ask(
+async def _call_nodes(
     config: Config, nodes: list[str] | None, method: str, subresource: str, body: Json | None = None
 ) -> tuple[dict[str, Json], list[str]]:
-    """A node that fails does not keep the others from being asked."""
+    """Return the answers by node, and the errors. One node's failure does not stop the others."""
     from emberbox import _api
     from emberbox_api.kube import KubeError, segment
 
     kube, _ = await _api.connect(config)
     if not nodes:
-        with _api.translated():
+        with _api.sdk_errors():
             labelled = await kube.request("GET", f"/api/v1/nodes?labelSelector={NODE_LABEL}=true")
         nodes = [node["metadata"]["name"] for node in labelled["items"]]
     answers, errors = {}, [] if nodes else [f"no node is labelled {NODE_LABEL}=true"]

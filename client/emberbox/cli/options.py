@@ -1,4 +1,8 @@
-"""What the commands have in common. No module of commands imports anything slow until a command runs."""
+"""The options that commands share, and the decorator that registers a command.
+
+Every module of commands is imported at each start, also for `--help` and for completion. So they import
+asyncio, aiohttp and the models inside the function that needs them.
+"""
 
 import functools
 import inspect
@@ -6,12 +10,15 @@ import re
 import sys
 from collections.abc import Callable, Coroutine
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
+
+if TYPE_CHECKING:
+    from emberbox.resources.client import ResourceClient
 
 app = typer.Typer(
     help="Work with Emberbox sandboxes. `kubectl apply` and `kubectl get sandboxes` do the rest.",
@@ -35,30 +42,34 @@ class DryRun(StrEnum):
     SERVER = "server"
 
 
-def bare(name: str) -> str:
-    """So that what `kubectl get -o name` prints can be used as it is."""
+def strip_kind(name: str) -> str:
+    """Accept `sandbox/NAME`, which is what `kubectl get -o name` prints."""
     return re.sub(r"^(sbx|sandbox(es)?)(\.emberbox\.dev)?/", "", name)
 
 
-Name = Annotated[str, typer.Argument(metavar="NAME", callback=bare, help="The sandbox.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", callback=strip_kind, help="The sandbox.")]
 Names = Annotated[list[str] | None, typer.Argument(metavar="NAME...", help="The sandboxes.")]
-Selector = Annotated[str | None, typer.Option("--selector", "-l", help="Those whose labels match.")]
-Everywhere = Annotated[bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")]
+Selector = Annotated[str | None, typer.Option("--selector", "-l", help="Select by labels, such as job=7.")]
+AllNamespaces = Annotated[bool, typer.Option("--all-namespaces", "-A", help="In every namespace.")]
 Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the result in this form.")]
-Dry = Annotated[DryRun, typer.Option("--dry-run", help="Change nothing. With server, have it checked.")]
+Dry = Annotated[
+    DryRun, typer.Option("--dry-run", help="Change nothing. With server, the API server checks it.")
+]
 Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Set a variable.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Set a label.")]
 User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user, as NAME or UID[:GROUP].")]
 Ttl = Annotated[
-    int | None, typer.Option("--ttl", "--timeout", min=0, metavar="SECONDS", help="Until it expires.")
+    int | None, typer.Option("--ttl", "--timeout", min=0, metavar="SECONDS", help="Time until it expires.")
 ]
 Workdir = Annotated[str | None, typer.Option("--workdir", "-w", help="The working directory.")]
 
 _CONFIG_OPTIONS: dict[str, Any] = {
     "wait": Annotated[
-        float, typer.Option("--wait", min=0, metavar="SECONDS", help="How long to wait; 0 not to.")
+        float, typer.Option("--wait", min=0, metavar="SECONDS", help="How long to wait. 0 does not wait.")
     ],
-    "namespace": Annotated[str | None, typer.Option("--namespace", "-n", help="If not the context's.")],
+    "namespace": Annotated[
+        str | None, typer.Option("--namespace", "-n", help="The namespace, if not the context's.")
+    ],
     "context": Annotated[str | None, typer.Option(help="The kubeconfig context.")],
     "kubeconfig": Annotated[str | None, typer.Option(help="The kubeconfig file.")],
 }
@@ -67,7 +78,7 @@ _Action = Callable[..., Coroutine[Any, Any, int | None]]
 
 
 def command(name: str, *aliases: str, without: tuple[str, ...] = ()) -> Callable[[_Action], _Action]:
-    """The action's first parameter is a `Config`, which is made of flags. It may return an exit status."""
+    """Register an async function as a command. It gets a `Config` first, and may return an exit status."""
     flags = [flag for flag in _CONFIG_OPTIONS if flag not in without]
 
     def register(action: _Action) -> _Action:
@@ -75,7 +86,7 @@ def command(name: str, *aliases: str, without: tuple[str, ...] = ()) -> Callable
         def run(**given: Any) -> None:
             import asyncio
 
-            config = Config(**{flag: given.pop(flag) for flag in flags}, on_progress=tell)
+            config = Config(**{flag: given.pop(flag) for flag in flags}, on_progress=print_stderr)
             raise typer.Exit(asyncio.run(action(config, **given)) or 0)
 
         keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
@@ -93,8 +104,14 @@ def command(name: str, *aliases: str, without: tuple[str, ...] = ()) -> Callable
     return register
 
 
-def tell(message: str) -> None:
-    """Results go to stdout, as kubectl's do, and everything else here. The terminal may be in raw mode."""
+async def client_for(config: Config) -> "ResourceClient":
+    from emberbox.resources.client import ResourceClient
+
+    return await ResourceClient.connect(config)
+
+
+def print_stderr(message: str) -> None:
+    """Print anything that is not a result. A terminal may be in raw mode, and need a carriage return."""
     print(message, file=sys.stderr, end="\r\n" if sys.stderr.isatty() else "\n")
 
 
@@ -104,6 +121,6 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
     return dict(each.partition("=")[::2] for each in given or ())
 
 
-def conclude(errors: list[str]) -> None:
+def raise_if_any(errors: list[str]) -> None:
     if errors:
         raise EmberboxError("; ".join(errors))

@@ -8,7 +8,18 @@ import typer
 
 import emberbox
 from emberbox.cli import printing
-from emberbox.cli.options import Env, Format, Name, Output, User, Workdir, command, pairs, tell
+from emberbox.cli.options import (
+    Env,
+    Format,
+    Name,
+    Output,
+    User,
+    Workdir,
+    client_for,
+    command,
+    pairs,
+    print_stderr,
+)
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 
@@ -43,16 +54,15 @@ async def execute(
     ] = False,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Then kill it and all that it started, and exit 124."),
+        typer.Option(metavar="SECONDS", help="Kill it and its children after this time; exit 124."),
     ] = None,
     user: User = None,
     env: Env = None,
     workdir: Workdir = None,
 ) -> int:
-    """Run a command in a sandbox, and exit as it does."""
-    from emberbox import _deadlines
-    from emberbox._objects import Objects
+    """Run a command in a sandbox, and exit with its status."""
     from emberbox.cli import terminal
+    from emberbox.resources import deadlines
 
     sandbox, size = emberbox.AsyncSandbox(name, config), terminal.size() if tty else None
     process = await (sandbox.spawn if detach else sandbox.exec)(
@@ -61,18 +71,18 @@ async def execute(
     if detach:
         print(process.id)
         return 0
-    awake = _deadlines.kept_awake(await Objects.of(config), name, tell) if tty else nullcontext()
+    awake = deadlines.keep_awake(await client_for(config), name, print_stderr) if tty else nullcontext()
     async with process, awake:
         result = await terminal.join(process, stdin)
     if result.timed_out:
-        tell(f"error: the command was killed after {timeout:g} s")
+        print_stderr(f"error: the command was killed after {timeout:g} s")
     return result.exit_code
 
 
 @command("ps", without=("wait",))
 async def list_processes(config: Config, name: Name, output: Output = None) -> None:
     """List the commands that `exec` has started in a sandbox."""
-    from emberbox.process import printable
+    from emberbox.output import printable
 
     found = await emberbox.AsyncSandbox(name, config).processes()
     if output is Format.NAME:
@@ -90,7 +100,7 @@ async def list_processes(config: Config, name: Name, output: Output = None) -> N
 
 @command("attach")
 async def attach(config: Config, name: Name, id: ProcessId, stdin: Stdin = False) -> int:
-    """Join a command, and exit as it does. Ctrl-C leaves it running, or with -i on a terminal Ctrl-]."""
+    """Attach to a command, and exit with its status. Ctrl-C detaches, or Ctrl-] with -i on a terminal."""
     from emberbox.cli import terminal
 
     async with emberbox.AsyncSandbox(name, config).process(id) as process:
@@ -104,7 +114,7 @@ async def kill(
     id: ProcessId,
     sent: Annotated[str, typer.Option("--signal", "-s", help="A name or a number.")] = signal.SIGKILL.name,
 ) -> None:
-    """Send a signal to a command. SIGKILL reaches all that it started."""
+    """Send a signal to a command. SIGKILL also reaches every process that it started."""
     number = int(sent) if sent.isdecimal() else _SIGNALS.get(sent.upper().removeprefix("SIG"))
     if number is None:
         raise EmberboxError(f"give a signal's number, or one of {', '.join(_SIGNALS)}")
@@ -115,10 +125,12 @@ async def kill(
 async def logs(
     config: Config,
     name: Name,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the command ends.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the command ends.")
+    ] = False,
     console: Annotated[bool, typer.Option("--console", help="Show the VM's serial console.")] = False,
     network: Annotated[
-        bool, typer.Option("--network", help="Show what it was refused in the last hour.")
+        bool, typer.Option("--network", help="Show the traffic refused in the last hour.")
     ] = False,
 ) -> None:
     """Show the output of a sandbox's command."""

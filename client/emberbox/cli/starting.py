@@ -1,6 +1,7 @@
-"""Commands that make objects: `start`, `fork` and `checkpoint`. And `connect`."""
+"""`start`, `connect`, `fork` and `checkpoint`."""
 
 import os
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,9 +18,10 @@ from emberbox.cli.options import (
     Ttl,
     User,
     Workdir,
+    client_for,
     command,
     pairs,
-    tell,
+    print_stderr,
 )
 from emberbox.cli.printing import Json
 from emberbox.config import DEFAULT_TTL, Config
@@ -27,10 +29,9 @@ from emberbox.errors import ApiError, EmberboxError
 from emberbox_api.names import Kind
 
 if TYPE_CHECKING:
-    from emberbox._objects import Objects
+    from emberbox.resources.client import ResourceClient
 
 _SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
-_NOT_FOUND = 404
 
 
 @command("start")
@@ -38,10 +39,12 @@ async def start(
     config: Config,
     name: Name,
     main: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Its spec.command.")
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="The main command.")
     ] = None,
     image: Annotated[str | None, typer.Option(metavar="REF", help="The image to boot.")] = None,
-    origin: Annotated[str | None, typer.Option("--from", metavar="CHECKPOINT", help="Restore this.")] = None,
+    origin: Annotated[
+        str | None, typer.Option("--from", metavar="CHECKPOINT", help="The Checkpoint.")
+    ] = None,
     cpu: Annotated[int | None, typer.Option(help="Virtual CPUs.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="RAM, such as 1Gi.")] = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Writable space, such as 8Gi.")] = None,
@@ -58,12 +61,11 @@ async def start(
 
     A new one is paused once it has not been used for 300 s. With --ttl it is paused that long after each
     start, unless a shell is attached. --ttl 0 gives it no ttl."""
-    from emberbox import _specs
-    from emberbox._objects import Objects
+    from emberbox.resources import manifests
 
     if image and origin:
         raise EmberboxError("give --image or --from, and not both")
-    body = _specs.sandbox(
+    body = manifests.sandbox(
         name,
         {
             "image": image,
@@ -84,10 +86,10 @@ async def start(
             raise EmberboxError("a manifest needs --image or --from")
         body["metadata"] |= {"namespace": config.namespace} if config.namespace else {}
     else:
-        objects = await Objects.of(config)
-        body, is_new = await _create_or_change(objects, body, ttl, dry is DryRun.SERVER)
+        client = await client_for(config)
+        body, is_new = await _create_or_change(client, body, ttl, dry is DryRun.SERVER)
         if dry is DryRun.NONE:
-            body = await _running(objects, body, None if is_new else ttl)
+            body = await _wake(client, body, None if is_new else ttl)
     if detach or output or dry is not DryRun.NONE or not config.wait:
         printing.outcomes([body], "running", output, dry, bool(config.wait))
         return 0
@@ -96,14 +98,12 @@ async def start(
 
 @command("connect", "cn")
 async def connect(config: Config, name: Name, user: User = None) -> int:
-    """Open a shell in a sandbox, and resume it first if it is paused. It is left at least 300 s."""
-    from emberbox._objects import Objects
-
-    objects = await Objects.of(config)
-    body = await objects.get(Kind.SANDBOX, name)
+    """Open a shell in a sandbox, and resume it first if it is paused. It gets at least 300 s."""
+    client = await client_for(config)
+    body = await client.get(Kind.SANDBOX, name)
     if body["spec"]["state"] == "Stopped":
         raise EmberboxError(f"Sandbox {name} is Stopped: `kubectl sandbox start {name}` boots it")
-    await _running(objects, body, at_least=DEFAULT_TTL)
+    await _wake(client, body, at_least=DEFAULT_TTL)
     return await _shell(config, name, user, DEFAULT_TTL)
 
 
@@ -112,117 +112,121 @@ async def fork(
     config: Config,
     name: Name,
     child: Annotated[str | None, typer.Option("--as", metavar="CHILD", help="The name of the copy.")] = None,
-    count: Annotated[int | None, typer.Option(min=1, max=100, help="Make this many, of one moment.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, max=100, help="Make this many identical copies.")
+    ] = None,
     ttl: Annotated[
-        int | None, typer.Option(min=0, metavar="SECONDS", help="If not the source's; 0 for none.")
+        int | None, typer.Option(min=0, metavar="SECONDS", help="Their ttl, if not the source's; 0 for none.")
     ] = None,
     labels: Labels = None,
     output: Output = None,
     dry: Dry = DryRun.NONE,
 ) -> None:
     """Start independent copies of a running or paused sandbox."""
-    from emberbox import _copies
-    from emberbox._objects import Objects
+    from emberbox.resources import copies
 
     if bool(child) == bool(count):
         raise EmberboxError("give either --as CHILD or --count N")
-    marks = pairs("--label", labels)
+    label_values = pairs("--label", labels)
     parent = None
     if dry is not DryRun.CLIENT:
-        parent = _copies.source(await (await Objects.of(config)).get(Kind.SANDBOX, name))
-    children = _copies.forks(parent, name, [child] * (count or 1), {"labels": marks, "ttl": ttl})
+        parent = copies.require_memory(await (await client_for(config)).get(Kind.SANDBOX, name))
+    children = copies.fork_manifests(
+        parent, name, [child] * (count or 1), {"labels": label_values, "ttl": ttl}
+    )
     errors: list[str] = []
     if dry is DryRun.SERVER:
-        children = [await (await Objects.of(config)).create(each, dry_run=True) for each in children]
+        children = [await (await client_for(config)).create(each, dry_run=True) for each in children]
     elif parent:
-        outcomes = await _copies.fork(await Objects.of(config), parent, children, keeps_laggards=True)
+        outcomes = await copies.fork(
+            await client_for(config), parent, children, keep_checkpoint_for_pending=True
+        )
         children = [each for each in outcomes if isinstance(each, dict)]
         errors = [str(each) for each in outcomes if isinstance(each, EmberboxError)]
-    _report_copies(children, f"forked from {name}", output, dry, config)
-    options.conclude(errors)
+    _print_copies(children, f"forked from {name}", output, dry, config)
+    options.raise_if_any(errors)
 
 
 @command("checkpoint")
 async def checkpoint(
     config: Config,
     name: Name,
-    called: Annotated[str | None, typer.Option("--name", help="If not the sandbox's with a suffix.")] = None,
+    called: Annotated[
+        str | None, typer.Option("--name", help="Its name. By default, NAME with a suffix.")
+    ] = None,
     labels: Labels = None,
     output: Output = None,
     dry: Dry = DryRun.NONE,
 ) -> None:
     """Keep a sandbox's memory and disk as a Checkpoint."""
-    from emberbox import _copies, _specs
-    from emberbox._objects import Objects
+    from emberbox.resources import copies, manifests
 
-    body = _specs.copy(Kind.CHECKPOINT, called, name, pairs("--label", labels))
+    body = manifests.copy(Kind.CHECKPOINT, called, name, pairs("--label", labels))
     if dry is not DryRun.CLIENT:
-        parent = _copies.source(await (objects := await Objects.of(config)).get(Kind.SANDBOX, name))
+        parent = copies.require_memory(await (client := await client_for(config)).get(Kind.SANDBOX, name))
         if dry is DryRun.SERVER:
-            body = await objects.create(body, dry_run=True)
+            body = await client.create(body, dry_run=True)
         else:
-            body = await objects.wait_until_ready(await objects.create(_specs.copying(body, parent)))
-    _report_copies([body], f"captured from {name}", output, dry, config)
+            body = await client.wait_until_ready(await copies.create(client, body, parent))
+    _print_copies([body], f"captured from {name}", output, dry, config)
 
 
-def _report_copies(
+def _print_copies(
     bodies: list[Json], outcome: str, output: options.Format | None, dry: DryRun, config: Config
 ) -> None:
     from emberbox_api.sandbox import COPIED_CREDENTIALS
 
     printing.outcomes(bodies, outcome, output, dry, bool(config.wait))
     if bodies and dry is DryRun.NONE:
-        tell(COPIED_CREDENTIALS)
+        print_stderr(COPIED_CREDENTIALS)
 
 
 async def _create_or_change(
-    objects: "Objects", wanted: Json, ttl: int | None, dry_run: bool
+    client: "ResourceClient", wanted: Json, ttl: int | None, dry_run: bool
 ) -> tuple[Json, bool]:
-    """Also say whether it is new. One that is not keeps its `ttl`."""
-    from emberbox import _deadlines
+    """Return the Sandbox, and whether it is new. One that exists keeps its `ttl`."""
+    from emberbox.resources import deadlines
 
     name, spec = wanted["metadata"]["name"], wanted["spec"]
     try:
-        present = await objects.get(Kind.SANDBOX, name)
+        present = await client.get(Kind.SANDBOX, name)
     except ApiError as error:
-        if error.status != _NOT_FOUND:
+        if error.status != HTTPStatus.NOT_FOUND:
             raise
         if "source" not in spec:
             raise EmberboxError(f"there is no Sandbox {name}: give --image or --from to create it") from None
-        return await objects.create(wanted, dry_run), True
+        return await client.create(wanted, dry_run), True
     if spec.get("source", present["spec"]["source"]) != present["spec"]["source"]:
         raise EmberboxError(f"Sandbox {name} exists, with another source: delete it, or choose another name")
     if "env" in spec:
         spec["env"] = [
             *{each["name"]: each for each in (*present["spec"].get("env", ()), *spec["env"])}.values()
         ]
-    _deadlines.require_time(ttl)
+    deadlines.check_resume_ttl(ttl)
     spec.pop("ttl", None)
     patch = {"metadata": wanted["metadata"], "spec": spec | {"state": "Running"}}
-    return await objects.patch(name, patch, dry_run), False
+    return await client.patch(name, patch, dry_run), False
 
 
-async def _running(objects: "Objects", written: Json, ttl: int | None = None, at_least: int = 0) -> Json:
-    from emberbox import _deadlines
+async def _wake(client: "ResourceClient", written: Json, ttl: int | None = None, at_least: int = 0) -> Json:
+    from emberbox.resources import deadlines
     from emberbox_api.status import ConditionType, Status
 
-    body = await _deadlines.wake(objects, written, ttl, at_least)
-    if (
-        ready := Status.model_validate(body.get("status", {})).condition(ConditionType.READY)
-    ) and ready.message:
-        tell(f"{body['metadata']['name']}: {ready.message}")
+    body = await deadlines.wake(client, written, ttl, at_least)
+    ready = Status.model_validate(body.get("status", {})).condition(ConditionType.READY)
+    if ready and ready.message:
+        print_stderr(f"{body['metadata']['name']}: {ready.message}")
     return body
 
 
 async def _shell(config: Config, name: str, user: str | None, at_least: int = 0) -> int:
-    from emberbox import _deadlines
-    from emberbox._objects import Objects
     from emberbox.cli import terminal
+    from emberbox.resources import deadlines
 
     size = terminal.size() if os.isatty(0) else None
     sandbox = emberbox.AsyncSandbox(name, config)
     async with (
-        _deadlines.kept_awake(await Objects.of(config), name, tell, at_least),
+        deadlines.keep_awake(await client_for(config), name, print_stderr, at_least),
         await sandbox.exec(_SHELL, stdin=True, terminal=size, user=user) as shell,
     ):
         return (await terminal.join(shell, stdin=True)).exit_code

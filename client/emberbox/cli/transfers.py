@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import emberbox
+from emberbox.cli import printing
 from emberbox.cli.options import Format, Name, Output, command
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
@@ -18,7 +19,7 @@ Remote = Annotated[str, typer.Argument(metavar="REMOTE", help="The path in the s
 Local = Annotated[str, typer.Argument(metavar="LOCAL", help="The path on this machine.")]
 Owner = Annotated[
     str | None,
-    typer.Option("--user", "-u", help="A relative REMOTE starts at this user's home. They own new files."),
+    typer.Option("--user", "-u", help="The owner of new files. A relative REMOTE starts at their home."),
 ]
 
 _LAST_PORT = 65535
@@ -52,16 +53,20 @@ async def download(
 async def port_forward(
     config: Config,
     name: Name,
-    ports: Annotated[list[str], typer.Argument(metavar="[LOCAL:]PORT...", help="With :PORT, any free one.")],
+    ports: Annotated[
+        list[str], typer.Argument(metavar="[LOCAL:]PORT...", help=":PORT picks a free local port.")
+    ],
     address: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
 ) -> None:
     """Forward local ports to a sandbox, until Ctrl-C."""
     import asyncio
 
     sandbox, wanted = emberbox.AsyncSandbox(name, config), [_ports(each) for each in ports]
-    async with AsyncExitStack() as held:
+    async with AsyncExitStack() as stack:
         for local, remote in wanted:
-            forwarding = await held.enter_async_context(await sandbox.forward(remote, local, address=address))
+            forwarding = await stack.enter_async_context(
+                await sandbox.forward(remote, local, address=address)
+            )
             print(f"Forwarding from {address}:{forwarding.port} -> {remote}", flush=True)
         await asyncio.Event().wait()
 
@@ -71,11 +76,10 @@ async def url(
     config: Config,
     name: Name,
     port: Annotated[int, typer.Argument(metavar="PORT", min=1, max=_LAST_PORT, help="The guest's port.")],
-    path: Annotated[str, typer.Argument(metavar="[PATH]", help="With any query.")] = "/",
+    path: Annotated[str, typer.Argument(metavar="[PATH]", help="It may have a query.")] = "/",
     output: Output = None,
 ) -> None:
     """Print the URL of a sandbox's port, with its token unless it is public."""
-    from emberbox.cli import printing
     from emberbox_api.ingress import CONTROL_PORT, PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, TOKEN_PARAMETER
 
     if output is Format.NAME:

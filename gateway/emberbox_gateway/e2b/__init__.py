@@ -1,1 +1,1 @@
-"""What E2B's SDKs speak, translated to our resources and to the agents' streams. It keeps no state."""
+"""What E2B's SDKs speak, sdk_errors to our resources and to the agents' streams. It keeps no state."""

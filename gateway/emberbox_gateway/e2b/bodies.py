@@ -7,7 +7,7 @@ from typing import TypeVar
 from aiohttp import web
 from pydantic import BaseModel
 
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 
 LIMIT = 1 << 20
 
@@ -24,14 +24,14 @@ async def read(request: web.Request, model: type[Body], limit: int = LIMIT) -> B
 
 
 def parse(data: bytes, model: type[Body]) -> Body:
-    """Not with pydantic's parser, which refuses half of a surrogate pair."""
+    """Parse with `json`, because pydantic's parser refuses half of a surrogate pair."""
     try:
         fields = json.loads(data or b"{}")
     except (ValueError, RecursionError) as error:
-        raise RefusalError(HTTPStatus.BAD_REQUEST, f"The body is not JSON: {error}") from error
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"The body is not JSON: {error}") from error
     return model.model_validate(fields)
 
 
 def require_within(length: int, limit: int) -> None:
     if length > limit:
-        raise RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body has more than {limit} bytes.")
+        raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body has more than {limit} bytes.")

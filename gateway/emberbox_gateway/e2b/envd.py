@@ -1,4 +1,4 @@
-"""What SDKs take for a daemon inside the sandbox, which they call envd. Its port leads here instead."""
+"""envd, which E2B runs inside each sandbox. Here the gateway answers on that port instead."""
 
 import base64
 import hashlib
@@ -17,16 +17,16 @@ from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType
 from emberbox_gateway import metrics, tokens
 from emberbox_gateway.agents import is_running
-from emberbox_gateway.e2b import contents, errors, filesystem, processes
-from emberbox_gateway.e2b.connect import STREAM_TYPE, Call
-from emberbox_gateway.e2b.visit import Visit
-from emberbox_gateway.entrance import Entrance
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.context import PublicContext
+from emberbox_gateway.e2b import errors, files, filesystem, processes
+from emberbox_gateway.e2b.rpc import STREAM_TYPE, Call
+from emberbox_gateway.e2b.session import GuestSession
+from emberbox_gateway.errors import HttpError
 from emberbox_gateway.tokens import Purpose
 
 _SOON = timedelta(seconds=5)
-_FILES = {hdrs.METH_GET: ("read", contents.download), hdrs.METH_POST: ("write", contents.upload)}
-_CALLS: dict[str, Callable[[Visit, Call], Awaitable[Json | None]]] = {
+_FILES = {hdrs.METH_GET: ("read", files.download), hdrs.METH_POST: ("write", files.upload)}
+_CALLS: dict[str, Callable[[GuestSession, Call], Awaitable[Json | None]]] = {
     "/process.Process/Start": processes.start,
     "/process.Process/Connect": processes.connect,
     "/process.Process/List": processes.list_all,
@@ -48,20 +48,20 @@ _CALLS: dict[str, Callable[[Visit, Call], Awaitable[Json | None]]] = {
 
 
 class Envd:
-    def __init__(self, entrance: Entrance) -> None:
-        self._entrance = entrance
+    def __init__(self, context: PublicContext) -> None:
+        self._context = context
 
     async def serve(self, request: web.Request, id: str) -> web.StreamResponse:
         if request.path in _CALLS and request.method == hdrs.METH_POST:
             return await self._call(Call(request), id)
         try:
             if request.path == "/health":
-                await self._running(await self._admitted(request, id), afresh=True)
+                await self._running(await self._authorized(request, id), reread=True)
                 return web.Response(status=HTTPStatus.NO_CONTENT)
             if request.path != "/files" or request.method not in _FILES:
                 raise errors.unsupported(f"{request.method} {request.path} on port {CONTROL_PORT}")
-            async with self._visit(request, id, request.query.get("username")) as visit:
-                return await _FILES[request.method][1](visit, request)
+            async with self._session(request, id, request.query.get("username")) as session:
+                return await _FILES[request.method][1](session, request)
         except errors.FAILURES as error:
             return errors.response(error)
 
@@ -70,46 +70,46 @@ class Envd:
         try:
             if request.content_type not in ("application/json", STREAM_TYPE):
                 raise errors.unsupported("any codec but JSON")
-            async with self._visit(request, id, _user_of(request)) as visit:
-                return await call.finish(await _CALLS[request.path](visit, call))
+            async with self._session(request, id, _user_of(request)) as session:
+                return await call.finish(await _CALLS[request.path](session, call))
         except (*errors.FAILURES, ConnectionError) as error:
             return await call.finish(error)
 
     @asynccontextmanager
-    async def _visit(self, request: web.Request, id: str, user: str | None) -> AsyncIterator[Visit]:
-        known = await self._admitted(request, id)
+    async def _session(self, request: web.Request, id: str, user: str | None) -> AsyncIterator[GuestSession]:
+        known = await self._authorized(request, id)
         may_have_expired = known.status.expires_at and known.status.expires_at < datetime.now(UTC) + _SOON
-        sandbox = await self._running(known, afresh=bool(may_have_expired))
+        sandbox = await self._running(known, reread=bool(may_have_expired))
         try:
-            with self._entrance.renewer.in_use(sandbox), metrics.STREAMS.track_inprogress():
-                yield Visit(await self._entrance.agents.guest(sandbox), user or None)
+            with self._context.renewer.in_use(sandbox), metrics.STREAMS.track_inprogress():
+                yield GuestSession(await self._context.agents.guest(sandbox), user or None)
         except (StreamError, ApiError) as error:
-            if not (now := await self._entrance.directory.afresh(sandbox)) or not is_running(now):
+            if not (now := await self._context.sandboxes.read_latest(sandbox)) or not is_running(now):
                 raise _not_running() from error
             raise
 
-    async def _admitted(self, request: web.Request, id: str) -> Sandbox:
+    async def _authorized(self, request: web.Request, id: str) -> Sandbox:
         token = request.headers.get("X-Access-Token", "")
-        if not (sandbox := await self._entrance.find(id, token, Purpose.CONTROL)):
+        if not (sandbox := await self._context.find(id, token, Purpose.CONTROL)):
             raise _not_running()
-        expected = self._entrance.tokens.of(sandbox, Purpose.CONTROL)
+        expected = self._context.tokens.of(sandbox, Purpose.CONTROL)
         if not tokens.same(token, expected) and not _is_signed(request, expected):
-            raise RefusalError(HTTPStatus.UNAUTHORIZED, "The access token or the signature is not valid.")
+            raise HttpError(HTTPStatus.UNAUTHORIZED, "The access token or the signature is not valid.")
         return sandbox
 
-    async def _running(self, known: Sandbox, afresh: bool) -> Sandbox:
+    async def _running(self, known: Sandbox, reread: bool) -> Sandbox:
         try:
-            sandbox = await self._entrance.awake(known, ConditionType.RUNNING, afresh)
-        except RefusalError as error:
+            sandbox = await self._context.wake(known, ConditionType.RUNNING, reread)
+        except HttpError as error:
             raise _not_running() if error.status is HTTPStatus.NOT_FOUND else error from None
         if not is_running(sandbox):
             raise _not_running()
         return sandbox
 
 
-def _not_running() -> RefusalError:
-    """SDKs look for the words "was not found"."""
-    return RefusalError(HTTPStatus.BAD_GATEWAY, "The sandbox was not found, or is paused")
+def _not_running() -> HttpError:
+    # E2B's SDKs look for the words "was not found".
+    return HttpError(HTTPStatus.BAD_GATEWAY, "The sandbox was not found, or is paused")
 
 
 def _user_of(request: web.Request) -> str | None:
@@ -117,11 +117,11 @@ def _user_of(request: web.Request) -> str | None:
         header = request.headers.get(hdrs.AUTHORIZATION)
         return BasicAuth.decode(header).login if header else None
     except ValueError as error:
-        raise RefusalError(HTTPStatus.BAD_REQUEST, "Name the user with Basic authorization.") from error
+        raise HttpError(HTTPStatus.BAD_REQUEST, "Name the user with Basic authorization.") from error
 
 
 def _is_signed(request: web.Request, token: str) -> bool:
-    """For one path, one user and one direction."""
+    """Whether the URL has a valid signature, which covers one path, one user and one direction."""
     query = request.query
     path, user, until = (query.get(name, "") for name in ("path", "username", "signature_expiration"))
     is_current = not until or (until.isdecimal() and float(until) >= time.time())

@@ -11,11 +11,11 @@ from emberbox.errors import ApiError, EmberboxError, NotReadyError, StreamError,
 from emberbox_api.kube import Json, KubeError
 from emberbox_api.schema import describe
 from emberbox_api.status import Reason
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 
 log = logging.getLogger(__name__)
 
-FAILURES = (RefusalError, EmberboxError, KubeError, ValidationError)
+FAILURES = (HttpError, EmberboxError, KubeError, ValidationError)
 
 _BY_ERRNO: dict[int | None, HTTPStatus] = {
     errno.ENOENT: HTTPStatus.NOT_FOUND,
@@ -40,12 +40,12 @@ _CODES = {
 }
 
 
-def refusal_of(error: Exception) -> RefusalError:
+def to_http_error(error: Exception) -> HttpError:
     match error:
-        case RefusalError():
+        case HttpError():
             return error
         case ValidationError():
-            return RefusalError(HTTPStatus.BAD_REQUEST, describe(error))
+            return HttpError(HTTPStatus.BAD_REQUEST, describe(error))
         case TransferError():
             status = _BY_ERRNO.get(error.errno, HTTPStatus.BAD_REQUEST)
         case NotReadyError():
@@ -55,28 +55,28 @@ def refusal_of(error: Exception) -> RefusalError:
         case ApiError() | KubeError() if error.status in (403, 404, 409, 413, 429):
             status = HTTPStatus(error.status)
         case ApiError() | KubeError() if error.status not in (400, 422):
-            # The message has addresses inside the cluster.
+            # The message names addresses inside the cluster, so only log it.
             log.warning("an E2B request: %s", error)
-            return RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "The cluster does not answer just now.")
+            return HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "The cluster does not answer just now.")
         case _:
             status = HTTPStatus.BAD_REQUEST
-    return RefusalError(status, str(error))
+    return HttpError(status, str(error))
 
 
-def unsupported(what: str) -> RefusalError:
-    return RefusalError(HTTPStatus.NOT_IMPLEMENTED, f"Emberbox does not support {what}.")
+def unsupported(what: str) -> HttpError:
+    return HttpError(HTTPStatus.NOT_IMPLEMENTED, f"Emberbox does not support {what}.")
 
 
 def as_json(error: Exception) -> Json:
-    refusal = refusal_of(error)
-    return {"code": refusal.status.value, "message": str(refusal)}
+    failure = to_http_error(error)
+    return {"code": failure.status.value, "message": str(failure)}
 
 
 def as_connect_json(error: Exception) -> Json:
-    refusal = refusal_of(error)
-    return {"code": _CODES.get(refusal.status, "failed_precondition"), "message": str(refusal)}
+    failure = to_http_error(error)
+    return {"code": _CODES.get(failure.status, "failed_precondition"), "message": str(failure)}
 
 
 def response(error: Exception, is_connect: bool = False) -> web.Response:
-    refusal = refusal_of(error)
-    return web.json_response((as_connect_json if is_connect else as_json)(refusal), status=refusal.status)
+    failure = to_http_error(error)
+    return web.json_response((as_connect_json if is_connect else as_json)(failure), status=failure.status)

@@ -12,10 +12,9 @@ from emberbox.errors import TransferError
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model
 from emberbox_api.streams import Verb
-from emberbox_gateway.e2b import visit as visiting
-from emberbox_gateway.e2b.connect import Call
-from emberbox_gateway.e2b.visit import Visit
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.e2b.rpc import Call
+from emberbox_gateway.e2b.session import GuestSession, malformed_output, read_records
+from emberbox_gateway.errors import HttpError
 
 _ENTRY_WIDTH, _EVENT_WIDTH = 8, 2
 _EVENTS = ("create", "write", "remove", "rename", "chmod")
@@ -29,7 +28,7 @@ class _Path(Model):
     recursive: bool = False
 
     @property
-    def given(self) -> str:
+    def or_default(self) -> str:
         return self.path or "."
 
 
@@ -42,93 +41,97 @@ class _Watcher(Model):
     watcher_id: str
 
 
-async def describe(visit: Visit, call: Call) -> Json:
+async def describe(session: GuestSession, call: Call) -> Json:
     try:
-        return await _one(visit, Verb.DESCRIBE, path=(await call.message(_Path)).given)
+        return await _one(session, Verb.DESCRIBE, path=(await call.message(_Path)).or_default)
     except TransferError as error:
         # An SDK asks this way whether a path exists.
         if error.errno == errno.ENOTDIR:
-            raise RefusalError(HTTPStatus.NOT_FOUND, str(error)) from error
+            raise HttpError(HTTPStatus.NOT_FOUND, str(error)) from error
         raise
 
 
-async def list_directory(visit: Visit, call: Call) -> Json:
-    asked = await call.message(_Path)
-    depth = min(asked.depth or 1, _DEPTH_LIMIT)
-    return {"entries": await visit.errand(Verb.DESCRIBE, _entry, _ENTRY_WIDTH, path=asked.given, depth=depth)}
+async def list_directory(session: GuestSession, call: Call) -> Json:
+    message = await call.message(_Path)
+    depth = min(message.depth or 1, _DEPTH_LIMIT)
+    return {
+        "entries": await session.file_op(
+            Verb.DESCRIBE, _entry, _ENTRY_WIDTH, path=message.or_default, depth=depth
+        )
+    }
 
 
-async def make_directory(visit: Visit, call: Call) -> Json:
-    path = (await call.message(_Path)).given
+async def make_directory(session: GuestSession, call: Call) -> Json:
+    path = (await call.message(_Path)).or_default
     try:
-        return await _one(visit, Verb.MAKE_DIRECTORY, path=path)
+        return await _one(session, Verb.MAKE_DIRECTORY, path=path)
     except TransferError as error:
-        # To an SDK, that it exists means that the directory does.
+        # An SDK would take EEXIST to mean that the directory is there.
         if (
             error.errno == errno.EEXIST
-            and (await _one(visit, Verb.DESCRIBE, path=path))["entry"]["type"] != _DIRECTORY
+            and (await _one(session, Verb.DESCRIBE, path=path))["entry"]["type"] != _DIRECTORY
         ):
-            raise RefusalError(HTTPStatus.BAD_REQUEST, f"{path} exists, and is no directory.") from error
+            raise HttpError(HTTPStatus.BAD_REQUEST, f"{path} exists, and is not a directory.") from error
         raise
 
 
-async def move(visit: Visit, call: Call) -> Json:
-    asked = await call.message(_Move)
-    return await _one(visit, Verb.MOVE, path=asked.source, destination=asked.destination)
+async def move(session: GuestSession, call: Call) -> Json:
+    message = await call.message(_Move)
+    return await _one(session, Verb.MOVE, path=message.source, destination=message.destination)
 
 
-async def remove(visit: Visit, call: Call) -> None:
+async def remove(session: GuestSession, call: Call) -> None:
     path = (await call.message(_Path)).path
     if path.rstrip("/").rpartition("/")[2] in ("", ".", ".."):
-        raise RefusalError(HTTPStatus.BAD_REQUEST, f"Cannot remove {path!r}: it must end in a name.")
-    await visit.errand(Verb.REMOVE, _entry, _ENTRY_WIDTH, path=path)
+        raise HttpError(HTTPStatus.BAD_REQUEST, f"Cannot remove {path!r}: it must end in a name.")
+    await session.file_op(Verb.REMOVE, _entry, _ENTRY_WIDTH, path=path)
 
 
-async def watch(visit: Visit, call: Call) -> None:
-    asked = await call.message(_Path)
-    opening = visit.files("errand", verb=Verb.WATCH, path=asked.given, depth=int(asked.recursive))
+async def watch(session: GuestSession, call: Call) -> None:
+    message = await call.message(_Path)
+    opening = session.files("errand", verb=Verb.WATCH, path=message.or_default, depth=int(message.recursive))
     async with await opening as connection:
-        changes = visiting.records(connection, _EVENT_WIDTH)
-        while change := await call.meanwhile({"keepalive": {}}, anext(changes, None)):
+        changes = read_records(connection, _EVENT_WIDTH)
+        while change := await call.with_keepalive({"keepalive": {}}, anext(changes, None)):
             await call.send({"start": {}} if change[0] == "ready" else {"filesystem": _event(*change)})
 
 
-async def create_watcher(visit: Visit, call: Call) -> Json:
-    asked, id = await call.message(_Path), secrets.token_hex(6)
-    fields = {"path": asked.given, "depth": int(asked.recursive), "watcher": id}
-    await visit.errand(Verb.START_WATCHER, _event, _EVENT_WIDTH, **fields)
+async def create_watcher(session: GuestSession, call: Call) -> Json:
+    message, id = await call.message(_Path), secrets.token_hex(6)
+    fields = {"path": message.or_default, "depth": int(message.recursive), "watcher": id}
+    await session.file_op(Verb.START_WATCHER, _event, _EVENT_WIDTH, **fields)
     return {"watcherId": id}
 
 
-async def drain_watcher(visit: Visit, call: Call) -> Json:
+async def drain_watcher(session: GuestSession, call: Call) -> Json:
     id = (await call.message(_Watcher)).watcher_id
-    return {"events": await visit.errand(Verb.DRAIN_WATCHER, _event, _EVENT_WIDTH, watcher=id)}
+    return {"events": await session.file_op(Verb.DRAIN_WATCHER, _event, _EVENT_WIDTH, watcher=id)}
 
 
-async def remove_watcher(visit: Visit, call: Call) -> None:
+async def remove_watcher(session: GuestSession, call: Call) -> None:
     id = (await call.message(_Watcher)).watcher_id
-    await visit.errand(Verb.END_WATCHER, _event, _EVENT_WIDTH, watcher=id)
+    await session.file_op(Verb.END_WATCHER, _event, _EVENT_WIDTH, watcher=id)
 
 
-async def _one(visit: Visit, verb: Verb, **fields: Any) -> Json:
-    if not (entries := await visit.errand(verb, _entry, _ENTRY_WIDTH, **fields)):
-        raise visiting.malformed()
+async def _one(session: GuestSession, verb: Verb, **fields: Any) -> Json:
+    if not (entries := await session.file_op(verb, _entry, _ENTRY_WIDTH, **fields)):
+        raise malformed_output()
     return {"entry": entries[0]}
 
 
 def _entry(
-    path: str, mode: str, mode_beyond: str, size: str, nanoseconds: str, target: str, owner: str, group: str
+    path: str, mode: str, target_mode: str, size: str, nanoseconds: str, target: str, owner: str, group: str
 ) -> Json:
     path = posixpath.normpath(path)
     link = {
         "isSymlink": True,
         "symlinkTarget": posixpath.normpath(posixpath.join(posixpath.dirname(path), target)),
     }
-    kind = _DIRECTORY if stat.S_ISDIR(int(mode_beyond) or int(mode)) else "FILE_TYPE_FILE"
+    kind = _DIRECTORY if stat.S_ISDIR(int(target_mode) or int(mode)) else "FILE_TYPE_FILE"
     return {
         "name": posixpath.basename(path),
         "path": path,
-        "type": "FILE_TYPE_SYMLINK" if target and not int(mode_beyond) else kind,
+        "type": "FILE_TYPE_SYMLINK" if target and not int(target_mode) else kind,
         "size": str(int(size)),
         "mode": int(mode) & 0o777,
         "permissions": stat.filemode(int(mode)),
@@ -140,5 +143,5 @@ def _entry(
 
 def _event(word: str, name: str) -> Json:
     if word not in _EVENTS:
-        raise RefusalError(HTTPStatus.PRECONDITION_FAILED, "Changes came too fast, and some were lost.")
+        raise HttpError(HTTPStatus.PRECONDITION_FAILED, "Changes came too fast, and some were lost.")
     return {"name": name, "type": f"EVENT_TYPE_{word.upper()}"}

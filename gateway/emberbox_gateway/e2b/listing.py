@@ -21,16 +21,16 @@ class Paging(Model):
     next_token: Annotated[str, Field(pattern="^[-0-9T:]+Z[-0-9a-f]+$")] | None = None
     order: Literal["asc", "desc"] = "desc"
 
-    def page(self, bodies: list[Json], show: Callable[[Json], Json]) -> web.Response:
+    def page(self, bodies: list[Json], render: Callable[[Json], Json]) -> web.Response:
         is_descending, last = self.order == "desc", self.next_token
         rest = [
             each
             for each in bodies
-            if not last or (_place(each) != last and (_place(each) < last) == is_descending)
+            if not last or (_cursor(each) != last and (_cursor(each) < last) == is_descending)
         ]
-        rest.sort(key=_place, reverse=is_descending)
-        headers = {"X-Next-Token": _place(rest[self.limit - 1])} if len(rest) > self.limit else {}
-        return web.json_response(list(map(show, rest[: self.limit])), headers=headers)
+        rest.sort(key=_cursor, reverse=is_descending)
+        headers = {"X-Next-Token": _cursor(rest[self.limit - 1])} if len(rest) > self.limit else {}
+        return web.json_response(list(map(render, rest[: self.limit])), headers=headers)
 
 
 class SnapshotQuery(Paging):
@@ -51,14 +51,14 @@ class SandboxQuery(Paging):
     template: str | None = None
     started_after: AwareDatetime | None = None
 
-    def matches(self, listed: Json) -> bool:
+    def matches(self, summary: Json) -> bool:
         return (
-            self.metadata.items() <= listed["metadata"].items()
-            and (not self.state or listed["state"] in self.state)
-            and self.template in (None, listed["templateID"])
-            and (not self.started_after or datetime.fromisoformat(listed["startedAt"]) >= self.started_after)
+            self.metadata.items() <= summary["metadata"].items()
+            and (not self.state or summary["state"] in self.state)
+            and self.template in (None, summary["templateID"])
+            and (not self.started_after or datetime.fromisoformat(summary["startedAt"]) >= self.started_after)
         )
 
 
-def _place(body: Json) -> str:
+def _cursor(body: Json) -> str:
     return str(body["metadata"]["creationTimestamp"] + body["metadata"]["uid"])

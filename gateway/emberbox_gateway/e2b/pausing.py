@@ -8,24 +8,24 @@ from emberbox.errors import ApiError
 from emberbox_api.deadline.requests import expire_paused
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox, State
-from emberbox_gateway.e2b.tenancy import Tenant
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.e2b.tenants import Tenant
+from emberbox_gateway.errors import HttpError
 
 _TRIES = 20
 
 
-class Pausing:
+class Pauser:
     def __init__(self) -> None:
-        self._under_way: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def pause(self, tenant: Tenant, sandbox: Sandbox) -> None:
-        """It takes two writes, so it goes on if the client hangs up."""
-        self._under_way.add(task := asyncio.create_task(_pause(tenant, sandbox)))
+        """Pause the sandbox. That can take two writes, so it continues if the client hangs up."""
+        self._tasks.add(task := asyncio.create_task(_pause(tenant, sandbox)))
         task.add_done_callback(self._forget)
         await asyncio.shield(task)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        self._under_way.remove(task)
+        self._tasks.remove(task)
         if not task.cancelled():
             task.exception()
 
@@ -50,4 +50,4 @@ async def _pause(tenant: Tenant, sandbox: Sandbox) -> None:
         else:
             await tenant.wait_until_ready(expired)
             return
-    raise RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "The sandbox is paused, but keeps changing.")
+    raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, "The sandbox is paused, but keeps changing.")

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from pydantic import Base64Bytes, Field
 
-from emberbox._stream import Connection
+from emberbox.streams.connection import Connection
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model
 from emberbox_api.streams import DATA_LIMIT, ProcessInfo, Stream
-from emberbox_gateway.e2b.connect import Call
-from emberbox_gateway.e2b.visit import Visit
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.e2b.rpc import Call
+from emberbox_gateway.e2b.session import GuestSession
+from emberbox_gateway.errors import HttpError
 
 _FALLBACKS = {"/bin/bash": "/bin/sh"}
 _LONGEST_TIMEOUT = 30 * 86400
@@ -81,90 +81,92 @@ class _InputEvent(Model):
     data: _Data | None = None
 
 
-async def start(visit: Visit, call: Call) -> None:
-    asked = await call.message(_Start)
+async def start(session: GuestSession, call: Call) -> None:
+    message = await call.message(_Start)
     run = {
-        "command": [asked.process.cmd, *asked.process.args],
-        "fallback": _FALLBACKS.get(asked.process.cmd),
-        "env": asked.process.envs,
-        "workingDir": asked.process.cwd or None,
-        "user": visit.user,
-        "stdin": asked.stdin,
-        "terminal": asked.pty and asked.pty.terminal(),
+        "command": [message.process.cmd, *message.process.args],
+        "fallback": _FALLBACKS.get(message.process.cmd),
+        "env": message.process.envs,
+        "workingDir": message.process.cwd or None,
+        "user": session.user,
+        "stdin": message.stdin,
+        "terminal": message.pty and message.pty.terminal(),
         "timeoutSeconds": call.timeout and min(call.timeout, _LONGEST_TIMEOUT),
     }
-    async with await visit.process(run=run | {"expandHome": True, "tellPid": True}) as connection:
+    async with await session.process(run=run | {"expandHome": True, "tellPid": True}) as connection:
         await _follow(call, connection, connection.opened.pid if connection.opened else None)
 
 
-async def connect(visit: Visit, call: Call) -> None:
+async def connect(session: GuestSession, call: Call) -> None:
     pid = (await call.message(_Selected)).process.pid
-    found = _last([each for each in await visit.guest.processes() if each.pid == pid], pid)
-    async with await visit.process(id=found.id) as connection:
+    found = _last([each for each in await session.guest.processes() if each.pid == pid], pid)
+    async with await session.process(id=found.id) as connection:
         await _follow(call, connection, pid)
 
 
-async def list_all(visit: Visit, _: Call) -> Json:
-    running = [each for each in await visit.guest.processes() if each.exit_code is None]
+async def list_all(session: GuestSession, _: Call) -> Json:
+    running = [each for each in await session.guest.processes() if each.exit_code is None]
     return {"processes": [{"pid": each.pid, "config": _config(each.command)} for each in running]}
 
 
-async def update(visit: Visit, call: Call) -> None:
-    asked = await call.message(_Update)
-    await _nudge(visit, asked.process.pid, resize=asked.pty.terminal())
+async def update(session: GuestSession, call: Call) -> None:
+    message = await call.message(_Update)
+    await _control(session, message.process.pid, resize=message.pty.terminal())
 
 
-async def send_signal(visit: Visit, call: Call) -> None:
-    asked = await call.message(_Signal)
-    await _nudge(visit, asked.process.pid, signal=signal.Signals[asked.signal.removeprefix("SIGNAL_")])
+async def send_signal(session: GuestSession, call: Call) -> None:
+    message = await call.message(_Signal)
+    await _control(
+        session, message.process.pid, signal=signal.Signals[message.signal.removeprefix("SIGNAL_")]
+    )
 
 
-async def close_stdin(visit: Visit, call: Call) -> None:
-    await _nudge(visit, (await call.message(_Selected)).process.pid, closeStdin=True)
+async def close_stdin(session: GuestSession, call: Call) -> None:
+    await _control(session, (await call.message(_Selected)).process.pid, closeStdin=True)
 
 
-async def send_input(visit: Visit, call: Call) -> None:
-    asked = await call.message(_Input)
-    await _write(visit, asked.process.pid, asked.input)
+async def send_input(session: GuestSession, call: Call) -> None:
+    message = await call.message(_Input)
+    await _write(session, message.process.pid, message.input)
 
 
-async def stream_input(visit: Visit, call: Call) -> Json:
+async def stream_input(session: GuestSession, call: Call) -> Json:
     pid = 0
     async for event in call.messages(_InputEvent):
         pid = event.start.process.pid if event.start else pid
         if event.data:
-            await _write(visit, pid, event.data.input)
+            await _write(session, pid, event.data.input)
     return {}
 
 
 async def _follow(call: Call, connection: Connection, pid: int | None) -> None:
     is_terminal = connection.opened and connection.opened.terminal
     await call.send({"event": {"start": {"pid": pid}}})
-    while output := await call.meanwhile(_KEEPALIVE, connection.read()):
-        name = "pty" if is_terminal else "stdout" if output[0] is Stream.STDOUT else "stderr"
-        await call.send({"event": {"data": {name: base64.b64encode(output[1]).decode()}}})
+    while output := await call.with_keepalive(_KEEPALIVE, connection.read()):
+        name = "pty" if is_terminal else "stdout" if output.stream is Stream.STDOUT else "stderr"
+        await call.send({"event": {"data": {name: base64.b64encode(output.data).decode()}}})
     assert connection.ended
     if connection.ended.timed_out:
-        raise RefusalError(HTTPStatus.GATEWAY_TIMEOUT, "The command ran out of time, and was killed.")
+        raise HttpError(HTTPStatus.GATEWAY_TIMEOUT, "The command ran out of time, and was killed.")
     status = f"exit status {(code := connection.ended.exit_code)}"
     end = {"exitCode": code, "exited": True, "status": status} | ({"error": status} if code else {})
     await call.send({"event": {"end": end}})
 
 
-async def _write(visit: Visit, pid: int, given: _Bytes) -> None:
+async def _write(session: GuestSession, pid: int, given: _Bytes) -> None:
     data = given.stdin + given.pty
     for at in range(0, len(data) or 1, DATA_LIMIT):
-        await _nudge(visit, pid, input=data[at : at + DATA_LIMIT])
+        await _control(session, pid, input=data[at : at + DATA_LIMIT])
 
 
-async def _nudge(visit: Visit, pid: int, **fields: Any) -> None:
-    async with await visit.process(nudge={"pid": pid, **fields}) as connection:
+async def _control(session: GuestSession, pid: int, **fields: Any) -> None:
+    async with await session.process(nudge={"pid": pid, **fields}) as connection:
         _last(connection.processes, pid)
 
 
 def _last(found: list[ProcessInfo], pid: int) -> ProcessInfo:
     if not found:
-        raise RefusalError(HTTPStatus.NOT_FOUND, f"No command has the PID {pid}.")
+        raise HttpError(HTTPStatus.NOT_FOUND, f"No command has the PID {pid}.")
     return found[-1]
 
 

@@ -1,4 +1,4 @@
-"""One request: whose it is, whether it may, waking the sandbox, and then the bytes both ways."""
+"""Proxying one request to a guest: check its token, wake the sandbox, and copy the bytes both ways."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ from aiohttp import hdrs, web
 from multidict import CIMultiDict
 from yarl import URL
 
-from emberbox._stream import Connection
 from emberbox.errors import EmberboxError
+from emberbox.streams.connection import Connection
 from emberbox_api.ingress import TOKEN_HEADER, TOKEN_PARAMETER
 from emberbox_api.kube import KubeError
 from emberbox_api.sandbox import Phase, Sandbox
@@ -20,11 +20,11 @@ from emberbox_api.status import ConditionType
 from emberbox_api.streams import Subresource
 from emberbox_gateway import relay
 from emberbox_gateway.agents import is_running
-from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.context import PublicContext
+from emberbox_gateway.errors import HttpError
 from emberbox_gateway.ingress import requests, tunnels
 from emberbox_gateway.ingress.errors import Cause, IngressError
 from emberbox_gateway.ingress.requests import Target
-from emberbox_gateway.refusals import RefusalError
 from emberbox_gateway.tokens import Purpose
 
 log = logging.getLogger(__name__)
@@ -33,50 +33,50 @@ _MESSAGE_LIMIT = 16 << 20
 _HEARTBEAT_SECONDS = 60
 _CAUSES = {HTTPStatus.NOT_FOUND: Cause.UNKNOWN, HTTPStatus.GATEWAY_TIMEOUT: Cause.TIMED_OUT}
 _ADDED_BY_AIOHTTP = (hdrs.CONTENT_TYPE, hdrs.SERVER)
-_NOT_GIVEN = web.RequestKey("not given", list[str])
-_OF_A_REFUSAL = ("www-authenticate", "retry-after")
+_HEADERS_TO_DROP = web.RequestKey("headers to drop", list[str])
+_HANDSHAKE_ERROR_HEADERS = ("www-authenticate", "retry-after")
 
 
 async def drop_added_headers(request: web.Request, response: web.StreamResponse) -> None:
-    for name in request.get(_NOT_GIVEN, ()):
+    for name in request.get(_HEADERS_TO_DROP, ()):
         response.headers.popall(name, None)
 
 
 class Proxy:
-    def __init__(self, entrance: Entrance, guests: aiohttp.ClientSession, timeout: float) -> None:
+    def __init__(self, context: PublicContext, guests: aiohttp.ClientSession, timeout: float) -> None:
         """`timeout` is how long a guest may take to begin its answer."""
-        self._entrance = entrance
+        self._context = context
         self._guests = guests
         self._timeout = timeout
 
     async def serve(self, request: web.Request, target: Target) -> web.StreamResponse:
         try:
-            sandbox = await self._admitted(request, target)
+            sandbox = await self._authorized(request, target)
             if requests.is_opened_in_browser(request, target):
                 return self._move_token_to_cookie(request)
             sandbox = await self._running(sandbox, request, target)
-            tunnels.dialling.set(lambda: self._dial(sandbox, request, target))
-            with self._entrance.renewer.in_use(sandbox):
+            tunnels.dial.set(lambda: self._dial(sandbox, request, target))
+            with self._context.renewer.in_use(sandbox):
                 return await self._exchange(request, target)
-        except RefusalError as error:
+        except HttpError as error:
             raise IngressError(_CAUSES.get(error.status, Cause.UNAVAILABLE), str(error)) from error
         except (KubeError, EmberboxError) as error:
-            # The message has addresses inside the cluster.
+            # The message names addresses inside the cluster, so only log it.
             log.warning("a request for sandbox %s: %s", target.id, error)
             raise IngressError(Cause.UNAVAILABLE, "The sandbox cannot be reached just now.") from error
 
-    async def _admitted(self, request: web.Request, target: Target) -> Sandbox:
+    async def _authorized(self, request: web.Request, target: Target) -> Sandbox:
         token = requests.token_of(request, target)
-        if not (sandbox := await self._entrance.find(target.id, token, Purpose.TRAFFIC)):
+        if not (sandbox := await self._context.find(target.id, token, Purpose.TRAFFIC)):
             raise IngressError(Cause.UNKNOWN, "There is no sandbox with this id.")
         is_public = sandbox.ingress.allow_public_traffic
-        if not is_public and not self._entrance.tokens.opens(token, sandbox, Purpose.TRAFFIC):
+        if not is_public and not self._context.tokens.is_valid(token, sandbox, Purpose.TRAFFIC):
             message = f"This sandbox is private. Send the token from `kubectl sandbox url` in {TOKEN_HEADER}."
             raise IngressError(Cause.FORBIDDEN, message)
         return sandbox
 
     def _move_token_to_cookie(self, request: web.Request) -> web.Response:
-        url = self._entrance.url
+        url = self._context.url
         here = f"{url.scheme}://{request.host}{requests.path_for_guest(request)}"
         response = web.Response(status=HTTPStatus.SEE_OTHER, headers={hdrs.LOCATION: here})
         token, is_secure = request.query[TOKEN_PARAMETER], url.scheme == "https"
@@ -84,12 +84,12 @@ class Proxy:
         return response
 
     async def _running(
-        self, known: Sandbox, request: web.Request, target: Target, afresh: bool = False
+        self, known: Sandbox, request: web.Request, target: Target, reread: bool = False
     ) -> Sandbox:
-        is_stranger = not self._entrance.tokens.opens(
+        is_anonymous = not self._context.tokens.is_valid(
             requests.token_of(request, target), known, Purpose.TRAFFIC
         )
-        sandbox = await self._entrance.awake(known, ConditionType.READY, afresh, is_stranger)
+        sandbox = await self._context.wake(known, ConditionType.READY, reread, is_anonymous)
         if not is_running(sandbox):
             phase = sandbox.status.phase or Phase.PENDING
             raise IngressError(
@@ -99,14 +99,14 @@ class Proxy:
 
     async def _dial(self, sandbox: Sandbox, request: web.Request, target: Target) -> Connection:
         async def connect(to: Sandbox) -> Connection:
-            guest = await self._entrance.agents.guest(to)
-            return await guest._connect(Subresource.PORT_FORWARD, port=target.port, owned=True)
+            guest = await self._context.agents.guest(to)
+            return await guest.open(Subresource.PORT_FORWARD, port=target.port, owned=True)
 
         try:
             return await connect(sandbox)
         except EmberboxError:
-            # It may have expired in this very moment.
-            return await connect(await self._running(sandbox, request, target, afresh=True))
+            # The sandbox may have just expired.
+            return await connect(await self._running(sandbox, request, target, reread=True))
 
     async def _exchange(self, request: web.Request, target: Target) -> web.StreamResponse:
         # The host only keys the pool of connections. The guest sees the request's own.
@@ -117,11 +117,11 @@ class Proxy:
             path=requests.path_for_guest(request),
             encoded=True,
         )
-        headers = requests.headers_for_guest(request, self._entrance.url.scheme)
+        headers = requests.headers_for_guest(request, self._context.url.scheme)
         try:
             if web.WebSocketResponse().can_prepare(request):
-                return await self._join(request, url, headers)
-            return await self._pass_on(request, url, headers)
+                return await self._forward_websocket(request, url, headers)
+            return await self._forward(request, url, headers)
         except TimeoutError as error:
             message = f"Port {target.port} has not answered within {self._timeout:g} s."
             raise IngressError(Cause.TIMED_OUT, message) from error
@@ -129,7 +129,7 @@ class Proxy:
             message = f"Nothing in the sandbox answers HTTP on port {target.port}."
             raise IngressError(Cause.REFUSED, message) from error
 
-    async def _pass_on(self, request: web.Request, url: URL, headers: CIMultiDict[str]) -> web.StreamResponse:
+    async def _forward(self, request: web.Request, url: URL, headers: CIMultiDict[str]) -> web.StreamResponse:
         async def body() -> AsyncIterator[bytes]:
             async for piece in request.content.iter_any():
                 with suppress(RuntimeError):
@@ -148,7 +148,7 @@ class Proxy:
         async with answer:
             headers = requests.headers_for_client(answer.headers)
             response = web.StreamResponse(status=answer.status, reason=answer.reason, headers=headers)
-            request[_NOT_GIVEN] = [str(name) for name in _ADDED_BY_AIOHTTP if name not in headers]
+            request[_HEADERS_TO_DROP] = [str(name) for name in _ADDED_BY_AIOHTTP if name not in headers]
             try:
                 await response.prepare(request)
                 async for piece in answer.content.iter_any():
@@ -157,12 +157,14 @@ class Proxy:
                 if not is_framed and tunnels.has_broken(tunnel):
                     raise ConnectionResetError
             except (aiohttp.ClientError, ConnectionError):
-                # So that half an answer does not pass for a whole one.
+                # Abort, so that the client does not take half an answer for a whole one.
                 if request.transport:
                     request.transport.abort()
             return response
 
-    async def _join(self, request: web.Request, url: URL, headers: CIMultiDict[str]) -> web.StreamResponse:
+    async def _forward_websocket(
+        self, request: web.Request, url: URL, headers: CIMultiDict[str]
+    ) -> web.StreamResponse:
         offered = headers.popall(hdrs.SEC_WEBSOCKET_PROTOCOL, [])
         for name in (hdrs.SEC_WEBSOCKET_KEY, hdrs.SEC_WEBSOCKET_VERSION, hdrs.SEC_WEBSOCKET_EXTENSIONS):
             headers.popall(name, None)
@@ -180,7 +182,7 @@ class Proxy:
                 headers={
                     name: value
                     for name, value in (refusal.headers or {}).items()
-                    if name.lower() in _OF_A_REFUSAL
+                    if name.lower() in _HANDSHAKE_ERROR_HEADERS
                 },
             )
         async with guest:

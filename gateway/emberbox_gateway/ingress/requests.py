@@ -1,4 +1,4 @@
-"""What a request says to the gateway, and what is left of it for the guest."""
+"""Reading a request's target and token, and rewriting it so that the guest sees neither."""
 
 import re
 from dataclasses import dataclass
@@ -51,15 +51,15 @@ def token_of(request: web.BaseRequest, target: Target) -> str:
 
 
 def is_opened_in_browser(request: web.BaseRequest, target: Target) -> bool:
-    """With the token in the URL, where the guest's scripts could read it."""
+    """Whether a browser has the token in its URL, where the guest's scripts could read it."""
     wants_page = request.method == hdrs.METH_GET and "text/html" in request.headers.get(hdrs.ACCEPT, "")
     return target.by_host and wants_page and TOKEN_PARAMETER in request.query
 
 
 def path_for_guest(request: web.BaseRequest) -> str:
-    """Byte for byte, but for the token."""
+    """Return the path and query byte for byte, less the token."""
     if not request.raw_path.startswith("/"):
-        raise IngressError(Cause.BAD_REQUEST, "The gateway is no forward proxy: ask for a path.")
+        raise IngressError(Cause.BAD_REQUEST, "The gateway is not a forward proxy: ask for a path.")
     if TOKEN_PARAMETER not in request.query:
         return request.raw_path
     path, _, query = request.raw_path.partition("?")

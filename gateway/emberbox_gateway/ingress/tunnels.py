@@ -9,24 +9,24 @@ from weakref import WeakSet
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
 
-from emberbox import forwarding
-from emberbox._stream import Connection
+from emberbox.streams.connection import Connection
+from emberbox.streams.tunnel import join
 from emberbox_api.streams import DATA_LIMIT
 
-CONNECTIONS_A_PORT = 96
+CONNECTIONS_PER_PORT = 96
 """Below the streams that a sandbox may have, so that one busy port does not shut commands out."""
 LINE_LIMIT = 64 << 10
-"""Of a request line, and of a header."""
+"""The longest request line or header."""
 _IDLE_SECONDS = 2
 """Short, since an open connection keeps the sandbox from being idle."""
 
-dialling: ContextVar[Callable[[], Awaitable[Connection]]] = ContextVar("dialling")
-"""How the request at hand gets a new connection, if it needs one."""
+dial: ContextVar[Callable[[], Awaitable[Connection]]] = ContextVar("dial")
+"""Opens a stream for the current request, if the pool has no connection for it."""
 _broken: WeakSet[ResponseHandler] = WeakSet()
 
 
 def session() -> aiohttp.ClientSession:
-    """It adds nothing to a request, and changes nothing in an answer."""
+    """Return a client that adds nothing to a request, and changes nothing in an answer."""
     hooks = aiohttp.TraceConfig()
     hooks.on_request_redirect.append(_refuse_redirect)
     return aiohttp.ClientSession(
@@ -42,7 +42,7 @@ def session() -> aiohttp.ClientSession:
 
 
 def has_broken(tunnel: object) -> bool:
-    """To HTTP it looks as if the guest had closed it, which is how some answers end."""
+    """Whether the stream broke. To aiohttp that looks like a close, which is how some answers end."""
     return tunnel in _broken
 
 
@@ -54,16 +54,16 @@ async def _refuse_redirect(_: object, __: object, redirect: aiohttp.TraceRequest
 
 class _Connector(aiohttp.BaseConnector):
     def __init__(self) -> None:
-        super().__init__(limit=0, limit_per_host=CONNECTIONS_A_PORT, keepalive_timeout=_IDLE_SECONDS)
+        super().__init__(limit=0, limit_per_host=CONNECTIONS_PER_PORT, keepalive_timeout=_IDLE_SECONDS)
         self._carrying: set[asyncio.Task[None]] = set()
 
     async def _create_connection(self, *_: object, **__: object) -> ResponseHandler:
-        connection = await dialling.get()()
+        connection = await dial.get()()
         (ours, theirs), tunnel = socket.socketpair(), self._factory()
 
         async def carry() -> None:
             reader, writer = await asyncio.open_connection(sock=theirs, limit=DATA_LIMIT)
-            if not await forwarding.carry(opened, reader, writer, warn=lambda _: None, half_close=False):
+            if not await join(opened, reader, writer, warn=lambda _: None, half_close=False):
                 _broken.add(tunnel)
 
         async def opened() -> Connection:

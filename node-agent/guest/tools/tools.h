@@ -5,7 +5,7 @@
 #include <sys/types.h>
 #include <time.h>
 
-/* The stream of a file tree, as client/emberbox/_tree.py describes it. */
+/* The stream of a file tree, as client/emberbox/streams/tree.py describes it. */
 enum kind { KIND_FILE = 1, KIND_DIRECTORY, KIND_SYMLINK, KIND_END };
 
 struct __attribute__((packed)) entry {

@@ -1,7 +1,7 @@
 """The client's half of a stream. `emberbox_api.streams` describes the messages.
 
-One task owns the connection. It always listens, whatever the user is doing, and after a break it connects
-again and goes on from the offsets that it has reached.
+One task owns the WebSocket. It always reads, whatever the user is doing, and after a break it reconnects and
+continues from the offsets that it had reached. The user's calls only change buffers and flags, and wait.
 """
 
 import asyncio
@@ -15,8 +15,9 @@ from typing import Any, Self
 
 from aiohttp import ClientWebSocketResponse, WSMsgType
 
-from emberbox._api import translated
+from emberbox._api import sdk_errors
 from emberbox.errors import ApiError, EmberboxError, StreamError
+from emberbox.output import Output
 from emberbox_api.streams import (
     DATA_LIMIT,
     FRAME,
@@ -33,35 +34,38 @@ from emberbox_api.streams import (
 )
 
 Dial = Callable[[], Awaitable[ClientWebSocketResponse]]
+Connect = Callable[[], Awaitable["Connection"]]
+Warn = Callable[[str], None]
 
 _OUTPUTS = (Stream.STDOUT, Stream.STDERR)
 _ACKNOWLEDGE_EVERY = DATA_LIMIT // 4
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
 _LEAVE_SECONDS = 5
+_TEMPORARY = (0, HTTPStatus.LOCKED, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class _BrokenError(Exception):
-    """The process may still be there."""
+    """The connection broke, but the process may still be there to attach to."""
 
 
-def opening(**fields: Any) -> OpenRequest:
-    with translated():
+def open_request(**fields: Any) -> OpenRequest:
+    with sdk_errors():
         return OpenRequest(**{"id": secrets.token_hex(6), **fields})
 
 
 class Connection:
-    def __init__(self, dial: Dial, first: OpenRequest, timeout: float, warn: Callable[[str], None]) -> None:
-        self.id = first.id
+    def __init__(self, dial: Dial, request: OpenRequest, timeout: float, warn: Warn) -> None:
+        self.id = request.id
         self.opened: Opened | None = None
         self.ended: Ended | None = None
         self.processes: list[ProcessInfo] = []
-        self._dial, self._first, self._timeout, self._warn = dial, first, timeout, warn
+        self._dial, self._request, self._timeout, self._warn = dial, request, timeout, warn
         self._failure: EmberboxError | None = None
         self._change = asyncio.Event()
         self._output: deque[tuple[Stream, int, bytes]] = deque()
-        self._received, self._taken = [0, 0], [0, 0]
+        self._received, self._consumed = [0, 0], [0, 0]
         self._input = bytearray()
-        """What has not been acknowledged. It begins at `_input_offset`."""
+        """Input that the guest has not acknowledged. It begins at `_input_offset`."""
         self._input_offset = 0
         self._writing = asyncio.Lock()
         self._has_written = False
@@ -78,20 +82,20 @@ class Connection:
             raise
         return self
 
-    async def read(self) -> tuple[Stream, bytes] | None:
-        """None at the end."""
+    async def read(self) -> Output | None:
+        """Return the next piece of output, or None at the end."""
         await self._until(lambda: self._output or self.ended)
         if not self._output:
             self._leaving = self._read_to_end = True
             self._changed()
             return None
         stream, end, data = self._output.popleft()
-        self._taken[_OUTPUTS.index(stream)] = end
+        self._consumed[_OUTPUTS.index(stream)] = end
         self._changed()
-        return stream, data
+        return Output(stream, data)
 
     async def write(self, data: bytes) -> None:
-        """What is written after the process has ended is dropped."""
+        """Queue input, and wait while the window is full. Input after the process has ended is dropped."""
         async with self._writing:
             if self._stdin_closed:
                 raise StreamError("stdin is closed")
@@ -114,11 +118,11 @@ class Connection:
 
     async def close(self) -> None:
         try:
-            # A process that runs on should get what was written to it, unless it does not read.
+            # Give a background process a moment to take the input that is still queued.
             with suppress(TimeoutError, EmberboxError):
-                async with asyncio.timeout(0 if self._first.owned else _LEAVE_SECONDS):
+                async with asyncio.timeout(0 if self._request.owned else _LEAVE_SECONDS):
                     await self._until(lambda: not self._input or self.ended)
-            if self._input and not (self._first.owned or self.ended):
+            if self._input and not (self._request.owned or self.ended):
                 self._warn(f"process {self.id} has not taken the last {len(self._input)} bytes of its input")
             self._leaving = True
             self._changed()
@@ -155,76 +159,75 @@ class Connection:
     async def _keep_connected(self) -> None:
         try:
             try:
-                await self._converse(self._first)
+                await self._run_socket(self._request)
             except _BrokenError as broken:
                 if not self.opened:
                     raise StreamError(str(broken)) from None
-                await self._come_back(str(broken), self.opened.uid)
+                await self._reconnect(str(broken), self.opened.uid)
         except EmberboxError as error:
             self._failure = error
         except ValueError as error:
-            self._failure = StreamError(f"the agent's answer makes no sense: {error}")
+            self._failure = StreamError(f"the node agent's answer is malformed: {error}")
         finally:
             self._fail_waiters()
 
-    async def _come_back(self, why: str, uid: str) -> None:
-        """It only ever attaches, so that nothing is run twice."""
-        first, deadline, pause, last = self._first, 0.0, 0.0, None
+    async def _reconnect(self, why: str, uid: str) -> None:
+        """Attach again until it works or time runs out. The request is not repeated: nothing runs twice."""
+        request, deadline, backoff, last = self._request, 0.0, 0.0, None
         while not (self.ended or self._leaving):
             if self.opened is not last:
-                last, deadline, pause = self.opened, time.monotonic() + self._timeout, _FIRST_PAUSE
+                last, deadline, backoff = self.opened, time.monotonic() + self._timeout, _FIRST_BACKOFF
                 self._warn(f"{why}; waiting for it")
             if not self._waiters:
-                # A user who is behind with the output, or busy elsewhere, is not being kept waiting.
+                # The timeout counts only while the user is waiting for this stream.
                 deadline = time.monotonic() + self._timeout
             elif time.monotonic() >= deadline:
-                raise StreamError(f"no way back after {self._timeout:g} s: {why}")
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+                raise StreamError(f"could not reconnect within {self._timeout:g} s: {why}")
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
             try:
-                await self._converse(
-                    opening(id=first.id, uid=uid, owned=first.owned, log=first.log, offsets=self._received)
+                await self._run_socket(
+                    open_request(
+                        id=request.id, uid=uid, owned=request.owned, log=request.log, offsets=self._received
+                    )
                 )
                 return
             except _BrokenError as broken:
                 why = str(broken)
             except ApiError as error:
-                if (
-                    error.status not in (0, HTTPStatus.LOCKED, HTTPStatus.TOO_MANY_REQUESTS)
-                    and error.status < 500
-                ):
+                if error.status < HTTPStatus.INTERNAL_SERVER_ERROR and error.status not in _TEMPORARY:
                     raise
                 why = str(error)
 
-    async def _converse(self, first: OpenRequest) -> None:
+    async def _run_socket(self, request: OpenRequest) -> None:
         try:
-            message = first.model_dump_json(exclude_defaults=True)
+            message = request.model_dump_json(exclude_defaults=True)
         except ValueError:
             raise EmberboxError("a command or path must be valid UTF-8") from None
         if len(message.encode()) >= MESSAGE_LIMIT:
             raise EmberboxError(f"the command is longer than {MESSAGE_LIMIT} bytes: send the bulk on stdin")
         async with await self._dial() as socket:
-            speaking = None
+            sender = None
             try:
                 with suppress(ConnectionError):
                     await socket.send_str(message)
                 async for each in socket:
                     if each.type is WSMsgType.BINARY:
-                        self._take_frame(each.data)
-                    elif each.type is WSMsgType.TEXT and self._take_notice(
+                        self._on_frame(each.data)
+                    elif each.type is WSMsgType.TEXT and self._on_notice(
                         Notice.model_validate_json(each.data)
                     ):
-                        speaking, self.is_connected = asyncio.create_task(self._speak(socket)), True
+                        sender, self.is_connected = asyncio.create_task(self._send_loop(socket)), True
                     self._changed()
             finally:
                 self.is_connected = False
-                if speaking:
-                    speaking.cancel()
+                if sender:
+                    sender.cancel()
         if not (self.ended or self._leaving):
             raise _BrokenError("the connection was lost")
 
-    def _take_notice(self, notice: Notice) -> bool:
-        """Say whether it opens the stream."""
+    def _on_notice(self, notice: Notice) -> bool:
+        """Apply a notice. Return whether it is the one that opens the stream."""
         if notice.error and not self.ended:
             raise _BrokenError(notice.error) if notice.temporary else StreamError(notice.error)
         if notice.opened:
@@ -236,14 +239,14 @@ class Connection:
         self.ended = self.ended or notice.ended
         return bool(notice.opened)
 
-    def _take_frame(self, message: bytes) -> None:
+    def _on_frame(self, message: bytes) -> None:
         (stream, offset), data = FRAME.unpack_from(message), message[FRAME.size :]
         if stream == Stream.STDIN:
             self._drop_input_before(offset)
             return
         index = _OUTPUTS.index(stream)
         # Logs and background processes keep only their latest output, and their readers know that.
-        is_exact = self._first.owned or (self._received[index] and not self._first.log)
+        is_exact = self._request.owned or (self._received[index] and not self._request.log)
         if is_exact and offset != self._received[index]:
             lost = offset - self._received[index]
             raise StreamError(f"{lost} bytes of output were overwritten while this client was away")
@@ -256,9 +259,9 @@ class Connection:
         del self._input[: offset - self._input_offset]
         self._input_offset = offset
 
-    async def _speak(self, socket: ClientWebSocketResponse) -> None:
-        """Send whatever this connection has not yet been told."""
-        sent, told_closed, told_size, acknowledged = self._input_offset, False, None, list(self._received)
+    async def _send_loop(self, socket: ClientWebSocketResponse) -> None:
+        """Send the input, acknowledgements and controls that this WebSocket has not had yet."""
+        sent, sent_close, sent_size, acknowledged = self._input_offset, False, None, list(self._received)
 
         async def control(**fields: Any) -> None:
             await socket.send_str(Control(**fields).model_dump_json(exclude_defaults=True))
@@ -266,17 +269,17 @@ class Connection:
         with suppress(ConnectionError):
             while True:
                 change = self._change
-                if self._size != told_size:
-                    await control(resize=(told_size := self._size))
+                if self._size != sent_size:
+                    await control(resize=(sent_size := self._size))
                 for index, stream in enumerate(_OUTPUTS):
-                    if self._taken[index] - acknowledged[index] >= _ACKNOWLEDGE_EVERY:
-                        acknowledged[index] = self._taken[index]
+                    if self._consumed[index] - acknowledged[index] >= _ACKNOWLEDGE_EVERY:
+                        acknowledged[index] = self._consumed[index]
                         await socket.send_bytes(FRAME.pack(stream, acknowledged[index]))
                 while data := self._input[(start := sent - self._input_offset) : start + DATA_LIMIT]:
                     await socket.send_bytes(FRAME.pack(Stream.STDIN, sent) + data)
                     sent += len(data)
-                if self._stdin_closed and not told_closed:
-                    await control(close_stdin=(told_closed := True))
+                if self._stdin_closed and not sent_close:
+                    await control(close_stdin=(sent_close := True))
                 if self._leaving:
                     break
                 await change.wait()

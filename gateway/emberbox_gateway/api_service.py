@@ -1,4 +1,4 @@
-"""The routes of `connect.emberbox.dev`."""
+"""The aggregated API `connect.emberbox.dev`. Its requests come through the API server."""
 
 import asyncio
 import logging
@@ -17,10 +17,10 @@ from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType
 from emberbox_api.streams import MESSAGE_LIMIT, Subresource
-from emberbox_gateway import access, deadline, metrics, refusals, relay
+from emberbox_gateway import auth, deadline, errors, metrics, relay
 from emberbox_gateway.agents import Agents
-from emberbox_gateway.entrance import Entrance
-from emberbox_gateway.refusals import RefusalError, require_uid
+from emberbox_gateway.context import PublicContext
+from emberbox_gateway.errors import HttpError, require_uid
 from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.tokens import Purpose
 from emberbox_gateway.waking import Waker
@@ -52,35 +52,35 @@ _DISCOVERY = {
 
 
 @web.middleware
-async def _name_the_sandbox(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _set_log_subject(request: web.Request, handler: Handler) -> web.StreamResponse:
     if namespace := request.match_info.get("namespace"):
         telemetry.set_log_subject(Kind.SANDBOX, namespace, request.match_info["name"])
     return await handler(request)
 
 
-class Gateway:
+class ApiService:
     def __init__(
         self,
         kube: Kube,
-        front_proxy: access.FrontProxy,
+        front_proxy: auth.FrontProxy,
         agents: Agents,
         waker: Waker,
         renewer: Renewer,
-        entrance: Entrance | None,
+        context: PublicContext | None,
     ) -> None:
         self._waker = waker
         self._renewer = renewer
-        self._entrance = entrance
+        self._context = context
         self._kube = kube
         self._front_proxy = front_proxy
         self._agents = agents
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[_name_the_sandbox, refusals.as_status])
+        app = web.Application(middlewares=[_set_log_subject, errors.as_status])
         app.router.add_get(_ROOT, self._discover)
         app.router.add_get(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/{subresource}", self._stream)
         app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/deadline", self._move_deadline)
-        app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/token", self._admit)
+        app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/token", self._token)
         app.router.add_post(_ROOT + "/nodes/{name}/gc", self._collect)
         app.router.add_get(_ROOT + "/nodes/{name}/preflight", self._preflight)
         return app
@@ -89,11 +89,11 @@ class Gateway:
         return web.json_response(_DISCOVERY)
 
     async def _collect(self, request: web.Request) -> web.Response:
-        """For plain requests, the API server's own check of the verb is the right one."""
+        # The API server has checked the verb `create`, as for any request that is not a WebSocket.
         user, name = self._front_proxy.user_of(request), request.match_info["name"]
-        asked = GcRequest.model_validate_json(await request.read())
-        log.info("%r collects on %s: %s", user["user"], name, asked)
-        return web.json_response((await (await self._agents.on(name)).collect(asked)).to_json())
+        body = GcRequest.model_validate_json(await request.read())
+        log.info("%r collects on %s: %s", user["user"], name, body)
+        return web.json_response((await (await self._agents.on(name)).collect(body)).to_json())
 
     async def _preflight(self, request: web.Request) -> web.Response:
         self._front_proxy.user_of(request)
@@ -103,26 +103,26 @@ class Gateway:
     async def _move_deadline(self, request: web.Request) -> web.Response:
         user = self._front_proxy.user_of(request)
         namespace, name = request.match_info["namespace"], request.match_info["name"]
-        asked = DeadlineRequest.model_validate_json(await request.read())
-        log.info("%r moves the deadline of %s/%s: %s", user["user"], namespace, name, asked.to_json())
-        await deadline.move(self._kube, namespace, name, asked)
+        body = DeadlineRequest.model_validate_json(await request.read())
+        log.info("%r moves the deadline of %s/%s: %s", user["user"], namespace, name, body.to_json())
+        await deadline.move(self._kube, namespace, name, body)
         return web.json_response(_SUCCESS)
 
-    async def _admit(self, request: web.Request) -> web.Response:
+    async def _token(self, request: web.Request) -> web.Response:
         user = self._front_proxy.user_of(request)
         namespace, name = request.match_info["namespace"], request.match_info["name"]
-        if not self._entrance:
+        if not self._context:
             message = (
-                "This gateway takes no requests for guests: its administrator has given it no public URL."
+                "This gateway has no public URL, so it serves no sandbox's ports. Ask its administrator."
             )
-            raise RefusalError(HTTPStatus.NOT_IMPLEMENTED, message)
+            raise HttpError(HTTPStatus.NOT_IMPLEMENTED, message)
         sandbox = await self._sandbox(namespace, name)
         log.info("%r gets the token of %s/%s", user["user"], namespace, name)
         admission = Admission(
             id=sandbox_id(sandbox.metadata.uid),
-            token=self._entrance.tokens.of(sandbox, Purpose.TRAFFIC),
+            token=self._context.tokens.of(sandbox, Purpose.TRAFFIC),
             public=sandbox.ingress.allow_public_traffic,
-            gateway=str(self._entrance.url),
+            gateway=str(self._context.url),
         )
         return web.json_response(admission.to_json())
 
@@ -132,34 +132,35 @@ class Gateway:
         )
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        namespace, name, asked = (request.match_info[part] for part in ("namespace", "name", "subresource"))
+        namespace, name, subresource = (
+            request.match_info[part] for part in ("namespace", "name", "subresource")
+        )
         user = self._front_proxy.user_of(request)
-        # Read meanwhile. What it finds, or fails to find, is told only to one who is let in.
-        reading, is_use = asyncio.create_task(self._sandbox(namespace, name)), asked != Subresource.LOG
+        # Read during the access review, to save a round trip. Only a user who passes it learns the result.
+        reading, is_use = asyncio.create_task(self._sandbox(namespace, name)), subresource != Subresource.LOG
         reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
         if is_use:
-            await access.require_create(self._kube, user, namespace, name, asked)
-        if asked not in list(Subresource):
-            raise RefusalError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {asked}")
+            await auth.require_create(self._kube, user, namespace, name, subresource)
+        if subresource not in list(Subresource):
+            raise HttpError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {subresource}")
         sandbox = await reading
         require_uid(sandbox, request.query.get("uid"))
         if is_use:
             sandbox = await self._waker.wake(sandbox, ConditionType.RUNNING)
-        async with await (await self._agents.of(sandbox)).stream(
-            sandbox.metadata.uid, Subresource(asked)
-        ) as agent:
+        agent = await self._agents.of(sandbox)
+        async with await agent.stream(sandbox.metadata.uid, Subresource(subresource)) as upstream:
             client = web.WebSocketResponse(
                 max_msg_size=MESSAGE_LIMIT, compress=False, heartbeat=STREAM_HEARTBEAT_SECONDS
             )
             if not client.can_prepare(request):
-                # This is how a client learns whether it would be let in, and if not, why.
+                # With a plain GET, a client asks whether the stream would be allowed.
                 return web.json_response(_SUCCESS | {"details": {"uid": sandbox.metadata.uid}})
             await client.prepare(request)
-            log.info("%r opens %s of %s/%s", user["user"], asked, namespace, name)
+            log.info("%r opens %s of %s/%s", user["user"], subresource, namespace, name)
             with (
                 metrics.STREAMS.track_inprogress(),
                 self._renewer.in_use(sandbox) if is_use else nullcontext(),
             ):
-                await relay.join(client, agent)
+                await relay.join(client, upstream)
             await client.close()
             return client

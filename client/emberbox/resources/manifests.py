@@ -1,13 +1,14 @@
 """From keyword arguments to manifests."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from emberbox._deadlines import as_ttl
-from emberbox.config import DEFAULT_TTL
+from emberbox.config import DEFAULT_TTL, DefaultSeconds
 from emberbox.errors import EmberboxError
+from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
-from emberbox_api.names import API_VERSION, SOURCE_UID_ANNOTATION, Kind
+from emberbox_api.names import API_VERSION, Kind
 from emberbox_api.schema import NAME_LIMIT
 
 Command = str | Sequence[str]
@@ -39,27 +40,28 @@ def argv(command: Command) -> list[str]:
 
 
 def manifest(
-    kind: Kind, name: str | None, stem: str, spec: Json, labels: Mapping[str, str] | None = None
+    kind: Kind, name: str | None, prefix: str, spec: Json, labels: Mapping[str, str] | None = None
 ) -> Json:
-    """With no name, the API server makes one that begins with `stem`."""
-    naming = (
-        {"name": name} if name else {"generateName": f"{stem[: NAME_LIMIT - _SUFFIX_LENGTH].rstrip('.')}-"}
-    )
-    metadata = _given(**naming, labels=dict(labels or {}))
+    """Build a manifest. With no `name`, the API server makes one that begins with `prefix`."""
+    prefix = prefix[: NAME_LIMIT - _SUFFIX_LENGTH].rstrip(".")
+    naming = {"name": name} if name else {"generateName": f"{prefix}-"}
+    metadata = without_empty(**naming, labels=dict(labels or {}))
     return {"apiVersion": API_VERSION, "kind": kind.value, "metadata": metadata, "spec": spec}
 
 
 def sandbox(name: str | None, options: SandboxOptions) -> Json:
     if unknown := options.keys() - SandboxOptions.__annotations__.keys():
         raise EmberboxError(f"a sandbox has no option {', '.join(sorted(unknown))}")
-    spec = _given(
-        source=_given(image=options.get("image"), checkpoint=options.get("checkpoint")),
-        resources=_given(cpu=options.get("cpu"), memory=options.get("memory"), disk=options.get("disk")),
+    spec = without_empty(
+        source=without_empty(image=options.get("image"), checkpoint=options.get("checkpoint")),
+        resources=without_empty(
+            cpu=options.get("cpu"), memory=options.get("memory"), disk=options.get("disk")
+        ),
         command=argv(options.get("command") or ()),
         env=[{"name": name, "value": value} for name, value in (options.get("env") or {}).items()],
         user=options.get("user"),
         workingDir=options.get("working_dir"),
-        ttl=as_ttl(options.get("ttl", DEFAULT_TTL)),
+        ttl=ttl(options.get("ttl", DEFAULT_TTL)),
     )
     return manifest(Kind.SANDBOX, name, "sandbox", spec | (options.get("spec") or {}), options.get("labels"))
 
@@ -68,15 +70,16 @@ def copy(kind: Kind, name: str | None, source: str, labels: Mapping[str, str] | 
     return manifest(kind, name, source, {"source": {"sandbox": source}}, labels)
 
 
-def copying(manifest: Json, source: Json) -> Json:
-    """Point a copy at this very object. The operator finds a source by name, and will take no namesake."""
-    about = source["metadata"]
-    annotations = manifest["metadata"].get("annotations", {}) | {SOURCE_UID_ANNOTATION: about["uid"]}
-    return manifest | {
-        "metadata": manifest["metadata"] | {"annotations": annotations},
-        "spec": manifest["spec"] | {"source": {source["kind"].lower(): about["name"]}},
-    }
+def ttl(seconds: float | None) -> Json | None:
+    field = "defaultDuration" if isinstance(seconds, DefaultSeconds) else "duration"
+    return {field: f"{math.ceil(valid_seconds(seconds))}s"} if seconds else None
 
 
-def _given(**fields: object) -> Json:
+def valid_seconds(seconds: float) -> float:
+    if not 0 <= seconds <= LONGEST.total_seconds():
+        raise EmberboxError(f"give a number of seconds from 0 to {LONGEST.total_seconds():.0f}")
+    return seconds
+
+
+def without_empty(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value not in (None, {}, [])}

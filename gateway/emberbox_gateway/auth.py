@@ -1,7 +1,7 @@
 """Who is calling, and whether they may.
 
-The API server authenticates the user and names them in headers. Those are believed only from a client that
-holds its front-proxy certificate.
+The API server authenticates the user and names them in headers. The gateway trusts those only from a client
+that holds its front-proxy certificate.
 """
 
 import json
@@ -16,11 +16,11 @@ from aiohttp import web
 
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 from emberbox_node.tls import common_name
 
 HEADER_LIMIT = 10_000
-"""Of one request. Each of a user's groups is a header."""
+"""The most headers in a request. It is high because each of a user's groups is a header."""
 
 _SETTINGS = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
 _REVIEWS = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
@@ -53,11 +53,11 @@ class FrontProxy:
         return context
 
     def user_of(self, request: web.Request) -> Json:
-        """In the shape of a SubjectAccessReview."""
+        """Return the caller, as the fields of a SubjectAccessReview."""
         headers = request.headers
         user = next((headers[name] for name in self.user_headers if headers.get(name)), None)
         if not user or (self.names and common_name(request.get_extra_info("peercert")) not in self.names):
-            raise RefusalError(HTTPStatus.UNAUTHORIZED, "requests must come through the API server")
+            raise HttpError(HTTPStatus.UNAUTHORIZED, "requests must come through the API server")
         extra: dict[str, list[str]] = {}
         for prefix in self.extra_prefixes:
             for name, value in headers.items():
@@ -68,7 +68,7 @@ class FrontProxy:
 
 
 async def require_create(kube: Kube, user: Json, namespace: str, name: str, subresource: str) -> None:
-    """A WebSocket opens with GET, so the API server has checked only that the user may read."""
+    """Require the verb `create`. A WebSocket opens with GET, so the API server has checked only `get`."""
     attributes = {
         "group": CONNECT_GROUP,
         "version": VERSION,
@@ -78,7 +78,7 @@ async def require_create(kube: Kube, user: Json, namespace: str, name: str, subr
     attributes |= {"namespace": namespace, "name": name, "subresource": subresource}
     review = await kube.request("POST", _REVIEWS, {"spec": {**user, "resourceAttributes": attributes}})
     if not review["status"]["allowed"]:
-        raise RefusalError(
+        raise HttpError(
             HTTPStatus.FORBIDDEN,
             f'User "{user["user"]}" cannot create resource "sandboxes/{subresource}"'
             f' in API group "{CONNECT_GROUP}" in the namespace "{namespace}"',

@@ -1,4 +1,4 @@
-"""A file or a tree of them as one stream, which `node-agent/guest/tools` also reads and writes.
+"""The format of a transfer: a file or a tree as one stream. `node-agent/guest/tools` is the other end.
 
 An entry is a `_HEADER` (kind, mode, length of the name, time of modification in seconds) and then its name.
 A file or symlink goes on with its content or target, in pieces that each begin with their length, and ends
@@ -25,11 +25,11 @@ _TARGET_LIMIT = 4095
 _HEADER = Struct("<BHHq")
 _LENGTH = Struct("<I")
 _TIME_LIMIT = 1 << 33
-# What a guest sends must not become a way to another user's rights here.
+# Without setuid and setgid, so that a file from a guest grants no rights on this machine.
 _SAFE_MODE = 0o1777
 
 Count = Callable[[int], None]
-"""Hears how many bytes of content each piece has."""
+"""Called with the size of each piece of content."""
 
 
 class Kind(IntEnum):
@@ -63,20 +63,20 @@ def pack_pieces(pieces: Iterable[bytes], count: Count) -> Iterator[bytes]:
 def pack(
     path: bytes, name: bytes, count: Count, warn: Callable[[str], None], depth: int = 0
 ) -> Iterator[bytes]:
-    """A symlink is followed only at the top."""
-    about = os.stat(path, follow_symlinks=not depth)
-    mode, modified = stat.S_IMODE(about.st_mode), int(about.st_mtime)
-    if stat.S_ISLNK(about.st_mode):
+    """Yield the stream for a file or a tree. Only a symlink at the top is followed."""
+    info = os.stat(path, follow_symlinks=not depth)
+    mode, modified = stat.S_IMODE(info.st_mode), int(info.st_mtime)
+    if stat.S_ISLNK(info.st_mode):
         yield Entry(Kind.SYMLINK, name, mode, modified).pack()
         yield from pack_pieces([os.readlink(path)], lambda _: None)
-    elif stat.S_ISDIR(about.st_mode):
+    elif stat.S_ISDIR(info.st_mode):
         if depth >= DEPTH_LIMIT:
             raise TransferError(f"{os.fsdecode(path)} is more than {DEPTH_LIMIT} directories deep")
         yield Entry(Kind.DIRECTORY, name, mode, modified).pack()
         for child in os.listdir(path):
             yield from pack(os.path.join(path, child), child, count, warn, depth + 1)
         yield Entry(Kind.END, b"").pack()
-    elif stat.S_ISREG(about.st_mode) or not depth:
+    elif stat.S_ISREG(info.st_mode) or not depth:
         with open(path, "rb", buffering=0) as file:
             yield Entry(Kind.FILE, name, mode, modified).pack()
             yield from pack_pieces(iter(lambda: file.read(PIECE_LIMIT), b""), count)
@@ -85,9 +85,9 @@ def pack(
 
 
 class Unpacker:
-    """The guest chooses every byte. Each name is one component, made anew in a directory that we made."""
+    """Reads a hostile guest's stream. Each name is one path component, created in a directory of ours."""
 
-    def __init__(self, read: Callable[[int], Awaitable[bytes]], count: Count) -> None:
+    def __init__(self, read: Callable[[int], Awaitable[bytes]], count: Count = lambda _: None) -> None:
         self._read = read
         self._count = count
 
@@ -107,7 +107,7 @@ class Unpacker:
             _require(0 < len(target) <= _TARGET_LIMIT and b"\0" not in target and not await self.piece())
             os.symlink(target, name, dir_fd=parent)
         elif entry.kind == Kind.FILE:
-            with _described(
+            with _finishing(
                 entry, os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent)
             ) as fd:
                 while piece := await self.piece():
@@ -117,7 +117,7 @@ class Unpacker:
         else:
             _require(entry.kind == Kind.DIRECTORY and depth <= DEPTH_LIMIT)
             os.mkdir(name, 0o700, dir_fd=parent)
-            with _described(entry, os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=parent)) as fd:
+            with _finishing(entry, os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=parent)) as fd:
                 while (child := await self._entry()).kind != Kind.END:
                     _require(child.name not in (b"", b".", b"..") and not {*b"/\0"} & {*child.name})
                     await self.unpack(child, fd, child.name, depth + 1)
@@ -129,7 +129,8 @@ class Unpacker:
 
 
 @contextmanager
-def _described(entry: Entry, fd: int) -> Iterator[int]:
+def _finishing(entry: Entry, fd: int) -> Iterator[int]:
+    """Close the file after the block. If the block succeeds, set its mode and time first."""
     try:
         yield fd
         os.fchmod(fd, entry.mode & _SAFE_MODE)

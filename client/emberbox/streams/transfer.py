@@ -6,60 +6,55 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
-from emberbox import _tree
-from emberbox._stream import Connection
-from emberbox._tree import Count, Entry, Kind, Unpacker
 from emberbox.errors import TransferError
-from emberbox.process import printable
+from emberbox.output import printable
+from emberbox.streams import tree
+from emberbox.streams.connection import Connect, Connection, Warn
+from emberbox.streams.tree import Count, Entry, Kind, Unpacker
 from emberbox_api.streams import KEEP_MODE, Stream
 
-_COMPLAINT_LIMIT = 2000
-
-Connect = Callable[[], Awaitable[Connection]]
-Warn = Callable[[str], None]
+_STDERR_LIMIT = 2000
 
 
 async def upload(connect: Connect, local: str, count: Count, warn: Warn) -> None:
     name = os.path.basename(local.rstrip(os.sep))
     with _local_errors():
         os.stat(local)
-        parts = _tree.pack(os.fsencode(local), b"." if name in ("", "..") else os.fsencode(name), count, warn)
+        parts = tree.pack(os.fsencode(local), b"." if name in ("", "..") else os.fsencode(name), count, warn)
         await _send(connect, parts, warn)
 
 
-async def write(connect: Connect, content: bytes, mode: int | None, warn: Warn) -> None:
-    """With no mode, a file keeps its own, and a new one gets 0644."""
-
-    def parts() -> Iterator[bytes]:
-        yield Entry(
-            Kind.FILE, b"", KEEP_MODE if mode is None else stat.S_IMODE(mode), int(time.time())
-        ).pack()
-        starts = range(0, len(content), _tree.PIECE_LIMIT)
-        yield from _tree.pack_pieces((content[at : at + _tree.PIECE_LIMIT] for at in starts), lambda _: None)
-
-    await _send(connect, parts(), warn)
+def file_header(mode: int | None = None) -> bytes:
+    """Begin the upload of one file. With no mode, an existing file keeps its own and a new one gets 0644."""
+    return Entry(Kind.FILE, b"", KEEP_MODE if mode is None else stat.S_IMODE(mode), int(time.time())).pack()
 
 
-async def read(connect: Connect, remote: str, limit: int, warn: Warn) -> bytes:
-    async with await connect() as connection:
-        answer, content = Answer(connection), bytearray()
-        unpacker = Unpacker(answer.read, lambda _: None)
-        if (await unpacker.top()).kind != Kind.FILE:
-            raise TransferError(f"{remote} is a directory")
+async def write_file(connect: Connect, content: bytes, mode: int | None, warn: Warn) -> None:
+    pieces = (content[at : at + tree.PIECE_LIMIT] for at in range(0, len(content), tree.PIECE_LIMIT))
+    await _send(connect, chain([file_header(mode)], tree.pack_pieces(pieces, lambda _: None)), warn)
+
+
+async def read_file(connection: Connection, remote: str, warn: Warn) -> AsyncIterator[bytes]:
+    """Check that a download is a file, and return an iterator over its content."""
+    unpacker = Unpacker((output := ToolOutput(connection)).read)
+    if (await unpacker.top()).kind != Kind.FILE:
+        raise TransferError(f"{remote} is a directory")
+
+    async def pieces() -> AsyncIterator[bytes]:
         while piece := await unpacker.piece():
-            content += piece
-            if len(content) > limit:
-                raise TransferError(f"{remote} has more than {limit} bytes: raise `limit`, or download it")
-        await answer.finish(warn)
-        return bytes(content)
+            yield piece
+        await output.finish(warn)
+
+    return pieces()
 
 
 async def download(connect: Connect, remote: str, local: str, force: bool, count: Count, warn: Warn) -> Path:
-    """It is unpacked under a hidden name, and moved only when all of it has come."""
+    """Unpack under a hidden name, and move the result into place only when it is complete."""
     with _local_errors():
         target, is_contents = _target_of(remote, local)
         if not is_contents:
@@ -68,10 +63,10 @@ async def download(connect: Connect, remote: str, local: str, force: bool, count
         parent = os.open(staged.parent, os.O_RDONLY | os.O_DIRECTORY)
         try:
             async with await connect() as connection:
-                answer = Answer(connection)
-                unpacker = Unpacker(answer.read, count)
+                output = ToolOutput(connection)
+                unpacker = Unpacker(output.read, count)
                 await unpacker.unpack(await unpacker.top(), parent, os.fsencode(staged.name))
-                await answer.finish(warn)
+                await output.finish(warn)
             for place in (target / each.name for each in staged.iterdir()) if is_contents else (target,):
                 _require_free(place, force)
             _move(staged, target)
@@ -88,16 +83,16 @@ async def _send(connect: Connect, parts: Iterator[bytes], warn: Warn) -> None:
             if connection.ended:
                 break
         await connection.close_stdin()
-        await Answer(connection).finish(warn)
+        await ToolOutput(connection).finish(warn)
 
 
-class Answer:
-    """What the guest's half prints: the tree on stdout, and complaints on stderr."""
+class ToolOutput:
+    """Reads the guest's tools program, which prints data on stdout and errors on stderr."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._buffer = bytearray()
-        self._complaint = b""
+        self._stderr = b""
 
     async def read(self, length: int) -> bytes:
         while len(self._buffer) < length:
@@ -108,40 +103,41 @@ class Answer:
         return data
 
     async def field(self, limit: int) -> bytes | None:
-        """Up to the next NUL. None if the guest has finished, and well."""
+        """Read up to the next NUL. Return None if the program has ended successfully."""
         while (end := self._buffer.find(0)) < 0:
             if len(self._buffer) > limit or not await self._fill():
-                await self.finish(lambda _: None)
+                await self.finish()
                 return None
         return (await self.read(end + 1))[:-1]
 
-    async def finish(self, warn: Warn) -> None:
+    async def finish(self, warn: Warn = lambda _: None) -> None:
+        """Wait for the exit, and raise if the program failed or printed more than was read."""
         while not self._buffer and await self._fill():
             pass
         if self._buffer or not self._connection.ended or self._connection.ended.exit_code:
             raise self._failure()
-        for line in self._complaint.decode(errors="replace").splitlines():
+        for line in self._stderr.decode(errors="replace").splitlines():
             warn(printable(line))
 
     async def _fill(self) -> bool:
         if not (output := await self._connection.read()):
             return False
-        if output[0] is Stream.STDOUT:
-            self._buffer += output[1]
+        if output.stream is Stream.STDOUT:
+            self._buffer += output.data
         else:
-            self._complaint = (self._complaint + output[1])[-_COMPLAINT_LIMIT:]
+            self._stderr = (self._stderr + output.data)[-_STDERR_LIMIT:]
         return True
 
     def _failure(self) -> TransferError:
-        lines = self._complaint.decode(errors="replace").splitlines()
+        lines = self._stderr.decode(errors="replace").splitlines()
         cause, ended = printable(lines[-1]) if lines else "the transfer broke off", self._connection.ended
         return TransferError(f"in the sandbox, {cause}", ended.exit_code if ended else None)
 
 
 def _target_of(remote: str, local: str) -> tuple[Path, bool]:
-    """As `cp -r` has it, and whether it only takes a directory's contents.
+    """Return where `cp -r` would put it, and whether only a directory's contents go there.
 
-    The name comes from the user's words, and never from the guest."""
+    The name comes from the user's arguments, and never from the guest."""
     name = posixpath.basename(remote.rstrip("/"))
     if not Path(local).is_dir() and not local.endswith(os.sep):
         return Path(local).absolute(), False
@@ -162,7 +158,7 @@ def _is_directory(path: Path) -> bool:
 
 
 def _move(source: Path, target: Path) -> None:
-    """Directories are merged, and anything else is replaced. No symlink is followed."""
+    """Merge directories and replace anything else, without following a symlink."""
     if not _is_directory(source):
         if _is_directory(target):
             raise TransferError(f"{printable(str(target))} is a directory, and a file would take its place")
@@ -198,9 +194,6 @@ def _local_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        about = (
-            f"{printable(os.fsdecode(error.filename))}: "
-            if isinstance(error.filename, str | bytes | Path)
-            else ""
-        )
-        raise TransferError(f"{about}{error.strerror}") from error
+        has_path = isinstance(error.filename, str | bytes | Path)
+        prefix = f"{printable(os.fsdecode(error.filename))}: " if has_path else ""
+        raise TransferError(f"{prefix}{error.strerror}") from error

@@ -1,6 +1,6 @@
 """As much of the Connect protocol as SDKs use: JSON over HTTP/1.1, uncompressed.
 
-A stream is a row of envelopes, each with flags and a length. The server's last says how the stream ended.
+A stream is a series of envelopes, each with flags and a length. The server's last says how the stream ended.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from aiohttp import web
 from emberbox_api.kube import Json
 from emberbox_gateway.e2b import bodies, errors
 from emberbox_gateway.e2b.bodies import Body
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
 
 STREAM_TYPE = "application/connect+json"
 MESSAGE_LIMIT = 8 << 20
@@ -44,7 +44,7 @@ class Call:
             return await bodies.read(self.request, model, MESSAGE_LIMIT)
         async for first in self.messages(model):
             return first
-        raise RefusalError(HTTPStatus.BAD_REQUEST, "The request has no message.")
+        raise HttpError(HTTPStatus.BAD_REQUEST, "The request has no message.")
 
     async def messages(self, model: type[Body]) -> AsyncIterator[Body]:
         content = self.request.content
@@ -56,15 +56,15 @@ class Call:
                 bodies.require_within(length, MESSAGE_LIMIT)
                 yield bodies.parse(await content.readexactly(length), model)
         except asyncio.IncompleteReadError as error:
-            raise RefusalError(HTTPStatus.BAD_REQUEST, "The request ends inside a message.") from error
+            raise HttpError(HTTPStatus.BAD_REQUEST, "The request ends inside a message.") from error
 
     async def send(self, message: Json, flags: int = 0) -> None:
         await self._stream.prepare(self.request)
         data = json.dumps(message).encode()
         await self._stream.write(_ENVELOPE.pack(flags, len(data)) + data)
 
-    async def meanwhile(self, keepalive: Json, work: Awaitable[_Result]) -> _Result:
-        """So that no proxy takes a quiet stream for a dead one."""
+    async def with_keepalive(self, keepalive: Json, work: Awaitable[_Result]) -> _Result:
+        """Await `work`, and send keepalives meanwhile, so that no proxy closes a quiet stream."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=_KEEPALIVE_SECONDS))[0]:
@@ -76,7 +76,7 @@ class Call:
     async def finish(self, outcome: Json | Exception | None) -> web.StreamResponse:
         if not self.is_stream:
             return (
-                errors.response(outcome, True)
+                errors.response(outcome, is_connect=True)
                 if isinstance(outcome, Exception)
                 else web.json_response(outcome or {})
             )

@@ -1,4 +1,4 @@
-"""A Sandbox as E2B's API shows one."""
+"""Sandboxes and Checkpoints in the JSON of E2B's API."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ from emberbox_api.network import OPEN, Egress
 from emberbox_api.sandbox import Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.ttl import ExpiryAction
-from emberbox_gateway.entrance import Entrance
+from emberbox_gateway.context import PublicContext
 from emberbox_gateway.tokens import Purpose
 from emberbox_node.wire import sandbox_id
 
@@ -30,18 +30,18 @@ def state(sandbox: Sandbox) -> str:
 
 
 def egress(sandbox: Sandbox) -> Egress:
-    """The status comes first, since it has what is inherited and what the spec leaves unsaid."""
+    """Return the rules. The status comes first, since it has what is inherited and the defaults."""
     sections = (each.egress for each in (sandbox.status.network, sandbox.spec.network) if each)
     return next(filter(None, sections), OPEN)
 
 
 def template(sandbox: Sandbox) -> str | None:
-    """A fork has its parent's."""
-    source, handed_down = sandbox.spec.source, sandbox.metadata.annotations.get(TEMPLATE_ANNOTATION)
-    return handed_down or source.checkpoint or source.image or source.sandbox
+    """Return what the sandbox was made from. A fork reports its parent's template."""
+    source, inherited = sandbox.spec.source, sandbox.metadata.annotations.get(TEMPLATE_ANNOTATION)
+    return inherited or source.checkpoint or source.image or source.sandbox
 
 
-def listed(body: Json) -> Json:
+def summary(body: Json) -> Json:
     sandbox, started = Sandbox.model_validate(body), body["metadata"]["creationTimestamp"]
     size = sandbox.status.resources
     last_change = max(
@@ -65,18 +65,18 @@ def listed(body: Json) -> Json:
     }
 
 
-def whole(body: Json, entrance: Entrance) -> Json:
+def detail(body: Json, context: PublicContext) -> Json:
     sandbox = Sandbox.model_validate(body)
-    out, inward, ttl = egress(sandbox), sandbox.ingress, sandbox.spec.ttl
-    lists = {"allowOut": out.allow_out or [], "denyOut": out.deny_out or []}
-    return listed(body) | {
-        "domain": entrance.url.host_port_subcomponent,
-        "envdAccessToken": entrance.tokens.of(sandbox, Purpose.CONTROL),
-        "trafficAccessToken": entrance.tokens.of(sandbox, Purpose.TRAFFIC),
-        "allowInternetAccess": out.allow_internet_access,
-        "network": lists | {"allowPublicTraffic": inward.allow_public_traffic},
+    rules, ingress, ttl = egress(sandbox), sandbox.ingress, sandbox.spec.ttl
+    lists = {"allowOut": rules.allow_out or [], "denyOut": rules.deny_out or []}
+    return summary(body) | {
+        "domain": context.url.host_port_subcomponent,
+        "envdAccessToken": context.tokens.of(sandbox, Purpose.CONTROL),
+        "trafficAccessToken": context.tokens.of(sandbox, Purpose.TRAFFIC),
+        "allowInternetAccess": rules.allow_internet_access,
+        "network": lists | {"allowPublicTraffic": ingress.allow_public_traffic},
         "lifecycle": {
-            "autoResume": inward.auto_resume,
+            "autoResume": ingress.auto_resume,
             "onTimeout": "kill" if ttl and ttl.action is ExpiryAction.DELETE else "pause",
         },
     }
@@ -87,7 +87,7 @@ def snapshot(body: Json) -> Json:
 
 
 def _metadata(sandbox: Sandbox) -> dict[str, str]:
-    """Someone may have edited the annotation."""
+    """Return the metadata, or none if someone has made its annotation invalid."""
     with suppress(ValueError, RecursionError):
         return _METADATA.validate_python(
             json.loads(sandbox.metadata.annotations.get(METADATA_ANNOTATION, ""))

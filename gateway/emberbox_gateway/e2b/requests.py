@@ -1,10 +1,11 @@
-"""The bodies of the HTTP API's requests, and what they come to in a Sandbox's spec."""
+"""The bodies of the HTTP API's requests, and the Sandbox specs that they translate to."""
 
 import json
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from emberbox.resources.manifests import without_empty
 from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model, Text
@@ -19,42 +20,42 @@ _Timeout = Annotated[_Seconds, Field(ge=1)]
 _Count = Annotated[int, Field(ge=1, strict=True)]
 
 
-class Asked(Model):
-    """What it does not know is refused, never dropped."""
+class Request(Model):
+    """An unknown field is refused, and never dropped."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
-    lacking: ClassVar[tuple[str, ...]] = ()
-    """E2B's fields for features that we lack. They may be there if they are empty."""
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    """E2B's fields for features that Emberbox lacks. They are accepted only when empty."""
 
     @model_validator(mode="before")
     @classmethod
-    def _asks_for_nothing_lacking(cls, fields: Any) -> Any:
+    def _refuse_unsupported(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        if asked := [name for name in cls.lacking if fields.get(name) not in (None, False, [], {})]:
-            raise ValueError(f"Emberbox does not support {', '.join(asked)}")
+        if used := [name for name in cls.unsupported if fields.get(name) not in (None, False, [], {})]:
+            raise ValueError(f"Emberbox does not support {', '.join(used)}")
         known = {field.alias for field in cls.model_fields.values()}
         return {
             name: value
             for name, value in fields.items()
-            if name not in cls.lacking and (value is not None or name not in known)
+            if name not in cls.unsupported and (value is not None or name not in known)
         }
 
 
-class _Lists(Asked):
+class _EgressLists(Request):
     # An empty list of dnsServers asks for something too, so that one is refused as unknown.
-    lacking: ClassVar[tuple[str, ...]] = ("egressProxy", "rules", "maskRequestHost", "httpsPorts")
+    unsupported: ClassVar[tuple[str, ...]] = ("egressProxy", "rules", "maskRequestHost", "httpsPorts")
 
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
 
 
-class NetworkUpdate(_Lists):
+class NetworkUpdate(_EgressLists):
     allow_internet_access: bool | None = None
 
 
-class _NewNetwork(_Lists):
+class _NewNetwork(_EgressLists):
     allow_public_traffic: bool = False
     expose_localhost_ports: bool = True
 
@@ -66,12 +67,12 @@ class _NewNetwork(_Lists):
         return value
 
 
-class _AutoResume(Asked):
+class _AutoResume(Request):
     enabled: bool
 
 
-class _New(Asked):
-    lacking = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
+class _NewSandbox(Request):
+    unsupported = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
 
     timeout: _Timeout = _DEFAULT_TIMEOUT
     cpu_count: _Count | None = None
@@ -84,10 +85,10 @@ class _New(Asked):
     metadata: dict[str, str] = Field(default_factory=dict)
     env_vars: dict[Text, Text] = Field(default_factory=dict)
     secure: bool = True
-    """Every sandbox is."""
+    """Ignored: every sandbox needs its token."""
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _is_consistent(self) -> Self:
         if len(json.dumps(self.metadata)) > METADATA_LIMIT:
             raise ValueError(f"metadata has more than {METADATA_LIMIT} bytes as JSON")
         if self._resumes and not self.auto_pause:
@@ -103,7 +104,7 @@ class _New(Asked):
         return bool(self.network.allow_out or self.network.deny_out)
 
     def resources(self) -> Json:
-        return _given(cpu=self.cpu_count, memory=self.memory_mb and f"{self.memory_mb}Mi")
+        return without_empty(cpu=self.cpu_count, memory=self.memory_mb and f"{self.memory_mb}Mi")
 
     def spec(self, source: Json, source_is_open: bool = True) -> Json:
         action = ExpiryAction.PAUSE if self.auto_pause_memory else ExpiryAction.STOP
@@ -111,7 +112,7 @@ class _New(Asked):
         if is_open is None and self.has_lists:
             # In E2B's API a list closes nothing, whereas in a spec allowOut alone does.
             is_open = source_is_open
-        egress = _given(
+        egress = without_empty(
             allowInternetAccess=is_open,
             allowOut=self.network.allow_out,
             denyOut=self.network.deny_out,
@@ -120,7 +121,7 @@ class _New(Asked):
             # In E2B's API that closes everything, whereas a copy would inherit its template's list.
             egress.setdefault("allowOut", [])
         ingress = {"allowPublicTraffic": self.network.allow_public_traffic, "autoResume": self._resumes}
-        return _given(
+        return without_empty(
             source=source,
             resources=self.resources(),
             env=[{"name": name, "value": value} for name, value in self.env_vars.items()],
@@ -128,54 +129,50 @@ class _New(Asked):
                 "duration": f"{self.timeout}s",
                 "action": action if self.auto_pause else ExpiryAction.DELETE,
             },
-            network=_given(egress=egress, ingress=ingress),
+            network=without_empty(egress=egress, ingress=ingress),
         )
 
 
-class FromTemplate(_New):
+class FromTemplate(_NewSandbox):
     template_id: Annotated[Text, Field(alias="templateID", min_length=1, max_length=253)]
 
 
-class FromImage(_New):
+class FromImage(_NewSandbox):
     image: str
     auto_pause: bool = True
-    """This route is AgentENV's, and so is this default."""
+    """This route and this default come from AgentENV's API."""
     disk_size_mb: Annotated[_Count | None, Field(alias="diskSizeMB")] = None
 
     def resources(self) -> Json:
-        return super().resources() | _given(disk=self.disk_size_mb and f"{self.disk_size_mb}Mi")
+        return super().resources() | without_empty(disk=self.disk_size_mb and f"{self.disk_size_mb}Mi")
 
 
-class Connect(Asked):
-    lacking = ("cpuCount", "memoryMB", "autoPause")
+class Connect(Request):
+    unsupported = ("cpuCount", "memoryMB", "autoPause")
 
     timeout: _Timeout = _DEFAULT_TIMEOUT
     memory: bool = True
 
 
-class Pause(Asked):
+class Pause(Request):
     memory: bool = True
     require_healthy_guest: bool = False
 
 
-class SetTimeout(Asked):
+class SetTimeout(Request):
     timeout: _Seconds
 
 
-class Refresh(Asked):
+class Refresh(Request):
     duration: _Seconds = _DEFAULT_TIMEOUT
 
 
-class Fork(Asked):
+class Fork(Request):
     timeout: _Timeout | None = None
-    """Left out, each copy has its source's `ttl`."""
+    """By default, each copy has its source's `ttl`."""
     count: Annotated[int, Field(ge=1, le=100)] = 1
 
 
-class Snapshot(Asked):
+class Snapshot(Request):
     name: str | None = None
     memory: bool = True
-
-
-def _given(**fields: object) -> Json:
-    return {name: value for name, value in fields.items() if value not in (None, {}, [])}

@@ -1,4 +1,4 @@
-"""A collection of objects, kept from a watch. So a request from a stranger costs the API server nothing."""
+"""A cache of objects, filled by a watch, so that anonymous requests cost the API server nothing."""
 
 import asyncio
 import logging
@@ -13,18 +13,18 @@ _RETRY_SECONDS = 1
 _LAG_SECONDS = 2
 
 
-class Mirror:
+class Informer:
     def __init__(
         self, kube: Kube, collection: str, entry_of: Callable[[Json], tuple[str, str]], **query: str
     ) -> None:
-        """`entry_of` gives the key of an object, and what to keep of it."""
-        self.is_filled = asyncio.Event()
+        """`entry_of` returns an object's key, and the text to cache for it."""
+        self.has_synced = asyncio.Event()
         self._kube, self._collection, self._entry_of, self._query = kube, collection, entry_of, query
         self._entries: dict[str, str] = {}
         self._changed = asyncio.Event()
 
     async def get(self, key: str, is_expected: bool = False) -> str | None:
-        """A caller may have heard of a new object before we did."""
+        """Return the entry. If it `is_expected`, wait a moment for it, since the watch can lag."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAG_SECONDS):
                 while is_expected and key not in self._entries:
@@ -45,16 +45,16 @@ class Mirror:
             entries |= dict(map(self._entry_of, page["items"]))
             version = page["metadata"]["resourceVersion"]
         self._entries = entries
-        self.is_filled.set()
-        self._announce()
+        self.has_synced.set()
+        self._notify()
         async with aclosing(self._kube.changes(self._collection, version, **self._query)) as changes:
             async for type, body in changes:
                 key, entry = self._entry_of(body)
                 self._entries[key] = entry
                 if type == "DELETED":
                     del self._entries[key]
-                self._announce()
+                self._notify()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

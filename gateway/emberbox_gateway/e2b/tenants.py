@@ -1,16 +1,17 @@
-"""From an API key to the objects of its namespace."""
+"""API keys, and the client that each gives for its namespace."""
 
 import asyncio
 import json
 from contextlib import suppress
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 from pydantic import ValidationError
 
-from emberbox import Config
-from emberbox._objects import Objects
+from emberbox.config import Config
 from emberbox.errors import ApiError
+from emberbox.resources.client import ResourceClient
 from emberbox_api import api_keys
 from emberbox_api.deadline.requests import DeadlineRequest
 from emberbox_api.kube import Json, Kube, KubeError, segment
@@ -18,28 +19,30 @@ from emberbox_api.names import API_KEY_LABEL, E2B_ROLE, GATEWAY, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_gateway import deadline
-from emberbox_gateway.directory import Directory
-from emberbox_gateway.mirror import Mirror
-from emberbox_gateway.refusals import RefusalError
+from emberbox_gateway.errors import HttpError
+from emberbox_gateway.informer import Informer
+from emberbox_gateway.sandbox_cache import SandboxCache
 from emberbox_node.wire import sandbox_id
 
 _WAITING_LIMIT = 128
-"""Requests that wait for the watch to bring their key. Anyone can send such a request."""
+"""The most requests that may wait for the watch to bring their key. Anyone can send such a request."""
 
 
-class Tenant(Objects):
+class Tenant(ResourceClient):
+    """The SDK's client for one namespace, with the gateway's own login."""
+
     field_manager = GATEWAY
-    # An SDK would time out, and never learn the cause.
-    not_worth_waiting = (*Objects.not_worth_waiting, Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED)
+    # E2B's SDKs would time out on these, and never learn the cause.
+    fatal_reasons = (*ResourceClient.fatal_reasons, Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED)
 
     async def move_deadline(self, name: str, **request: float) -> Json:
         await deadline.move(self.kube, self.namespace, name, DeadlineRequest.model_validate(request))
         return await self.get(Kind.SANDBOX, name)
 
-    async def change(self, sandbox: Sandbox, **spec: object) -> Json:
-        about = sandbox.metadata
+    async def change(self, sandbox: Sandbox, **spec: Any) -> Json:
+        """Patch the spec, and wait until the change has taken effect."""
         return await self.wait_until_ready(
-            await self.patch(about.name, {"metadata": {"uid": about.uid}, "spec": spec})
+            await self.patch_spec(sandbox.metadata.name, sandbox.metadata.uid, **spec)
         )
 
     async def find(self, kind: Kind, name: str) -> Json | None:
@@ -56,19 +59,19 @@ class Tenant(Objects):
             each for each in await self.list(kind, selector) if "deletionTimestamp" not in each["metadata"]
         ]
 
-    async def sandbox(self, directory: Directory, id: str) -> Json:
-        """One of another namespace takes the same way as one that does not exist."""
-        if (known := await directory.find(id)) and known.metadata.namespace == self.namespace:
+    async def sandbox(self, sandboxes: SandboxCache, id: str) -> Json:
+        """Find a Sandbox by id. One in another namespace is treated like one that does not exist."""
+        if (known := await sandboxes.find(id)) and known.metadata.namespace == self.namespace:
             candidates = [await self.find(Kind.SANDBOX, known.metadata.name)]
         else:
             candidates = [*await self.present(Kind.SANDBOX)]
         for each in candidates:
             if each and sandbox_id(each["metadata"]["uid"]) == id:
                 return each
-        raise RefusalError(HTTPStatus.NOT_FOUND, "There is no sandbox with this id.")
+        raise HttpError(HTTPStatus.NOT_FOUND, "There is no sandbox with this id.")
 
 
-class Keys(Mirror):
+class Keys(Informer):
     def __init__(self, kube: Kube, own_namespace: str, timeout: float) -> None:
         collection = f"/api/v1/namespaces/{own_namespace}/configmaps"
         super().__init__(kube, collection, _entry, labelSelector=API_KEY_LABEL)
@@ -76,7 +79,7 @@ class Keys(Mirror):
         self._waiting = asyncio.Semaphore(_WAITING_LIMIT)
 
     async def key_of(self, request: web.Request) -> api_keys.ApiKey | None:
-        """None unless the request has a valid one."""
+        """Return the request's API key, if it has a valid one."""
         if not (given := request.headers.get("X-API-Key")):
             return None
         digest = api_keys.digest(given)
@@ -93,17 +96,17 @@ class Keys(Mirror):
         if (key := await self.key_of(request)) and await self._uid_of(key.namespace) == key.namespace_uid:
             return Tenant(self._kube, key.namespace, self._config)
         message = "X-API-Key has no valid key. `kubectl sandbox api-key create` makes one."
-        raise RefusalError(HTTPStatus.UNAUTHORIZED, message)
+        raise HttpError(HTTPStatus.UNAUTHORIZED, message)
 
     async def _uid_of(self, namespace: str) -> str:
-        """Only a namespace that has opted in lets the gateway read it."""
+        """Return the namespace's UID. The gateway can read only a namespace that has opted in."""
         try:
             found = await self._kube.request("GET", f"/api/v1/namespaces/{segment(namespace)}")
         except KubeError as error:
             if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
                 raise
             message = f"The key's namespace is gone, or has no RoleBinding {E2B_ROLE}."
-            raise RefusalError(HTTPStatus.FORBIDDEN, message) from error
+            raise HttpError(HTTPStatus.FORBIDDEN, message) from error
         return str(found["metadata"]["uid"])
 
 

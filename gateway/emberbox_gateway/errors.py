@@ -1,4 +1,4 @@
-"""Errors in the shape that Kubernetes clients expect."""
+"""Errors that have an HTTP status, and their form as a Kubernetes `Status`."""
 
 from http import HTTPStatus
 
@@ -12,7 +12,7 @@ from emberbox_api.schema import describe, shortened
 from emberbox_node.client import AgentCallError
 
 
-class RefusalError(Exception):
+class HttpError(Exception):
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(shortened(message))
         self.status = status
@@ -22,8 +22,8 @@ class RefusalError(Exception):
 async def as_status(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except RefusalError as refusal:
-        return _status(refusal.status, str(refusal))
+    except HttpError as error:
+        return _status(error.status, str(error))
     except ValidationError as error:
         return _status(HTTPStatus.BAD_REQUEST, describe(error))
     except KubeError as error:
@@ -42,4 +42,4 @@ def _status(code: HTTPStatus, message: str) -> web.Response:
 def require_uid(sandbox: Sandbox, uid: str | None) -> None:
     if uid not in (None, sandbox.metadata.uid):
         message = f"Sandbox {sandbox.metadata.name} was deleted, and another has its name."
-        raise RefusalError(HTTPStatus.CONFLICT, message)
+        raise HttpError(HTTPStatus.CONFLICT, message)
