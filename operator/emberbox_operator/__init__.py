@@ -1,1 +1,1 @@
-"""The operator. It decides where each object goes, tells that node, and writes the status."""
+"""The operator. It chooses each object's node, sends that node the desired state, and writes the status."""

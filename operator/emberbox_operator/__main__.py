@@ -19,24 +19,24 @@ from emberbox_node import tls
 from emberbox_node.client import agent_session
 from emberbox_operator import metrics
 from emberbox_operator.issuer import Issuer
-from emberbox_operator.runtime import informer
+from emberbox_operator.manager import Manager
 from emberbox_operator.runtime.lease import Lease
 from emberbox_operator.scheduling.limits import SETTINGS, Limits
 
 
 async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
     await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
-    async with Kube.connect() as kube, AsyncExitStack() as held:
+    async with Kube.connect() as kube, AsyncExitStack() as stack:
         namespace = arguments.lease_namespace or kube.namespace
-        await held.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
+        await stack.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
         metrics.LEADER.set(1)
         if lifetime := arguments.issue_certificates:
             issuer = Issuer(kube, namespace, arguments.identity, lifetime)
             await issuer.renew(datetime.now(UTC))
-            held.enter_context(supervised("the certificate issuer", issuer.run()))
+            stack.enter_context(supervised("the certificate issuer", issuer.run()))
         to_agents = tls.renewing_client_context(arguments.identity, agents_share_certificate=bool(lifetime))
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
-            await informer.run(kube, agents, limits)
+            await Manager(kube, agents, limits).run()
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ Data = dict[str, bytes]
 _Issue = Callable[[Credential, datetime, timedelta], Credential]
 
 _AUTHORITY_LIFETIMES = 8
-_LONGEST_REST = 60
+_LONGEST_INTERVAL = 60
 
 
 class Issuer:
@@ -42,14 +42,14 @@ class Issuer:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(min(self._lifetime.total_seconds() / 12, _LONGEST_REST))
+            await asyncio.sleep(min(self._lifetime.total_seconds() / 12, _LONGEST_INTERVAL))
             try:
                 await self.renew(datetime.now(UTC))
             except (KubeError, OSError) as error:
                 log.error("cannot renew the certificates: %s", error)
 
     async def renew(self, now: datetime) -> None:
-        stored = await self._keep(
+        stored = await self._reconcile_secret(
             roles.AUTHORITY_SECRET, lambda data: _authorities(data, now, self._lifetime)
         )
         trusted = _read_authorities(stored)
@@ -60,10 +60,12 @@ class Issuer:
             roles.GATEWAY_SECRET: _client(GATEWAY),
         }
         for name, issue in leaves.items():
-            data = await self._keep(name, partial(self._leaf, issue, trusted, now))
+            data = await self._reconcile_secret(name, partial(self._leaf, issue, trusted, now))
             expires_at = Credential.read(data["tls.crt"], data["tls.key"]).expires_at
             metrics.CERTIFICATE_EXPIRY.labels(name).set(expires_at.timestamp())
-        await self._keep(roles.TOKENS_SECRET, lambda data: data or {"key": secrets.token_hex(32).encode()})
+        await self._reconcile_secret(
+            roles.TOKENS_SECRET, lambda data: data or {"key": secrets.token_hex(32).encode()}
+        )
         if (own := self._leaf(_client(OPERATOR), trusted, now, self._own)) != self._own:
             # With no await between them, so that no connection sees half.
             for name, content in own.items():
@@ -84,7 +86,7 @@ class Issuer:
         leaf = issue(known_to_all[-1] if known_to_all else lasting[0], now, self._lifetime)
         return bundle | {"tls.crt": leaf.text, "tls.key": certificates.key_text(leaf.key)}
 
-    async def _keep(self, name: str, wanted: Callable[[Data], Data]) -> Data:
+    async def _reconcile_secret(self, name: str, wanted: Callable[[Data], Data]) -> Data:
         found = await self._kube.find(f"{self._secrets}/{name}")
         before = {key: base64.b64decode(value) for key, value in (found or {}).get("data", {}).items()}
         if (after := wanted(before)) != before:
@@ -96,7 +98,7 @@ class Issuer:
         return after
 
     async def _publish(self, bundle: bytes) -> None:
-        """An installation may not have come as far as the APIService."""
+        """Put the trusted authorities into the APIService, if the installation has created it yet."""
         path, encoded = (
             f"/apis/apiregistration.k8s.io/v1/apiservices/{API_SERVICE}",
             base64.b64encode(bundle).decode(),
@@ -127,10 +129,10 @@ def _authorities(data: Data, now: datetime, lifetime: timedelta) -> Data:
 
 
 def _read_authorities(data: Data) -> list[Credential]:
-    """The oldest first."""
+    """Return the stored authorities, the oldest first."""
     try:
         return sorted((Credential.read(pem, pem) for pem in data.values()), key=lambda each: each.issued_at)
     except ValueError as error:
         raise OSError(
-            f"Secret {roles.AUTHORITY_SECRET} is damaged: delete it, and all is issued anew"
+            f"Secret {roles.AUTHORITY_SECRET} is damaged: delete it, and every certificate is reissued"
         ) from error

@@ -1,6 +1,11 @@
-"""The operator's parts, put together, and which of them takes each key off the queue."""
+"""Puts the operator together: changes become keys on one queue, and each key goes to its kind's reconciler.
+
+Everything runs on one event loop. Reconciles of different keys interleave only where they await.
+"""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import closing
 
 import aiohttp
 from prometheus_client import REGISTRY
@@ -11,75 +16,91 @@ from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
-from emberbox_operator import metrics, objects
-from emberbox_operator.agents.registry import Fleet
-from emberbox_operator.controllers.node import orphans, reconciler
-from emberbox_operator.controllers.sandbox.reconciler import Reconciler
-from emberbox_operator.controllers.sandbox.run_policy import Warden
-from emberbox_operator.controllers.sandbox.secrets import UnresolvedError
-from emberbox_operator.controllers.sandboxset.reconciler import Sets
-from emberbox_operator.runtime.cache import HELD, View, node_key
-from emberbox_operator.runtime.errors import SupersededError
+from emberbox_operator import metrics
+from emberbox_operator.agents.registry import NodeRegistry
+from emberbox_operator.controllers.checkpoint.reconciler import CheckpointReconciler
+from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.node import orphans
+from emberbox_operator.controllers.node import reconciler as node
+from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
+from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
+from emberbox_operator.runtime import informer
+from emberbox_operator.runtime.cache import Cache
+from emberbox_operator.runtime.errors import ReconcileError, RetryError
 from emberbox_operator.runtime.events import Recorder
-from emberbox_operator.runtime.index import Key
-from emberbox_operator.runtime.queue import RetryError, WorkQueue
+from emberbox_operator.runtime.keys import NAMESPACE, NODE, ORPHAN, Key, key_of_body, node_key
+from emberbox_operator.runtime.queue import WorkQueue
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
+from emberbox_operator.scheduling.quota import Quotas
 
 _WORKERS = 32
+_RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
+    Kind.SANDBOX: SandboxReconciler.reconcile,
+    Kind.CHECKPOINT: CheckpointReconciler.reconcile,
+    Kind.SANDBOX_SET: SandboxSetReconciler.reconcile,
+    NODE: node.reconcile,
+    ORPHAN: orphans.reconcile,
+}
 
 
-class Controller:
+class Manager:
     def __init__(self, kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None:
-        self._kube = kube
-        self._queue: WorkQueue[Key] = WorkQueue()
-        self._events = Recorder(kube, is_busy=lambda: self._queue.depth() > 0)
-        self.view = View(self._queue.add)
-        self.fleet = Fleet(kube, self.view, agents, self._queue.add)
-        writer = Writer(kube, self.view, self._events)
-        self._warden = Warden(self.view, self.fleet, limits, self._queue.add_at)
-        self._reconciler = Reconciler(kube, self.view, self.fleet, writer, self._warden, self._queue.add_at)
-        self._sets = Sets(self.view, writer)
-
-    async def run(self) -> None:
-        metrics.QUEUE_DEPTH.set_function(self._queue.depth)
-        REGISTRY.register(metrics.Census(lambda: self.view.all_of(Kind.SANDBOX), self.fleet.reachability))
-        await asyncio.gather(
-            self._serve(), self._events.run(), self.fleet.addresses.follow_api_server(self._kube)
+        queue: WorkQueue[Key] = WorkQueue()
+        cache = Cache(queue.add)
+        self._ctx = Context(
+            kube=kube,
+            cache=cache,
+            queue=queue,
+            writer=Writer(kube, cache),
+            events=Recorder(kube, is_busy=lambda: queue.depth() > 0),
+            nodes=NodeRegistry(kube, cache, agents, queue.add),
+            quotas=Quotas(cache),
+            default_limits=limits,
         )
 
-    def forget(self, deleted: Json) -> None:
-        self._warden.release(deleted["metadata"]["namespace"], deleted["metadata"]["uid"])
+    async def run(self) -> None:
+        await informer.run(self._ctx.kube, self._ctx.cache.index, self._on_change, self._work())
 
-    async def _serve(self) -> None:
-        await self.fleet.addresses.is_complete.wait()
-        await self._queue.run(self._measured, _WORKERS)
+    def _on_change(self, body: Json, is_deleted: bool) -> None:
+        key = key_of_body(body)
+        if key.kind == NODE:
+            self._ctx.nodes.on_node_event(key.name)
+        elif key.kind == NAMESPACE:
+            self._ctx.cache.notify(key)
+        else:
+            if is_deleted:
+                self._ctx.quotas.release(key.namespace, body["metadata"]["uid"])
+            self._ctx.cache.enqueue_affected(body)
 
-    async def _measured(self, key: Key) -> None:
-        telemetry.set_log_subject(*(node_key(key.namespace) if key.kind == HELD else key))
+    async def _work(self) -> None:
+        ctx = self._ctx
+        with closing(ctx.nodes):
+            await informer.wait_for_sync(ctx.kube, ctx.cache.index)
+            metrics.QUEUE_DEPTH.set_function(ctx.queue.depth)
+            REGISTRY.register(metrics.StateCollector(lambda: ctx.cache.all_of(Kind.SANDBOX), self._agents_up))
+            await asyncio.gather(
+                self._serve_queue(), ctx.events.run(), ctx.nodes.addresses.follow_api_server(ctx.kube)
+            )
+
+    async def _serve_queue(self) -> None:
+        await self._ctx.nodes.addresses.is_complete.wait()
+        await self._ctx.queue.run(self._reconcile, _WORKERS)
+
+    async def _reconcile(self, key: Key) -> None:
+        """Reconcile one key. The queue tries it again if this raises."""
+        telemetry.set_log_subject(*(node_key(key.namespace) if key.kind == ORPHAN else key))
+        self._ctx.cache.unsubscribe(key)
         with metrics.RECONCILES.time(), metrics.RECONCILE_ERRORS.count_exceptions():
-            await self._work_on(key)
+            try:
+                await _RECONCILERS[key.kind](self._ctx, key)
+            except ReconcileError as error:
+                if isinstance(error, RetryError):
+                    raise
+            except ValidationError as error:
+                raise RetryError(message=f"cannot read it, or what it names: {describe(error)}") from error
+            except (KubeError, AgentCallError) as error:
+                raise RetryError(message=str(error)) from error
 
-    async def _work_on(self, key: Key) -> None:
-        self.view.forget_dependencies(key)
-        try:
-            if key.kind == HELD:
-                link = self.fleet.link(key.namespace)
-                await orphans.check(self._kube, self.view, self._events, link, key.name)
-            elif key == node_key(key.name):
-                if (link := self.fleet.existing_link(key.name)) and link.up:
-                    await link.send_addresses()
-                await reconciler.update(self._kube, self.view, self.fleet, key.name)
-            elif not (body := self.view.get(key)):
-                self._queue.add_at(key, None)
-                self.fleet.track(key, None)
-            elif key.kind == Kind.SANDBOX_SET:
-                await self._sets.reconcile(body)
-            else:
-                await self._reconciler.reconcile(objects.parse(body))
-        except SupersededError:
-            pass
-        except ValidationError as error:
-            raise RetryError(f"cannot read it, or what it names: {describe(error)}") from error
-        except (KubeError, AgentCallError, UnresolvedError) as error:
-            raise RetryError(str(error)) from error
+    def _agents_up(self) -> dict[str, bool]:
+        return {name: agent.up for name, agent in self._ctx.nodes.agents.items()}

@@ -21,7 +21,9 @@ CERTIFICATE_EXPIRY = Gauge(
 )
 
 
-class Census(Collector):
+class StateCollector(Collector):
+    """Counts the sandboxes and the reachable agents at each scrape."""
+
     def __init__(
         self, sandboxes: Callable[[], Iterable[Json]], nodes: Callable[[], Mapping[str, bool]]
     ) -> None:

@@ -78,7 +78,7 @@ def test_a_node_that_has_lost_its_store_does_not_get_a_blank_sandbox(cluster, te
     node, uid = node_holding(cluster, tenant, "dev"), tenant.get("dev")["metadata"]["uid"]
     with agent_away(node):
         (node.store / "sandboxes" / uid).rename(node.directory / "aside")
-    assert "no trace" in condition(tenant.wait("dev", "VMLost"), "Stalled")["message"]
+    assert "data is missing" in condition(tenant.wait("dev", "VMLost"), "Stalled")["message"]
     with agent_away(node):
         (node.directory / "aside").rename(node.store / "sandboxes" / uid)
     tenant.wait("dev", "Stopped")

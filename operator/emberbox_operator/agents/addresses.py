@@ -1,4 +1,4 @@
-"""The cluster's own public addresses. Nodes deny the private ranges by themselves, and are told these."""
+"""The cluster's public addresses, which agents must deny to guests. They know the private ranges already."""
 
 import asyncio
 import logging
@@ -15,10 +15,10 @@ log = logging.getLogger(__name__)
 
 _ENDPOINT_SLICES = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices"
 _API_SERVER = "/kubernetes"
-"""Its key among the names of nodes, none of which has a slash."""
+"""The owner of the API server's addresses. The other owners are nodes, whose names have no slash."""
 _RETRY_SECONDS = 1
 _REFUSAL_LIMIT = 30
-"""An installation may still be making the roles."""
+"""How many 403s are retried at the start, since an installation may still be creating the roles."""
 
 
 def of_node(node: Json) -> list[str]:
@@ -33,7 +33,7 @@ def _public(entries: Iterable[str]) -> list[IPv4Network]:
 class Addresses:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.is_complete = asyncio.Event()
-        """Set once the API server's are known."""
+        """Set once the API server's addresses are known."""
         self._on_change = on_change
         self._by_owner: dict[str, list[IPv4Network]] = {}
         self._merged: ClusterAddresses | None = None
@@ -54,7 +54,7 @@ class Addresses:
             self._on_change()
 
     async def follow_api_server(self, kube: Kube) -> None:
-        """It raises if it is forbidden at the start, since nothing is reconciled until it has read them."""
+        """Watch the API server's endpoints. Raise if they can never be read, since all reconciles wait."""
         refusals = 0
         while True:
             try:

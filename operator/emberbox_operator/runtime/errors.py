@@ -1,21 +1,28 @@
-"""The two ways in which a reconcile ends early without having failed."""
+"""How a step ends its reconcile early. The type says what happens next: wait, retry or stall."""
 
 from emberbox_node.wire import Problem
 
 
-class BlockedError(Exception):
-    """The object cannot move until something that it depends on changes."""
+class ReconcileError(Exception):
+    """With a reason, the error goes into the object's conditions. With none, the status is left alone."""
 
-    def __init__(self, reason: str, message: str, stalled: bool = False) -> None:
-        self.problem = Problem(reason=reason, message=message, stalled=stalled)
-
-
-class BuildFailedError(BlockedError):
-    """A template is given up for good."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(reason, message, stalled=True)
+    def __init__(self, reason: str | None = None, message: str = "") -> None:
+        super().__init__(message)
+        stalled = isinstance(self, StallError)
+        self.problem = Problem(reason=reason, message=message, stalled=stalled) if reason else None
 
 
-class SupersededError(Exception):
-    """There is nothing to say yet. An event is on its way, and will bring the key back."""
+class WaitError(ReconcileError):
+    """Nothing can be done until a watch event or an agent's report puts the key back on the queue."""
+
+
+class RetryError(ReconcileError):
+    """No event will tell when the cause has gone, so the queue tries again after a delay."""
+
+
+class StallError(ReconcileError):
+    """A person has to act. The object gets the Stalled condition."""
+
+
+class ConflictError(WaitError):
+    """A write failed because the object has changed or gone, as the watch is about to report."""

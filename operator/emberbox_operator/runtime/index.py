@@ -5,26 +5,13 @@ kopf's own index wakes every waiting object for each one that it adds, so 10,000
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from emberbox_api.kube import Json
-
-
-class Key(NamedTuple):
-    kind: str
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return "/".join(part for part in self if part)
-
-
-def key_of_body(body: Json) -> Key:
-    return Key(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
+from emberbox_operator.runtime.keys import Key, key_of_body
 
 
 def owner_of(body: Json) -> str | None:
-    """The UID of its controller."""
+    """Return the UID of the object's controller."""
     return controller["uid"] if (controller := controller_of(body)) else None
 
 
@@ -63,7 +50,7 @@ class Index:
         return {uid for bodies in self._bodies.values() for uid in bodies}
 
     def of_kind(self, kind: str) -> dict[str, Json]:
-        """By UID."""
+        """Return the objects of that kind, by UID."""
         return {
             uid: body for key, each in self._bodies.items() if key.kind == kind for uid, body in each.items()
         }

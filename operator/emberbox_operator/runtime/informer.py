@@ -1,8 +1,8 @@
-"""kopf watches. Its handler only files each object, and puts keys on the queue."""
+"""Keeps the index in step with the API server, through kopf's watches, and reports each change."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from functools import partial
 from http import HTTPStatus
@@ -15,19 +15,17 @@ from yarl import URL
 from emberbox_api.kube import METADATA_ONLY, Json, Kube, KubeError
 from emberbox_api.names import GROUP, VERSION, Kind
 from emberbox_api.tasks import supervised
-from emberbox_operator.manager import Controller
-from emberbox_operator.runtime.cache import namespace_key, node_key
-from emberbox_operator.runtime.index import Index, key_of_body
-from emberbox_operator.scheduling.limits import Limits
+from emberbox_operator.runtime.index import Index
+from emberbox_operator.runtime.keys import NAMESPACE, NODE, key_of_body
 
 log = logging.getLogger(__name__)
 
 _WATCHED: dict[str, tuple[str, str, str]] = {
     **{kind: (GROUP, VERSION, kind.plural) for kind in Kind},
-    "Node": ("", "v1", "nodes"),
-    "Namespace": ("", "v1", "namespaces"),
+    NODE: ("", "v1", "nodes"),
+    NAMESPACE: ("", "v1", "namespaces"),
 }
-_LOOK_SECONDS, _LOOKS = 0.1, 50
+_POLL_SECONDS, _POLLS_PER_LIST = 0.1, 50
 # Short watches bound how long one that was dropped in silence goes unnoticed.
 _WATCH_SECONDS = 10
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 2)
@@ -64,7 +62,7 @@ def _collection(kind: str) -> str:
 def _login_through(kube: Kube, on_list: Callable[[str], None]) -> kopf.AiohttpSession:
     """Have `kube` send kopf's requests, all of them reads, so that both share one login, proxy and back-off.
 
-    `on_list` hears the path of each answer that is not a watch.
+    `on_list` is called with the path of each answer that is not a watch.
     """
 
     async def forward(request: aiohttp.ClientRequest, _: object) -> aiohttp.ClientResponse:
@@ -92,7 +90,7 @@ async def _uids_of(kube: Kube, kind: str) -> set[str]:
             pages = kube.pages(_collection(kind), accept=METADATA_ONLY)
             return {each["metadata"]["uid"] async for page in pages for each in page["items"] or ()}
         except KubeError as error:
-            log.warning("cannot list what there is: %s", error)
+            log.warning("cannot list the %s objects: %s", kind, error)
             await asyncio.sleep(1)
 
 
@@ -103,7 +101,7 @@ async def _uids_now(kube: Kube) -> set[str]:
 async def _find_deletions(
     kube: Kube, index: Index, kind: str, relisted: asyncio.Event, on_deleted: Callable[[Json], None]
 ) -> None:
-    """After a gap in a watch kopf lists anew, and says nothing of the objects that have gone meanwhile."""
+    """Report what was deleted during a gap in a watch. kopf lists again, but reports no deletions."""
     while True:
         # Also from time to time, for an event that kopf handed over only after its new list.
         with suppress(TimeoutError):
@@ -119,22 +117,27 @@ async def _find_deletions(
                     on_deleted(body)
 
 
-async def _until_filled(kube: Kube, index: Index) -> None:
-    """So that no reconcile sees half a cluster. What does not come may have been deleted meanwhile."""
+async def wait_for_sync(kube: Kube, index: Index) -> None:
+    """Wait until the index has all that the API server lists, so that no reconcile sees half a cluster."""
     awaited = await _uids_now(kube)
     while True:
-        for _ in range(_LOOKS):
+        for _ in range(_POLLS_PER_LIST):
             if not (awaited := awaited - index.uids()):
                 return
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         log.info("still waiting for the watches to bring %d objects", len(awaited))
+        # Some of them may have been deleted before the watch saw them.
         awaited &= await _uids_now(kube)
 
 
-async def run(kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None:
+async def run(
+    kube: Kube, index: Index, on_change: Callable[[Json, bool], None], work: Coroutine[Any, Any, None]
+) -> None:
+    """Watch, and run `work`, until the process is told to stop.
+
+    `on_change` is called with each object that has changed in the index, and whether it was deleted.
+    """
     registry = kopf.OperatorRegistry()
-    controller = Controller(kube, agents, limits)
-    view, fleet = controller.view, controller.fleet
     relisted = {_collection(kind): asyncio.Event() for kind in _WATCHED}
 
     def on_list(path: str) -> None:
@@ -145,38 +148,24 @@ async def run(kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None
     async def log_in(**_: Any) -> kopf.AiohttpSession:
         return _login_through(kube, on_list)
 
-    def file(body: Json, is_gone: bool) -> None:
-        key = key_of_body(body)
-        (view.index.remove if is_gone else view.index.put)(body)
-        if key == node_key(key.name):
-            fleet.node_changed(key.name)
-        elif key == namespace_key(key.name):
-            view.changed(key)
-        else:
-            if is_gone:
-                controller.forget(body)
-            view.touched(body)
+    def store(body: Json, is_deleted: bool) -> None:
+        (index.remove if is_deleted else index.put)(body)
+        on_change(body, is_deleted)
 
     async def on_event(event: kopf.RawEvent, **_: Any) -> None:
         body: Json = dict(event["object"])
         # It is half of an object, and nothing here reads it.
         body["metadata"].pop("managedFields", None)
-        file(body, is_gone=event["type"] == "DELETED")
+        store(body, is_deleted=event["type"] == "DELETED")
 
     for resource in _WATCHED.values():
         kopf.on.event(*resource, registry=registry)(on_event)
 
-    async def work() -> None:
-        await _until_filled(kube, view.index)
-        await controller.run()
-
     with ExitStack() as working:
-        working.callback(fleet.close)
-        working.enter_context(supervised("the reconciling", work()))
+        working.enter_context(supervised("the reconciling", work))
         for kind in _WATCHED:
-            finding = _find_deletions(
-                kube, view.index, kind, relisted[_collection(kind)], partial(file, is_gone=True)
-            )
+            on_deleted = partial(store, is_deleted=True)
+            finding = _find_deletions(kube, index, kind, relisted[_collection(kind)], on_deleted)
             working.enter_context(supervised(f"the search for deleted {kind} objects", finding))
 
         # Otherwise kopf waits five seconds for our tasks. It skips its clean-up if it fails to start.

@@ -89,7 +89,7 @@ class Lease:
         return await self._kube.find(f"{self._collection}/{OPERATOR}") or {"metadata": {"name": OPERATOR}}
 
     async def _write(self, lease: Json, holder: str) -> None:
-        """It carries the version that was read, so of two who try at once only one succeeds."""
+        """Write the version that was read, so that of two operators that try at once only one succeeds."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         spec = {"holderIdentity": holder, "leaseDurationSeconds": self._seconds, "renewTime": now}
         exists = "resourceVersion" in lease["metadata"]

@@ -1,4 +1,4 @@
-"""One queue of keys, which every kind of event feeds.
+"""The work queue of keys, which watch events, agents' reports and timers all feed.
 
 A key is in the queue once, and is never worked on twice at a time. One that is added while it is being
 worked on runs again afterwards. One whose work fails comes back after a delay that doubles.
@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Hashable
 from datetime import UTC, datetime
 from typing import Generic, TypeVar
 
+from emberbox_operator.runtime.errors import RetryError
+
 log = logging.getLogger(__name__)
 
 _LONGEST_SLEEP = 600
@@ -18,36 +20,32 @@ _LONGEST_SLEEP = 600
 K = TypeVar("K", bound=Hashable)
 
 
-class RetryError(Exception):
-    """An expected failure, which needs no traceback."""
-
-
 class WorkQueue(Generic[K]):
     def __init__(self, first_delay: float = 0.05, longest_delay: float = 30) -> None:
         self._first_delay = first_delay
         self._longest_delay = longest_delay
         self._ready: asyncio.Queue[K] = asyncio.Queue()
-        self._wanted: set[K] = set()
-        self._working: set[K] = set()
+        self._dirty: set[K] = set()
+        self._processing: set[K] = set()
         self._retries: dict[K, tuple[float, asyncio.TimerHandle]] = {}
-        self._reminders: dict[K, asyncio.TimerHandle] = {}
+        self._timers: dict[K, asyncio.TimerHandle] = {}
 
     def depth(self) -> int:
         return self._ready.qsize()
 
     def add(self, key: K) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
-            if key not in self._working:
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
                 self._ready.put_nowait(key)
 
     def add_at(self, key: K, moment: datetime | None) -> None:
-        """In place of any earlier such request. The key may come sooner, and must then ask again."""
-        if timer := self._reminders.pop(key, None):
+        """Set the key's one timer, or cancel it. It may fire early, and the work must then set it again."""
+        if timer := self._timers.pop(key, None):
             timer.cancel()
         if moment:
             delay = min((moment - datetime.now(UTC)).total_seconds(), _LONGEST_SLEEP)
-            self._reminders[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
     async def run(self, work: Callable[[K], Awaitable[None]], workers: int) -> None:
         await asyncio.gather(*(self._serve(work) for _ in range(workers)))
@@ -55,8 +53,8 @@ class WorkQueue(Generic[K]):
     async def _serve(self, work: Callable[[K], Awaitable[None]]) -> None:
         while True:
             key = await self._ready.get()
-            self._wanted.remove(key)
-            self._working.add(key)
+            self._dirty.remove(key)
+            self._processing.add(key)
             delay, timer = self._retries.pop(key, (0, None))
             if timer:
                 timer.cancel()
@@ -67,6 +65,6 @@ class WorkQueue(Generic[K]):
                 traceback = None if isinstance(error, RetryError) else error
                 log.warning("%s: %s; again in %g s", key, error, delay, exc_info=traceback)
                 self._retries[key] = delay, asyncio.get_running_loop().call_later(delay, self.add, key)
-            self._working.remove(key)
-            if key in self._wanted:
+            self._processing.remove(key)
+            if key in self._dirty:
                 self._ready.put_nowait(key)

@@ -1,4 +1,4 @@
-"""What an administrator allows a namespace: the operator's flags, or in their place its annotations."""
+"""A namespace's limits: the operator's flags, which the namespace's annotations override."""
 
 import logging
 from collections.abc import Callable
@@ -29,14 +29,14 @@ class Limits:
     max_cpu: int | None = None
     max_memory: int | None = None
     max_disk: int | None = None
-    """Both in MiB."""
+    """In MiB, as `max_memory` is."""
 
     @property
-    def has_caps(self) -> bool:
+    def has_quota(self) -> bool:
         return (self.max_cpu, self.max_memory, self.max_disk) != (None, None, None)
 
     def within(self, namespace: Json | None) -> Self:
-        """The admission policy refuses a bad value. One that is there all the same is passed over."""
+        """Apply a namespace's annotations. A bad value that got past the admission policy is ignored."""
         annotations = namespace["metadata"].get("annotations", {}) if namespace else {}
         own = {}
         for field, (annotation, read) in SETTINGS.items():

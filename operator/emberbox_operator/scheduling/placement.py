@@ -1,26 +1,30 @@
-"""Which node may take a sandbox, and which is best. Pure functions of what is known of the nodes."""
+"""Chooses a node for a sandbox: pure functions that filter the nodes, and score those that are left."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from emberbox_api.kube import Json
 from emberbox_api.machine import TaintEffect, Toleration, TolerationOperator
 from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL, Maintenance
 from emberbox_api.sandbox import SandboxSpec, State
 from emberbox_api.sizes import from_mib
+from emberbox_api.status import Reason
 from emberbox_node.client import agent_address
 from emberbox_node.wire import Feature, Size
-from emberbox_operator.agents import features
-from emberbox_operator.agents.connection import Link
+from emberbox_operator.runtime.errors import WaitError
+from emberbox_operator.scheduling.features import why_too_old
 
 _IMAGE_BONUS = 0.05
-"""A node that holds the image is chosen until it is this much fuller than another."""
+"""A node that has the image is chosen until it is this much fuller than another."""
 
 
 @dataclass(frozen=True)
-class NodeFacts:
+class NodeInfo:
+    """The parts of a Node object that matter to the operator."""
+
+    name: str
     address: str | None
     labels: dict[str, str]
     taints: list[Json]
@@ -30,13 +34,14 @@ class NodeFacts:
     @classmethod
     def of(cls, node: Json) -> Self:
         spec, metadata = node.get("spec", {}), node["metadata"]
-        asked = metadata.get("annotations", {}).get(MAINTENANCE_ANNOTATION)
+        mode = metadata.get("annotations", {}).get(MAINTENANCE_ANNOTATION)
         return cls(
+            name=metadata["name"],
             address=agent_address(node),
             labels=metadata.get("labels", {}),
             taints=spec.get("taints", []),
             cordoned=spec.get("unschedulable", False),
-            maintenance=Maintenance(asked) if asked in list(Maintenance) else None,
+            maintenance=Maintenance(mode) if mode in list(Maintenance) else None,
         )
 
     @property
@@ -44,8 +49,72 @@ class NodeFacts:
         return self.labels.get(NODE_LABEL) == "true"
 
 
-def objection(node: NodeFacts, spec: SandboxSpec) -> str | None:
-    """What keeps any new sandbox of that spec off the node, a copy too."""
+class AgentInfo(NamedTuple):
+    """What a connected agent has reported, with the sandboxes that are on their way to it."""
+
+    features: Collection[str]
+    capacity: Size
+    used: Size
+    objects: int
+    has_source: bool
+    """Whether it already has what the sandbox starts from."""
+
+
+class Candidate(NamedTuple):
+    node: NodeInfo
+    agent: AgentInfo | None
+    """None while the agent is unreachable."""
+
+
+@dataclass(frozen=True)
+class Request:
+    spec: SandboxSpec
+    size: Size
+    features: list[Feature]
+
+    @property
+    def load(self) -> Size:
+        """What the sandbox takes of its node. A stopped one takes only disk."""
+        is_stopped = self.spec.state is State.STOPPED
+        return Size(cpu=0, memory_mib=0, disk_mib=self.size.disk_mib) if is_stopped else self.size
+
+
+def choose(candidates: Iterable[Candidate], request: Request) -> str:
+    """Return the name of the best node. If none will do, raise a WaitError that counts the causes."""
+    rejections: Counter[str] = Counter()
+    ranked = []
+    for node, agent in candidates:
+        if not node.takes_sandboxes:
+            continue
+        taints = _untolerated(node, request.spec)
+        why = _why_closed(node, request.spec) or _why_tainted(taints)
+        if not why and agent:
+            why = why_too_old(request.features, agent.features) or _why_full(agent, request)
+        if why or not agent:
+            rejections[why or "unreachable"] += 1
+        else:
+            score = _fullness(agent, request.size) - _IMAGE_BONUS * agent.has_source
+            ranked.append((bool(taints), score, agent.objects, node.name))
+    if ranked:
+        return min(ranked)[-1]
+    raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(request.size, rejections))
+
+
+def check_source_node(candidate: Candidate, request: Request) -> None:
+    """Raise a WaitError unless a copy may start on the node that has its source.
+
+    Taints are not checked, since the copy has no other choice. Nor is room: the agent makes the copy wait.
+    """
+    node, agent = candidate
+    why = _why_closed(node, request.spec)
+    if not why and request.features:
+        why = why_too_old(request.features, agent.features) if agent else "unreachable"
+    if why:
+        message = f"It must start on {node.name}, which has its source, and waits while that node is {why}."
+        raise WaitError(Reason.UNSCHEDULABLE, message)
+
+
+def _why_closed(node: NodeInfo, spec: SandboxSpec) -> str | None:
     if not node.takes_sandboxes:
         return f"not labelled {NODE_LABEL}=true"
     if node.cordoned:
@@ -57,42 +126,12 @@ def objection(node: NodeFacts, spec: SandboxSpec) -> str | None:
     return None
 
 
-def choose(
-    nodes: Mapping[str, NodeFacts],
-    links: Mapping[str, Link],
-    spec: SandboxSpec,
-    size: Size,
-    needs: list[Feature],
-) -> Link | str:
-    """The best node for a sandbox from an image, or why there is none."""
-    objections: Counter[str] = Counter()
-    ranked = []
-    for name, node in nodes.items():
-        if not node.takes_sandboxes:
-            continue
-        link, taints = links.get(name), _untolerated(node, spec)
-        barring = next((each for each in taints if each["effect"] != TaintEffect.PREFER_NO_SCHEDULE), None)
-        if why := objection(node, spec) or (barring and f"tainted with {barring['key']}"):
-            objections[why] += 1
-        elif not link or not link.up:
-            objections["out of reach"] += 1
-        elif why := features.objection(needs, link.features):
-            objections[why] += 1
-        elif lack := _lack(link, size, runs=spec.state is not State.STOPPED):
-            objections[f"short of {lack}"] += 1
-        else:
-            bonus = _IMAGE_BONUS * link.holds(spec.source.image or "")
-            ranked.append((bool(taints), _fullness(link, size) - bonus, link.count, name))
-    if ranked:
-        return links[min(ranked)[-1]]
-    if not objections:
-        return f"No node takes sandboxes. Run an agent on one and label it {NODE_LABEL}=true."
-    room = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
-    causes = ", ".join(f"{count} {why}" for why, count in sorted(objections.items()))
-    return f"It needs a node with {room} free, and starts when there is one. Nodes: {causes}."
+def _why_tainted(untolerated: list[Json]) -> str | None:
+    keys = [each["key"] for each in untolerated if each["effect"] != TaintEffect.PREFER_NO_SCHEDULE]
+    return f"tainted with {keys[0]}" if keys else None
 
 
-def _untolerated(node: NodeFacts, spec: SandboxSpec) -> list[Json]:
+def _untolerated(node: NodeInfo, spec: SandboxSpec) -> list[Json]:
     tolerations = spec.tolerations or ()
     return [taint for taint in node.taints if not any(_tolerates(each, taint) for each in tolerations)]
 
@@ -106,21 +145,30 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
     )
 
 
-def _lack(link: Link, size: Size, runs: bool) -> str | None:
-    """One that is not to run yet must still fit the node when that is empty."""
-    used, total = link.used, link.capacity
+def _why_full(agent: AgentInfo, request: Request) -> str | None:
+    """A stopped sandbox needs no free CPU or memory, but must fit the node when that is empty."""
+    size, used, total = request.size, agent.used, agent.capacity
+    runs = request.spec.state is not State.STOPPED
     if size.cpu + used.cpu * runs > total.cpu:
-        return "CPU"
+        return "short of CPU"
     if size.memory_mib + used.memory_mib * runs > total.memory_mib:
-        return "memory"
-    return "disk" if size.disk_mib + used.disk_mib > total.disk_mib else None
+        return "short of memory"
+    return "short of disk" if size.disk_mib + used.disk_mib > total.disk_mib else None
 
 
-def _fullness(link: Link, size: Size) -> float:
-    """Of whatever would then be scarcest."""
-    used, total = link.used, link.capacity
+def _fullness(agent: AgentInfo, size: Size) -> float:
+    """The share of its scarcest resource that the node would use, with the sandbox on it."""
+    used, total = agent.used, agent.capacity
     return max(
         (size.cpu + used.cpu) / total.cpu,
         (size.memory_mib + used.memory_mib) / total.memory_mib,
         (size.disk_mib + used.disk_mib) / total.disk_mib,
     )
+
+
+def _no_node_message(size: Size, rejections: Counter[str]) -> str:
+    if not rejections:
+        return f"No node takes sandboxes. Run the node agent on one, and label it {NODE_LABEL}=true."
+    room = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
+    causes = ", ".join(f"{count} {why}" for why, count in sorted(rejections.items()))
+    return f"It needs a node with {room} free, and starts when there is one. Nodes: {causes}."

@@ -1,98 +1,126 @@
-"""What the sandboxes of each capped namespace are charged, so that two starts never share one gap.
+"""What the sandboxes of a namespace are charged against its max-cpu, max-memory and max-disk.
 
-A sandbox is charged before its node is told to start it, and its status shows that first. So a new operator
-finds the same charges.
+A sandbox is charged, and its status shows that, before its node is told to start it. So two starts never
+share the same free quota, and a new operator can rebuild the charges from the statuses.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 
 from pydantic import ValidationError
 
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox, State
-from emberbox_api.sizes import from_mib
+from emberbox_api.sizes import from_mib, to_mib
 from emberbox_node.wire import Size
-from emberbox_operator.objects import key_of, largest_size
-from emberbox_operator.runtime.cache import View
-from emberbox_operator.runtime.index import Key
+from emberbox_operator.runtime.cache import Cache
+from emberbox_operator.runtime.keys import quota_key
 from emberbox_operator.scheduling.limits import Limits
+from emberbox_operator.scheduling.sizes import largest_size
 
-_BUSY = (Phase.CREATING, Phase.RUNNING, Phase.PAUSING, Phase.RESUMING, Phase.STOPPING)
+_WITH_VM = (Phase.CREATING, Phase.RUNNING, Phase.PAUSING, Phase.RESUMING, Phase.STOPPING)
 
 
-class Caps:
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._charges: dict[str, dict[str, Size]] = {}
+class Ledger:
+    """How much of one resource each sandbox is charged, by UID."""
 
-    def why_not(self, sandbox: Sandbox, size: Size, limits: Limits) -> str | None:
-        """Why it cannot be charged that. It is reconciled again when that may have changed."""
-        namespace, uid = sandbox.metadata.namespace, sandbox.metadata.uid
-        charges = self._charges_in(namespace)
-        others = [each for other, each in charges.items() if other != uid]
-        own = charges.get(uid) or Size(cpu=0, memory_mib=0, disk_mib=0)
-        if _exceeds(limits.max_cpu, size.cpu, own.cpu, sum(each.cpu for each in others)):
-            lack = f"{size.cpu} of the {limits.max_cpu} CPUs"
-        elif _exceeds(
-            limits.max_memory, size.memory_mib, own.memory_mib, sum(each.memory_mib for each in others)
-        ):
-            lack = f"{from_mib(size.memory_mib)} of the {from_mib(limits.max_memory or 0)} of memory"
+    def __init__(self, on_freed: Callable[[], None]) -> None:
+        self._charges: dict[str, int] = {}
+        self._total = 0
+        self._on_freed = on_freed
+
+    def charge_of(self, uid: str) -> int:
+        return self._charges.get(uid, 0)
+
+    def fits(self, uid: str, amount: int, limit: int | None) -> bool:
+        """What a sandbox is already charged always fits, even if the limit has been lowered."""
+        increase = amount - self.charge_of(uid)
+        return limit is None or increase <= 0 or self._total + increase <= limit
+
+    def set(self, uid: str, amount: int) -> None:
+        before = self._charges.pop(uid, 0)
+        self._total += amount - before
+        if amount:
+            self._charges[uid] = amount
+        if amount < before:
+            self._on_freed()
+
+
+class Quota:
+    """One namespace's ledgers. CPU and memory count while a VM runs, a disk from placement to deletion."""
+
+    def __init__(self, on_freed: Callable[[], None]) -> None:
+        self.cpu, self.memory, self.disk = Ledger(on_freed), Ledger(on_freed), Ledger(on_freed)
+
+    def why_no_vm(self, uid: str, size: Size, limits: Limits) -> str | None:
+        if not self.cpu.fits(uid, size.cpu, limits.max_cpu):
+            need = f"{size.cpu} of the {limits.max_cpu} CPUs"
+        elif not self.memory.fits(uid, size.memory_mib, limits.max_memory):
+            need = f"{from_mib(size.memory_mib)} of the {from_mib(limits.max_memory or 0)} of memory"
         else:
             return None
-        self._view.depend(key_of(sandbox), on=caps_key(namespace))
-        return f"It needs {lack} that this namespace may run, and less is free. It starts when there is room."
+        return f"It needs {need} that this namespace may run, and less is free. It starts when there is room."
 
-    def charge(self, sandbox: Sandbox, size: Size) -> None:
-        charges = self._charges_in(sandbox.metadata.namespace)
-        before, charges[sandbox.metadata.uid] = charges.get(sandbox.metadata.uid), size
-        if before and before != size:
-            self._view.changed(caps_key(sandbox.metadata.namespace))
+    def why_no_disk(self, uid: str, size: Size, limits: Limits) -> str | None:
+        if limits.max_disk is None or self.disk.fits(uid, size.disk_mib, limits.max_disk):
+            return None
+        need, limit = from_mib(size.disk_mib), from_mib(limits.max_disk)
+        if size.disk_mib > limits.max_disk:
+            return f"Its disk is {need}, and this namespace's max-disk is {limit} in all."
+        return (
+            f"It needs {need} of the {limit} of disk that this namespace may have, and less is free."
+            " It starts when other sandboxes are deleted."
+        )
 
-    def lower(self, sandbox: Sandbox, size: Size) -> None:
-        """One that was never let in gains nothing by having a VM."""
-        if sandbox.metadata.uid in self._charges_in(sandbox.metadata.namespace):
-            self.charge(sandbox, size)
+    def charge_vm(self, uid: str, size: Size | None) -> None:
+        self.cpu.set(uid, size.cpu if size else 0)
+        self.memory.set(uid, size.memory_mib if size else 0)
+
+    def release(self, uid: str) -> None:
+        self.charge_vm(uid, None)
+        self.disk.set(uid, 0)
+
+    def recover(self, sandbox: Sandbox) -> None:
+        """Charge a sandbox what its status says that it was charged."""
+        uid, status = sandbox.metadata.uid, sandbox.status
+        size = largest_size(sandbox, status.resources)
+        if _was_admitted(sandbox):
+            self.charge_vm(uid, size)
+        if status.node_name:
+            # A spec that no operator has seen may ask for a larger disk than was granted.
+            is_unseen = status.observed_generation != sandbox.metadata.generation
+            granted = status.disk_capped_at or (status.resources and is_unseen and status.resources.disk)
+            self.disk.set(uid, to_mib(granted) if granted else size.disk_mib)
+
+
+class Quotas:
+    """The Quota of each namespace that has limits. Each is rebuilt from the cache when first needed."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self._quotas: dict[str, Quota] = {}
+
+    def of(self, namespace: str) -> Quota:
+        if namespace not in self._quotas:
+            quota = self._quotas[namespace] = Quota(lambda: self._cache.notify(quota_key(namespace)))
+            for body in self._cache.all_of(Kind.SANDBOX, namespace):
+                with suppress(ValidationError):
+                    quota.recover(Sandbox.model_validate(body))
+        return self._quotas[namespace]
 
     def release(self, namespace: str, uid: str) -> None:
-        if self._charges.get(namespace, {}).pop(uid, None):
-            self._view.changed(caps_key(namespace))
+        if quota := self._quotas.get(namespace):
+            quota.release(uid)
 
     def stop_counting(self, namespace: str) -> None:
-        self._charges.pop(namespace, None)
-
-    def _charges_in(self, namespace: str) -> dict[str, Size]:
-        if namespace not in self._charges:
-            self._charges[namespace] = {
-                each.metadata.uid: largest_size(each, each.status.resources)
-                for each in sandboxes_in(self._view, namespace)
-                if _was_charged(each)
-            }
-        return self._charges[namespace]
+        self._quotas.pop(namespace, None)
 
 
-def sandboxes_in(view: View, namespace: str) -> Iterator[Sandbox]:
-    for key in view.index.names():
-        if key[:2] == (Kind.SANDBOX, namespace) and (body := view.get(key)):
-            with suppress(ValidationError):
-                yield Sandbox.model_validate(body)
-
-
-def _exceeds(cap: int | None, wanted: int, own: int, others: int) -> bool:
-    """What it has already is never taken away, even if the cap has come down."""
-    return cap is not None and wanted > own and wanted + others > cap
-
-
-def _was_charged(sandbox: Sandbox) -> bool:
+def _was_admitted(sandbox: Sandbox) -> bool:
+    """Whether the status shows a VM, or shows that the node may have been told to start one."""
     spec, status = sandbox.spec, sandbox.status
-    is_let_in = (
-        status.node_name and not status.hold and status.observed_generation == sandbox.metadata.generation
-    )
+    if status.phase in _WITH_VM and not (status.hold and status.phase is Phase.CREATING):
+        return True
     wants_vm = spec.state is State.RUNNING or (spec.state is State.PAUSED and not status.checkpoint)
-    return bool(is_let_in and wants_vm) or (
-        status.phase in _BUSY and not (status.hold and status.phase is Phase.CREATING)
-    )
-
-
-def caps_key(namespace: str) -> Key:
-    return Key("Caps", namespace, "")
+    is_seen = status.observed_generation == sandbox.metadata.generation
+    return bool(wants_vm and is_seen and status.node_name and not status.hold)

@@ -1,40 +1,42 @@
-"""What a node holds for an object that has vanished, as when someone removes its finalizer.
+"""Finds orphans: what a node has for an object that has vanished, as when someone removes its finalizer.
 
-It may be days of work, so it is paused and reported, and never deleted from here.
+An orphan may be days of work, so it is paused and reported, and never deleted from here.
 """
 
 import logging
 
-from emberbox_api.kube import Json, Kube, resource_path
+from emberbox_api.kube import Json, resource_path
 from emberbox_api.names import Kind
-from emberbox_node.wire import ObservedSandbox
-from emberbox_operator.agents.connection import Link
-from emberbox_operator.objects import parse, resident_id
-from emberbox_operator.runtime.cache import View
-from emberbox_operator.runtime.events import Recorder
-from emberbox_operator.runtime.index import Key
+from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.common.objects import parse, uid_on_node
+from emberbox_operator.runtime.events import Event
+from emberbox_operator.runtime.keys import Key
 
 log = logging.getLogger(__name__)
 
 
-def _is_for(body: Json, uid: str) -> bool:
-    """Each sandbox comes here when an operator starts, so those are not parsed."""
+async def reconcile(ctx: Context, orphan_key: Key) -> None:
+    _, node, uid = orphan_key
+    agent = ctx.nodes.connect(node)
+    if not agent or not (observed := agent.inventory.get(uid)) or observed.orphaned:
+        return
+    kind = Kind.SANDBOX if uid in agent.inventory.sandboxes else Kind.CHECKPOINT
+    key = Key(kind, observed.namespace, observed.name)
+    if _has_uid(ctx.cache.get(key), uid):
+        return
+    # The cache can lag, so the API server decides.
+    if _has_uid(await ctx.kube.find(resource_path(kind, key.namespace, key.name)), uid):
+        return
+    if await agent.client.orphan(uid):
+        message = f"{key} has no object any more. Its data is kept until `kubectl sandbox gc --orphans`."
+        log.warning("on %s: %s", node, message)
+        ctx.events.record_for_node(node, Event("Warning", "Orphaned", message))
+
+
+def _has_uid(body: Json | None, uid: str) -> bool:
+    """Every sandbox comes here when an operator starts, so sandboxes are not parsed."""
+    if not body:
+        return False
     return bool(
-        uid == (body["metadata"]["uid"] if body["kind"] == Kind.SANDBOX else resident_id(parse(body)))
+        uid == (body["metadata"]["uid"] if body["kind"] == Kind.SANDBOX else uid_on_node(parse(body)))
     )
-
-
-async def check(kube: Kube, view: View, events: Recorder, link: Link | None, uid: str) -> None:
-    if not link or not (held := link.observed.get(uid)) or held.orphaned:
-        return
-    kind = Kind.SANDBOX if isinstance(held, ObservedSandbox) else Kind.CHECKPOINT
-    key = Key(kind, held.namespace, held.name)
-    if (known := view.get(key)) and _is_for(known, uid):
-        return
-    # The view can lag, so the API server has the last word.
-    live = await kube.find(resource_path(kind, held.namespace, held.name))
-    if (live and _is_for(live, uid)) or not await link.agent.orphan(uid):
-        return
-    message = f"{key} has no object any more. It is kept, at rest, until `kubectl sandbox gc --orphans`."
-    log.warning("on %s: %s", link.agent.node, message)
-    events.warn_about_node(link.agent.node, "Orphaned", message)

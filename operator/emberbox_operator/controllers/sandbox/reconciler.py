@@ -1,260 +1,107 @@
-"""Reconciling a Sandbox or a Checkpoint, from its present state and never from an event."""
+"""Reconciles a Sandbox. `converge` lists the steps."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from emberbox_api.checkpoint import Checkpoint
-from emberbox_api.durations import to_timedelta
-from emberbox_api.kube import Kube
-from emberbox_api.names import FINALIZER, SOURCE_UID_ANNOTATION
-from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
-from emberbox_api.status import ConditionType, Reason
-from emberbox_node.client import AgentCallError
-from emberbox_node.wire import Desired, Feature, ObservedCheckpoint, ObservedSandbox, Problem
-from emberbox_operator import objects
-from emberbox_operator.agents.connection import Link
-from emberbox_operator.agents.registry import Fleet
-from emberbox_operator.controllers import rollback
-from emberbox_operator.controllers.checkpoint.build import Templates
-from emberbox_operator.controllers.sandbox import secrets
-from emberbox_operator.controllers.sandbox.run_policy import Terms, Warden
-from emberbox_operator.controllers.sandbox.status import Findings, next_status
-from emberbox_operator.objects import Object, is_template, key_of, node_of, resident_id
-from emberbox_operator.runtime.cache import View, node_key
-from emberbox_operator.runtime.errors import BlockedError, BuildFailedError, SupersededError
-from emberbox_operator.runtime.index import Key
-from emberbox_operator.runtime.writer import Writer
+from emberbox_api.checkpoint import Checkpoint, Template
+from emberbox_api.names import Kind
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.status import Reason
+from emberbox_node.wire import Desired, ObservedSandbox
+from emberbox_operator.agents.connection import AgentConnection
+from emberbox_operator.agents.inventory import Inventory
+from emberbox_operator.controllers.common import source
+from emberbox_operator.controllers.common.placed import PlacedReconciler
+from emberbox_operator.controllers.sandbox import admission, run_policy, scheduling, secrets, status
+from emberbox_operator.controllers.sandbox.desired import desired_state
+from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
+from emberbox_operator.runtime.errors import WaitError
+from emberbox_operator.runtime.events import Event
+from emberbox_operator.runtime.keys import Key
+from emberbox_operator.scheduling import features
 
 
-class Reconciler:
-    def __init__(
-        self,
-        kube: Kube,
-        view: View,
-        fleet: Fleet,
-        writer: Writer,
-        warden: Warden,
-        remind: Callable[[Key, datetime | None], None],
-    ) -> None:
-        self._kube = kube
-        self._view = view
-        self._fleet = fleet
-        self._writer = writer
-        self._warden = warden
-        self._remind = remind
-        self._templates = Templates(view, fleet, writer)
+class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
+    model = Sandbox
 
-    async def reconcile(self, obj: Object) -> None:
-        self._fleet.track(key_of(obj), resident_id(obj))
-        try:
-            if obj.metadata.deletion_timestamp:
-                await self._finalize(obj)
-            elif self._is_due_for_deletion(obj):
-                await self._delete_expired(obj)
-            else:
-                await self._advance(obj)
-        except BlockedError as blocked:
-            await self._explain(obj, blocked.problem, isinstance(blocked, BuildFailedError))
-        except secrets.UnresolvedError as error:
-            await self._explain(obj, error.problem)
-            raise
-        except AgentCallError as error:
-            await self._explain(obj, Problem(reason=Reason.NODE_ERROR, message=str(error)))
-            raise
+    async def converge(self) -> None:
+        if run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now()):
+            await self.delete_expired()
+        await self.add_finalizer()
+        if not self.seen.node:
+            await self.schedule()
+        agent = self.connect()
+        await self.check_rollback()
+        self.check_data_exists()
+        self.resolve_source()
+        if not self.is_dispatched(agent):
+            await self.commit_admission()
+            await self.dispatch(agent)
+        await self.send_secrets(agent)
+        self.check_agent_features(agent)
 
-    async def _advance(self, obj: Object) -> None:
-        if FINALIZER not in obj.metadata.finalizers:
-            obj = await self._writer.set_finalizers(obj, [*obj.metadata.finalizers, FINALIZER])
-        if is_template(obj):
-            await self._templates.advance(obj)
-        if not node_of(obj):
-            # Committed first, so that an operator that dies now cannot place it a second time.
-            obj = await self._write_status(obj, self._place(obj))
-        link = self._link(obj)
-        await self._require_node_not_ahead(obj, link)
-        observed = link.observed.get(resident_id(obj))
-        if not observed and objects.has_had_content(obj):
-            message = f"{link.agent.node} has no trace of it. Put that node's store back, or delete this."
-            raise BlockedError(Reason.VM_LOST, message, stalled=True)
+    async def finalize(self) -> None:
+        await self.delete_from_node()
+        self.ctx.quotas.release(self.key.namespace, self.uid)
 
-        needs_source = not (observed and observed.has_content)
-        found = Findings(node_of(obj), self._parent(obj) if needs_source else None, observed)
-        keeps_stamps = Feature.STAMPS in link.features
-        if not observed or not objects.has_reached_node(self._desired(obj, found), observed, keeps_stamps):
-            await self._dispatch(obj, found, link)
-            return
-        if isinstance(obj, Sandbox) and isinstance(observed, ObservedSandbox):
-            if observed.needs:
-                await link.agent.give(obj.metadata.uid, await secrets.resolve(self._kube, obj, observed))
-            found = replace(found, obstacle=self._why_outdated(link, observed))
-        await self._write_status(obj, found)
+    async def schedule(self) -> None:
+        """Choose a node and write it to the status, so that an operator that dies cannot choose a second."""
+        node = scheduling.node_that_has(self.ctx, self.obj)
+        if not node:
+            self.resolve_source()
+            admission.check_quota(self.ctx, self.obj, self.seen.parent)
+            node = scheduling.choose_node(self.ctx, self.obj, self.seen.parent)
+        self.seen.node = node
+        await self.update_status()
 
-    async def _dispatch(self, obj: Object, found: Findings, link: Link) -> None:
-        if isinstance(obj, Sandbox) and self._must_commit_first(obj, found):
-            obj = await self._write_status(obj, found)
-        await link.send(obj.kind, self._desired(obj, found))
+    async def commit_admission(self) -> None:
+        """Write the status before the agent is told anything that a new operator could not derive again."""
+        has_quota = admission.watch_limits(self.ctx, self.obj).has_quota
+        if status.must_precede_dispatch(self.obj, self.seen, self._admit(), has_quota):
+            await self.update_status()
 
-    async def _require_node_not_ahead(self, obj: Object, link: Link) -> None:
-        if not (observed := link.observed.get(resident_id(obj))):
-            return
-        if (status := rollback.next_status(obj, observed)) != obj.status:
-            await self._writer.set_status(obj, status)
-            raise SupersededError
-        if status.node_ahead:
-            raise rollback.stall(obj, observed)
+    async def send_secrets(self, agent: AgentConnection) -> None:
+        if (observed := self.seen.observed) and observed.needs:
+            await agent.client.give(self.uid, await secrets.resolve(self.ctx.kube, self.obj, observed))
 
-    def _why_outdated(self, link: Link, observed: ObservedSandbox) -> Problem | None:
-        if not (observed.settled and observed.has_vm and observed.network):
+    def check_agent_features(self, agent: AgentConnection) -> None:
+        """Say so if the sandbox runs under an agent that cannot enforce all of its rules."""
+        observed = self.seen.observed
+        if observed and observed.settled and observed.has_vm and observed.network:
+            needs = features.needed(observed.network.egress, self.ctx.nodes.addresses.public)
+            if why := features.why_too_old(needs, agent.features):
+                raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
+
+    async def update_status(self) -> None:
+        new = status.next_status(self.obj, self.seen, self._admit(), _now())
+        if not status.can_be_deferred(self.obj.status, new):
+            await self.write_status(new)
+
+    def desired(self) -> Desired:
+        return desired_state(self.obj, self.seen.parent, self._template())
+
+    def find_in(self, inventory: Inventory) -> ObservedSandbox | None:
+        return inventory.sandboxes.get(self.uid)
+
+    def events(self, before: Sandbox) -> Iterable[Event]:
+        return *source.copied_events(before, self.obj), *status.events(before, self.obj)
+
+    def _admit(self) -> RunPolicy | None:
+        """A sandbox that is being deleted, or whose node is ahead, keeps its deadline, hold and charges."""
+        if self.obj.metadata.deletion_timestamp or self.obj.status.node_ahead:
             return None
-        if not (why := self._fleet.why_too_old(link, observed.network.egress)):
+        return admission.admit(self.ctx, self.obj, self.seen, _now())
+
+    def _template(self) -> Template | None:
+        """Return the template that this sandbox builds, if a Checkpoint owns it."""
+        owner = self.obj.metadata.controller
+        if not owner or owner.kind != Kind.CHECKPOINT:
             return None
-        return Problem(
-            reason=Reason.NODE_OUTDATED, message=f"{link.agent.node} is {why}. Upgrade that agent."
-        )
-
-    async def _delete_expired(self, obj: Object) -> None:
-        """Only the node can show that the deadline is not one that a restore of etcd has brought back."""
-        if (node := node_of(obj)) and await self._fleet.exists(node):
-            await self._require_node_not_ahead(obj, self._link(obj))
-        # By version, so that a new deadline that we have not seen yet saves it.
-        await self._writer.delete(key_of(obj), resourceVersion=obj.metadata.resource_version)
-
-    async def _finalize(self, obj: Object) -> None:
-        if FINALIZER not in obj.metadata.finalizers:
-            return
-        if is_template(obj):
-            await self._templates.remove_builder(obj)
-        node = node_of(obj)
-        if node and await self._fleet.exists(node):
-            link = self._link(obj)
-            if not await link.agent.delete(resident_id(obj)):
-                await self._write_status(obj, Findings(node, observed=link.observed.get(resident_id(obj))))
-                return
-        self._warden.release(obj.metadata.namespace, obj.metadata.uid)
-        await self._writer.set_finalizers(
-            obj, [name for name in obj.metadata.finalizers if name != FINALIZER]
-        )
-
-    def _is_due_for_deletion(self, obj: Object) -> bool:
-        if isinstance(obj, Sandbox):
-            return self._warden.is_due_for_deletion(obj)
-        after, captured_at = obj.spec.delete_after, obj.status.captured_at
-        due = captured_at + to_timedelta(after) if after and captured_at else None
-        if due and due <= datetime.now(UTC):
-            return True
-        self._remind(key_of(obj), due)
-        return False
-
-    def _place(self, obj: Object) -> Findings:
-        if isinstance(obj, Sandbox) and (holder := self._fleet.holder(obj)):
-            return Findings(holder)
-        parent = self._parent(obj)
-        if not isinstance(obj, Sandbox):
-            return Findings(node_of(parent) if parent else None, parent)
-        why = None if parent else self._warden.why_over_cap(obj)
-        if why := why or self._warden.why_no_disk(obj, parent.status.resources if parent else None):
-            raise BlockedError(Reason.QUOTA_EXCEEDED, why)
-        if not parent:
-            return Findings(self._fleet.place(obj))
-        if node := node_of(parent):
-            inherited, own = objects.lineage_from(parent).egress, obj.spec.network and obj.spec.network.egress
-            self._fleet.require_open(node, obj, own.resolved(inherited) if own else inherited)
-        return Findings(node, parent)
-
-    def _parent(self, obj: Object) -> Object | None:
-        if not (key := objects.source_key(obj)):
-            return None
-        self._view.depend(key_of(obj), on=key)
-        body = self._view.get(key)
-        if not body or (parent := objects.parse(body)).metadata.deletion_timestamp:
-            message = f"There is no {key.kind} {key.name} in this namespace. This goes on once there is."
-            raise BlockedError(Reason.SOURCE_NOT_FOUND, message)
-        if obj.metadata.annotations.get(SOURCE_UID_ANNOTATION) not in (None, parent.metadata.uid):
-            message = (
-                f"{key.kind} {key.name} was deleted, and another has its name."
-                f" To copy that one, remove the annotation {SOURCE_UID_ANNOTATION}."
-            )
-            raise BlockedError(Reason.SOURCE_NOT_FOUND, message)
-        if not objects.can_be_copied(parent):
-            needed = "Running or Paused" if isinstance(parent, Sandbox) else "Ready"
-            message = (
-                f"{key.kind} {key.name} is {parent.status.phase or 'new'}. This goes on once it is {needed}."
-            )
-            raise BlockedError(Reason.SOURCE_NOT_READY, message, parent.status.holds(ConditionType.STALLED))
-        if objects.has_network_pending(parent):
-            raise BlockedError(Reason.SOURCE_NOT_READY, f"Sandbox {key.name} is changing its network rules.")
-        if is_template(parent) and self._no_longer_fits(parent):
-            raise BlockedError(Reason.SOURCE_NOT_READY, f"Checkpoint {key.name} is about to be built again.")
-        if node_of(obj) not in (None, node_of(parent)):
-            message = f"{key.kind} {key.name} is now on another node. Delete this object and apply it again."
-            raise BlockedError(Reason.SOURCE_ON_OTHER_NODE, message, stalled=True)
-        return parent
-
-    def _no_longer_fits(self, template: Checkpoint) -> bool:
-        link = self._fleet.link(node_of(template) or "")
-        held = link.observed.get(resident_id(template)) if link else None
-        return isinstance(held, ObservedCheckpoint) and bool(held.differences)
-
-    def _link(self, obj: Object) -> Link:
-        node = node_of(obj)
-        assert node
-        self._view.depend(key_of(obj), on=node_key(node))
-        link = self._fleet.link(node)
-        if not link or link.error:
-            why = link.error if link else "there is no such Node, or it has no address"
-            raise BlockedError(
-                Reason.NODE_UNREACHABLE, f"Cannot reach {node}: {why}. Nothing is started elsewhere."
-            )
-        if not link.up:
-            raise SupersededError
-        if unreadable := link.unreadable.get(resident_id(obj)):
-            raise BlockedError(Reason.RECORD_UNREADABLE, f"On {node}, {unreadable.message}", stalled=True)
-        return link
-
-    def _desired(self, obj: Object, found: Findings) -> Desired:
-        template = self._templates.built_by(obj) if isinstance(obj, Sandbox) else None
-        return objects.desired_state(obj, found.parent, template)
-
-    def _must_commit_first(self, sandbox: Sandbox, found: Findings) -> bool:
-        """What the node is told comes from the status, and a charge must outlast this operator."""
-        if self._terms(sandbox, found).differ_from_status(sandbox):
-            return True
-        if found.lineage(sandbox) != sandbox.status.lineage:
-            return True
-        is_unseen = sandbox.status.observed_generation != sandbox.metadata.generation
-        return is_unseen and self._warden.limits(sandbox).has_caps
-
-    def _terms(self, sandbox: Sandbox, found: Findings) -> Terms:
-        observed = found.observed if isinstance(found.observed, ObservedSandbox) else None
-        return self._warden.review(sandbox, found.node, observed, found.resources(sandbox))
-
-    async def _explain(self, began_with: Object, obstacle: Problem, is_final: bool = False) -> None:
-        if not (body := self._view.get(key_of(began_with))):
-            return
-        obj = objects.parse(body)
-        if (resident_id(obj), obj.metadata.generation) != (
-            resident_id(began_with),
-            began_with.metadata.generation,
-        ):
-            return
-        node = node_of(obj)
-        link = self._fleet.link(node) if node else None
-        observed = link.observed.get(resident_id(obj)) if link and link.up else None
-        await self._write_status(obj, Findings(node, None, observed, obstacle, build_failed=is_final))
-
-    async def _write_status(self, obj: Object, found: Findings) -> Object:
-        if isinstance(obj, Sandbox) and not obj.metadata.deletion_timestamp and not obj.status.node_ahead:
-            found = replace(found, terms=self._terms(obj, found))
-        status = next_status(obj, found, datetime.now(UTC))
-        if isinstance(obj, Sandbox) and isinstance(status, SandboxStatus) and _can_wait(obj.status, status):
-            return obj
-        return await self._writer.set_status(obj, status)
+        body = self.ctx.cache.get(Key(owner.kind, self.key.namespace, owner.name))
+        if not body or body["metadata"]["uid"] != owner.uid:
+            raise WaitError(Reason.SOURCE_NOT_FOUND, f"Checkpoint {owner.name}, which owns it, is gone.")
+        return Checkpoint.model_validate(body).spec.source.template
 
 
-def _can_wait(before: SandboxStatus, after: SandboxStatus) -> bool:
-    """What is learnt halfway through a creation can go into the write at its end."""
-    urgent = ("conditions", "expires_at", "deadline", "hold_changes", "lineage")
-    return before.phase is Phase.CREATING and all(
-        getattr(before, each) == getattr(after, each) for each in urgent
-    )
+def _now() -> datetime:
+    return datetime.now(UTC)

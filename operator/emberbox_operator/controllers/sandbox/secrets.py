@@ -1,4 +1,7 @@
-"""Reading the Secrets and ConfigMaps that a spec names, when its node asks. None is kept or watched."""
+"""Reads the Secrets and ConfigMaps that a spec names, when its agent needs them. None is kept or watched.
+
+Agents cannot ask for a Secret by name, so a compromised node gets only those that its own sandboxes use.
+"""
 
 import base64
 from collections.abc import Mapping
@@ -7,25 +10,24 @@ from emberbox_api.kube import Json, Kube, KubeError, segment
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_api.workload import ValueFrom
-from emberbox_node.wire import SECRETS_LIMIT, Need, ObservedSandbox, Problem, Secrets
+from emberbox_node.wire import SECRETS_LIMIT, Need, ObservedSandbox, Secrets
+from emberbox_operator.runtime.errors import RetryError, StallError
 
 _DOCKER_CONFIG, _OLD_DOCKER_CONFIG = ".dockerconfigjson", ".dockercfg"
 _MISSING = {"Secret": Reason.SECRET_NOT_FOUND, "ConfigMap": Reason.CONFIG_MAP_NOT_FOUND}
 
 
-class UnresolvedError(Exception):
-    def __init__(self, reason: Reason, message: str, stalled: bool = False) -> None:
-        super().__init__(message)
-        self.problem = Problem(reason=reason, message=message, stalled=stalled)
+class _TooLargeError(StallError, RetryError):
+    """A person has to shrink the values, and only a retry will notice that they have."""
 
 
-async def resolve(kube: Kube, sandbox: Sandbox, asking: ObservedSandbox) -> Secrets:
-    spec, needs, reader = sandbox.spec, asking.needs, _Reader(kube, sandbox.metadata.namespace)
+async def resolve(kube: Kube, sandbox: Sandbox, observed: ObservedSandbox) -> Secrets:
+    spec, needs, reader = sandbox.spec, observed.needs, _Reader(kube, sandbox.metadata.namespace)
     pull_secrets = spec.image_pull_secrets if Need.LOGINS in needs else None
     env = spec.env if Need.ENV in needs else None
     files = spec.files if Need.FILES in needs else None
     secrets = Secrets(
-        revision=asking.revision,
+        revision=observed.revision,
         needs=needs,
         logins=[await reader.login(each.name) for each in pull_secrets or ()],
         env=await reader.values({each.name: each.value_from for each in env or ()}),
@@ -33,7 +35,7 @@ async def resolve(kube: Kube, sandbox: Sandbox, asking: ObservedSandbox) -> Secr
     )
     if sum(map(len, (*secrets.logins, *secrets.env.values(), *secrets.files.values()))) > SECRETS_LIMIT:
         message = f"Its values from Secrets and ConfigMaps exceed {SECRETS_LIMIT} bytes, which is the limit."
-        raise UnresolvedError(Reason.SETUP_FAILED, message, stalled=True)
+        raise _TooLargeError(Reason.SETUP_FAILED, message)
     return secrets
 
 
@@ -69,7 +71,7 @@ class _Reader:
             try:
                 body = await self._kube.find(path)
             except KubeError as error:
-                raise UnresolvedError(_MISSING[kind], f"Cannot read {kind} {name}: {error}") from error
+                raise RetryError(_MISSING[kind], f"Cannot read {kind} {name}: {error}") from error
             self._read[kind, name] = _data_of(body) if body else None
         return self._read[kind, name]
 
@@ -83,8 +85,9 @@ def _data_of(body: Json) -> dict[str, bytes]:
     }
 
 
-def _missing(kind: str, name: str, key: str, data: dict[str, bytes] | None) -> UnresolvedError:
-    what = (
-        f"There is no {kind} {name} in this namespace" if data is None else f"{kind} {name} has no key {key}"
-    )
-    return UnresolvedError(_MISSING[kind], f"{what}. This goes on once that is put right.")
+def _missing(kind: str, name: str, key: str, data: dict[str, bytes] | None) -> RetryError:
+    if data is None:
+        what = f"There is no {kind} {name} in this namespace. Create it"
+    else:
+        what = f"{kind} {name} has no key {key}. Add it"
+    return RetryError(_MISSING[kind], f"{what}, and the sandbox will start by itself.")

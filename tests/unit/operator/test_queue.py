@@ -1,6 +1,7 @@
 import asyncio
 
-from emberbox_operator.runtime.queue import RetryError, WorkQueue
+from emberbox_operator.runtime.errors import RetryError
+from emberbox_operator.runtime.queue import WorkQueue
 
 
 def work_through(queue, work, until):

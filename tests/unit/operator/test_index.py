@@ -1,4 +1,5 @@
-from emberbox_operator.runtime.index import Index, Key
+from emberbox_operator.runtime.index import Index
+from emberbox_operator.runtime.keys import Key
 
 KEY = Key("Sandbox", "team", "dev")
 

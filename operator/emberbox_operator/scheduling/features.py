@@ -1,4 +1,4 @@
-"""What a sandbox needs of its node's agent, which during an upgrade can be older than the operator."""
+"""The features that a sandbox needs of its node's agent, which can be older than the operator."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ def needed(egress: Egress | None, cluster: ClusterAddresses) -> list[Feature]:
     return [Feature.CLUSTER_DENY] if cluster.ranges and has_way_out else []
 
 
-def objection(needs: list[Feature], offered: Collection[str]) -> str | None:
-    """Words that follow "the node is"."""
-    lacking = next((each for each in needs if each not in offered), None)
-    return lacking and f"running an agent that is too old to {_PURPOSES[lacking]}"
+def why_too_old(needs: Collection[Feature], offered: Collection[str]) -> str | None:
+    """Describe the first missing feature, in words that follow "the node is"."""
+    missing = next((each for each in needs if each not in offered), None)
+    return missing and f"running a node agent that is too old to {_PURPOSES[missing]}"

@@ -9,7 +9,7 @@ from emberbox_operator.runtime.index import Index
 
 
 def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_watched(monkeypatch):
-    monkeypatch.setattr(informer, "_LOOK_SECONDS", 0)
+    monkeypatch.setattr(informer, "_POLL_SECONDS", 0)
     index, numbers = Index(), itertools.count()
     lasting = {"kind": "Node", "metadata": {"name": "lasting", "uid": "lasting"}}
 
@@ -17,7 +17,7 @@ def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_wa
         yield {"items": [lasting, {"metadata": {"uid": f"fleeting-{next(numbers)}"}}]}
 
     async def story():
-        filled = asyncio.create_task(informer._until_filled(SimpleNamespace(pages=pages), index))
+        filled = asyncio.create_task(informer.wait_for_sync(SimpleNamespace(pages=pages), index))
         assert not (await asyncio.wait([filled], timeout=0.1))[0]
         index.put(lasting)
         await asyncio.wait_for(filled, 30)
@@ -26,14 +26,14 @@ def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_wa
 
 
 def test_events_give_way_together_and_not_one_by_one(monkeypatch):
-    monkeypatch.setattr(events, "_GIVE_WAY_SECONDS", 0.3)
+    monkeypatch.setattr(events, "_LONGEST_DELAY", 0.3)
 
     async def story():
         sent = asyncio.Queue()
         kube = SimpleNamespace(request=lambda _method, _path, event: sent.put(event["message"]))
         recorder = events.Recorder(kube, is_busy=lambda: True)
         for number in range(1000):
-            recorder.warn_about_node("node", "Orphaned", str(number))
+            recorder.record_for_node("node", events.Event("Warning", "Orphaned", str(number)))
         running = asyncio.create_task(recorder.run())
         async with asyncio.timeout(30):
             assert [int(await sent.get()) for _ in range(1000)] == list(range(1000))

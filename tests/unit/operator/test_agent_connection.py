@@ -2,10 +2,10 @@ import asyncio
 from unittest import mock
 
 from emberbox_node.wire import Report, Size
-from emberbox_operator.agents.connection import Link
+from emberbox_operator.agents.connection import AgentConnection
 
 
-def test_a_link_outlives_an_error_that_nobody_foresaw():
+def test_a_connection_outlives_an_error_that_nobody_foresaw():
     async def watch():
         if agent.watch.call_count == 1:
             raise KeyError("unforeseen")
@@ -14,8 +14,12 @@ def test_a_link_outlives_an_error_that_nobody_foresaw():
 
     async def states():
         seen = asyncio.Queue()
-        link = Link(
-            agent, mock.Mock(), lambda: seen.put_nowait((link.up, link.error)), mock.Mock(), mock.Mock()
+        connection = AgentConnection(
+            agent,
+            mock.Mock(),
+            lambda: seen.put_nowait((connection.up, connection.error)),
+            mock.Mock(),
+            mock.Mock(),
         )
         return [await asyncio.wait_for(seen.get(), 10) for _ in range(2)]
 

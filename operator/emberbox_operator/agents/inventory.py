@@ -1,0 +1,83 @@
+"""What one node has, by its agent's reports, and the room that is reserved on it."""
+
+import math
+import time
+from collections.abc import Callable
+
+from emberbox_node.wire import Observed, ObservedCheckpoint, ObservedSandbox, Problem, Report, Size
+
+_IMAGE_GRACE = 3600
+"""How long an agent keeps an unused image, by default."""
+_IMAGE_LIMIT = 1000
+_NOTHING = Size(cpu=0, memory_mib=0, disk_mib=0)
+
+
+class Inventory:
+    def __init__(self, on_room: Callable[[], None]) -> None:
+        self.sandboxes: dict[str, ObservedSandbox] = {}
+        self.checkpoints: dict[str, ObservedCheckpoint] = {}
+        self.unreadable: dict[str, Problem] = {}
+        self.capacity = self.used = _NOTHING
+        self._reserved: set[str] = set()
+        """The UIDs that have been placed here and not yet reported."""
+        self._loads: dict[str, Size] = {}
+        self._images: dict[str, float] = {}
+        """Until when the node is thought to have each image."""
+        self._on_room = on_room
+
+    @property
+    def count(self) -> int:
+        return len(self.sandboxes) + len(self.checkpoints) + len(self._reserved)
+
+    def get(self, uid: str) -> Observed | None:
+        return self.sandboxes.get(uid) or self.checkpoints.get(uid)
+
+    def has_image(self, image: str) -> bool:
+        return self._images.get(image, 0) > time.monotonic()
+
+    def reserve(self, uid: str, load: Size) -> None:
+        """Count a sandbox as being here until the agent reports it."""
+        self._reserved.add(uid)
+        self._set_load(uid, load)
+
+    def unreserve(self, uid: str) -> None:
+        if uid in self._reserved:
+            self._reserved.remove(uid)
+            self._set_load(uid, None)
+
+    def apply(self, report: Report, is_complete: bool) -> list[str]:
+        """Take in a report, and return the UIDs that it changed. A complete one lists all that is there."""
+        reported = [each.uid for each in (*report.sandboxes, *report.checkpoints)]
+        removed = set(report.removed)
+        if is_complete:
+            removed |= {*self.sandboxes, *self.checkpoints}.difference(reported)
+        self.sandboxes |= {each.uid: each for each in report.sandboxes}
+        self.checkpoints |= {each.uid: each for each in report.checkpoints}
+        if report.capacity.disk_mib > self.capacity.disk_mib:
+            self._on_room()
+        self.unreadable, self.capacity = report.unreadable, report.capacity
+        for uid in removed:
+            self.checkpoints.pop(uid, None)
+            self._note_image(self.sandboxes.pop(uid, None), time.monotonic() + _IMAGE_GRACE)
+            self._set_load(uid, None)
+        for sandbox in report.sandboxes:
+            self._note_image(sandbox, math.inf)
+            self._set_load(sandbox.uid, sandbox.load)
+        self._reserved.difference_update(reported, removed)
+        return [*reported, *removed]
+
+    def _note_image(self, sandbox: ObservedSandbox | None, until: float) -> None:
+        if sandbox and sandbox.has_content and (image := sandbox.source.image):
+            self._images.pop(image, None)
+            self._images[image] = until
+            if len(self._images) > _IMAGE_LIMIT:
+                del self._images[next(iter(self._images))]
+
+    def _set_load(self, uid: str, load: Size | None) -> None:
+        before, after = self._loads.pop(uid, _NOTHING), load or _NOTHING
+        if load:
+            self._loads[uid] = load
+        changes = {name: getattr(after, name) - getattr(before, name) for name in Size.model_fields}
+        self.used = Size(**{name: getattr(self.used, name) + change for name, change in changes.items()})
+        if min(changes.values()) < 0:
+            self._on_room()

@@ -1,0 +1,132 @@
+"""Reconciles a Checkpoint. `converge` lists the steps."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from emberbox_api.checkpoint import Checkpoint, Template
+from emberbox_api.durations import to_timedelta
+from emberbox_api.kube import KubeError
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.status import ConditionType, Reason
+from emberbox_node.wire import Desired, ObservedCheckpoint
+from emberbox_operator.agents.inventory import Inventory
+from emberbox_operator.controllers.checkpoint import build, status
+from emberbox_operator.controllers.checkpoint.build import BuildFailedError
+from emberbox_operator.controllers.common import source
+from emberbox_operator.controllers.common.desired import common_state, with_stamp
+from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of
+from emberbox_operator.controllers.common.placed import PlacedReconciler
+from emberbox_operator.runtime.errors import StallError, WaitError
+from emberbox_operator.runtime.events import Event
+from emberbox_operator.runtime.index import owner_of
+from emberbox_operator.runtime.keys import key_of
+
+
+class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
+    model = Checkpoint
+
+    async def converge(self) -> None:
+        await self.apply_delete_after()
+        await self.add_finalizer()
+        if template := self.obj.spec.source.template:
+            await self.build(template)
+        if not self.seen.node:
+            await self.schedule()
+        agent = self.connect()
+        await self.check_rollback()
+        self.check_data_exists()
+        self.resolve_source()
+        if not self.is_dispatched(agent):
+            await self.dispatch(agent)
+
+    async def finalize(self) -> None:
+        if is_template(self.obj):
+            await self._delete_builder()
+        await self.delete_from_node()
+
+    async def apply_delete_after(self) -> None:
+        after, captured_at = self.obj.spec.delete_after, self.obj.status.captured_at
+        due = captured_at + to_timedelta(after) if after and captured_at else None
+        if due and due <= datetime.now(UTC):
+            await self.delete_expired()
+        self.ctx.queue.add_at(self.key, due)
+
+    async def build(self, template: Template) -> None:
+        """Return once the template has been captured, or its builder is ready to be captured."""
+        self.ctx.cache.subscribe(self.key, to=builder_key(self.obj))
+        builder = self._builder()
+        if self.obj.status.build_failed and (stalled := self.obj.status.condition(ConditionType.STALLED)):
+            await self._delete_builder()
+            raise BuildFailedError(stalled.reason, stalled.message)
+        if why := await self._why_rebuild(builder):
+            await self._start_over(why)
+        elif self.obj.status.digests:
+            await self._delete_builder()
+        elif builder:
+            build.require_built(self.obj, builder)
+        else:
+            await self._create_builder(template)
+
+    async def schedule(self) -> None:
+        """Write the source's node to the status, since a capture is made where the sandbox is."""
+        self.resolve_source()
+        self.seen.node = node_of(self.seen.parent) if self.seen.parent else None
+        await self.update_status()
+
+    async def update_status(self) -> None:
+        await self.write_status(status.next_status(self.obj, self.seen, datetime.now(UTC)))
+
+    def desired(self) -> Desired:
+        return with_stamp(common_state(self.obj, self.seen.parent), self.obj)
+
+    def find_in(self, inventory: Inventory) -> ObservedCheckpoint | None:
+        return inventory.checkpoints.get(self.uid)
+
+    def events(self, before: Checkpoint) -> Iterable[Event]:
+        return source.copied_events(before, self.obj)
+
+    def _builder(self) -> Sandbox | None:
+        body = self.ctx.cache.get(builder_key(self.obj))
+        if not body or owner_of(body) != self.obj.metadata.uid or "deletionTimestamp" in body["metadata"]:
+            return None
+        return Sandbox.model_validate(body)
+
+    async def _create_builder(self, template: Template) -> None:
+        key = builder_key(self.obj)
+        if (taken := self.ctx.cache.get(key)) and "deletionTimestamp" not in taken["metadata"]:
+            message = (
+                f"Sandbox {key.name} has the name that this template's builder needs. Delete that Sandbox."
+            )
+            raise StallError(Reason.NAME_TAKEN, message)
+        try:
+            await self.ctx.writer.create(key, self.obj, build.builder_spec(template))
+        except KubeError as error:
+            if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+                raise BuildFailedError(Reason.REFUSED, f"Its builder was refused: {error}") from error
+            raise
+        raise build.building(self.obj)
+
+    async def _delete_builder(self) -> None:
+        if builder := self._builder():
+            await self.ctx.writer.delete(key_of(builder), uid=builder.metadata.uid)
+
+    async def _why_rebuild(self, builder: Sandbox | None) -> str | None:
+        if not (node := self.seen.node or (builder and node_of(builder))):
+            return None
+        if not await self.ctx.nodes.exists(node):
+            return f"{node} is gone"
+        if not self.obj.status.digests:
+            return build.why_builder_is_lost(self.obj, builder)
+        agent = self.ctx.nodes.reachable(node)
+        if not agent or self.uid in agent.inventory.unreadable:
+            return None
+        return build.why_capture_is_unusable(node, self.find_in(agent.inventory))
+
+    async def _start_over(self, why: str) -> None:
+        """Delete what the last build left, and only then count a new one, which has another name and UID."""
+        await self._delete_builder()
+        if agent := self.ctx.nodes.reachable(self.seen.node):
+            await agent.client.delete(self.uid)
+        await self.write_status(status.status_for_rebuild(self.obj, why, datetime.now(UTC)))
+        raise WaitError

@@ -1,0 +1,35 @@
+"""The parts of the operator that a reconcile can use."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from emberbox_api.kube import Json, Kube
+from emberbox_operator.agents.registry import NodeRegistry
+from emberbox_operator.runtime.cache import Cache
+from emberbox_operator.runtime.events import Recorder
+from emberbox_operator.runtime.keys import Key
+from emberbox_operator.runtime.queue import WorkQueue
+from emberbox_operator.runtime.writer import Writer
+from emberbox_operator.scheduling.limits import Limits
+from emberbox_operator.scheduling.quota import Quotas
+
+_CHILD_WRITES_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Context:
+    kube: Kube
+    cache: Cache
+    queue: WorkQueue[Key]
+    writer: Writer
+    events: Recorder
+    nodes: NodeRegistry
+    quotas: Quotas
+    default_limits: Limits
+    child_writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHILD_WRITES_AT_ONCE))
+    """Shared by all SandboxSets, so that they cannot flood the API server."""
+
+    def watch(self, subscriber: Key, key: Key) -> Json | None:
+        """Return an object from the cache, and reconcile `subscriber` again when it changes or appears."""
+        self.cache.subscribe(subscriber, to=key)
+        return self.cache.get(key)

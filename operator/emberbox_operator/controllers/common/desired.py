@@ -1,0 +1,50 @@
+"""The part of an agent's desired state that Sandboxes and Checkpoints have in common."""
+
+import hashlib
+import json
+
+from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.kube import Json
+from emberbox_api.sandbox import Sandbox
+from emberbox_node.wire import Desired, Observed, Source, Stamp
+from emberbox_operator.controllers.common.objects import Placed, extensions_of, revision_of, uid_on_node
+
+
+def digest(content: Json) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def spec_digest(obj: Placed) -> str:
+    """Defaults are left out, so that a release that adds a field changes no digest."""
+    return digest(obj.spec.model_dump(mode="json", exclude_defaults=True))
+
+
+def common_state(obj: Placed, parent: Placed | None, image: str | None = None) -> Desired:
+    return Desired(
+        uid=uid_on_node(obj),
+        namespace=obj.metadata.namespace,
+        name=obj.metadata.name,
+        revision=revision_of(obj),
+        source=Source(
+            image=image,
+            sandbox=parent.metadata.uid if isinstance(parent, Sandbox) else None,
+            checkpoint=uid_on_node(parent) if isinstance(parent, Checkpoint) else None,
+        ),
+    )
+
+
+def with_stamp(desired: Desired, obj: Placed) -> Desired:
+    """Add digests of what the state was made from. The agent echoes them, so content can be compared."""
+    stamp = Stamp(
+        generation=obj.metadata.generation,
+        spec=spec_digest(obj),
+        extensions=extensions_of(obj),
+        request=digest(desired.to_json() | {"source": None}),
+    )
+    return desired.model_copy(update={"stamp": stamp})
+
+
+def has_reached_node(desired: Desired, observed: Observed, keeps_stamps: bool) -> bool:
+    same_source = observed.has_content or observed.source == desired.source
+    same_content = observed.stamp == desired.stamp or not keeps_stamps
+    return observed.revision == desired.revision and same_content and same_source and not observed.orphaned

@@ -1,0 +1,53 @@
+"""Keys name what can be reconciled, and what a reconcile can subscribe to."""
+
+from typing import NamedTuple
+
+from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.kube import Json
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.sandbox_set import SandboxSet
+
+NODE = "Node"
+NAMESPACE = "Namespace"
+ORPHAN = "Orphan"
+
+Resource = Sandbox | Checkpoint | SandboxSet
+
+
+class Key(NamedTuple):
+    kind: str
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return "/".join(part for part in self if part)
+
+
+def key_of(obj: Resource) -> Key:
+    return Key(obj.kind, obj.metadata.namespace, obj.metadata.name)
+
+
+def key_of_body(body: Json) -> Key:
+    return Key(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
+
+
+def node_key(name: str) -> Key:
+    return Key(NODE, "", name)
+
+
+def namespace_key(name: str) -> Key:
+    return Key(NAMESPACE, "", name)
+
+
+def orphan_key(node: str, uid: str) -> Key:
+    """Something that a node has reported, and that may have no object."""
+    return Key(ORPHAN, node, uid)
+
+
+def quota_key(namespace: str) -> Key:
+    """Notified when some of the namespace's quota is freed."""
+    return Key("Quota", namespace, "")
+
+
+ANY_NODE = node_key("*")
+"""Notified when any node changes or gains room."""

@@ -1,0 +1,25 @@
+"""How much CPU, memory and disk a sandbox counts for."""
+
+from emberbox_api.machine import EffectiveResources, Resources
+from emberbox_api.sandbox import Sandbox
+from emberbox_api.sizes import to_mib
+from emberbox_node.wire import RequestedSize, Size
+
+
+def requested_size(sandbox: Sandbox) -> RequestedSize:
+    resources = sandbox.spec.resources or Resources()
+    return RequestedSize(
+        cpu=resources.cpu,
+        memory_mib=to_mib(resources.memory) if resources.memory else None,
+        disk_mib=to_mib(resources.disk) if resources.disk else None,
+    )
+
+
+def largest_size(sandbox: Sandbox, resources: EffectiveResources | None) -> Size:
+    """For each resource, the larger of what the sandbox has and what it would have after a cold boot."""
+    present = None
+    if has := resources:
+        present = Size(cpu=has.cpu, memory_mib=to_mib(has.memory), disk_mib=to_mib(has.disk))
+    at_boot = requested_size(sandbox).at_boot(present, from_image=bool(sandbox.spec.source.image))
+    sizes = [at_boot, present or at_boot]
+    return Size(**{name: max(getattr(size, name) for size in sizes) for name in Size.model_fields})
