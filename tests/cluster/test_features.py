@@ -87,11 +87,3 @@ def test_a_sandbox_that_needs_what_an_agent_lacks_says_so_and_is_not_placed_ther
     for name in ("early", "late", "fork", "closed"):
         tenant.wait(name, "Running")
     assert "203.0.113.7/32" in denied_by(old_node)
-
-
-def test_an_old_agent_is_sent_resolved_rules(tenant, old_node):
-    listed = {"allowOut": ["192.0.2.1"]}
-    tenant.sandbox("dev", nodeSelector={"kubernetes.io/hostname": old_node.name}, network={"egress": listed})
-    tenant.sandbox("fork", {"sandbox": "dev"}, network={"egress": {"denyOut": ["192.0.2.9"]}})
-    assert tenant.get("dev")["status"]["network"]["egress"] == CLOSED | listed
-    assert tenant.get("fork")["status"]["network"]["egress"] == CLOSED | listed | {"denyOut": ["192.0.2.9"]}

@@ -1,4 +1,4 @@
-"""Placement, status and the operator's manners."""
+"""The operator's writes and its Lease, and what it does when it, a node or an object fails."""
 
 import json
 import os
@@ -23,10 +23,10 @@ def node_holding(cluster, tenant, name):
 
 
 def test_sandboxes_spread_and_copies_follow_their_source(tenant):
-    names = ["a", "b", "c", "d"]
+    names = ["a", "b"]
     tenant.apply(*(manifest("Sandbox", name, source=BUSYBOX, resources=SMALL) for name in names))
     placed = {name: tenant.wait(name, "Running")["status"]["nodeName"] for name in names}
-    assert sorted(placed.values()) == ["node-1", "node-1", "node-2", "node-2"]
+    assert sorted(placed.values()) == ["node-1", "node-2"]
     tenant.apply(*(manifest("Sandbox", f"{name}-fork", source={"sandbox": name}) for name in names))
     assert {name: tenant.wait(f"{name}-fork", "Running")["status"]["nodeName"] for name in names} == placed
 

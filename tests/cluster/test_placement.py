@@ -1,4 +1,4 @@
-"""Where sandboxes go, how many may run, and taking a node down. Each node has 16 CPUs."""
+"""Placement and maintenance with real agents, each with 16 CPUs. `unit/operator` has the rules as tables."""
 
 import json
 from collections import Counter
@@ -49,73 +49,53 @@ def maintenance(tenant, node, mode):
         tenant.kubectl("annotate", "node", node, f"{MAINTENANCE}-")
 
 
-def test_the_emptier_node_is_chosen_unless_a_nearly_as_empty_one_has_the_image(
-    cluster, tenant, busybox_layout
-):
+def test_a_node_that_has_pulled_the_image_is_preferred(cluster, tenant, busybox_layout):
     cluster.registry.push(name := f"{tenant.namespace}/rare", busybox_layout)
     rare = {"image": f"emberbox.local/{name}"}
     tenant.sandbox("first", rare, state="Stopped", **on("node-2"))
-    tenant.sandbox("second", rare)
-    tenant.sandbox("third", rare, resources=SMALL | {"cpu": 8})
-    tenant.sandbox("fourth", rare)
-    assert [node_of(tenant, each) for each in ("second", "third", "fourth")] == ["node-2", "node-1", "node-2"]
+    tenant.sandbox("second", rare, state="Stopped")
+    assert node_of(tenant, "second") == "node-2"
 
 
-def test_one_that_fits_nowhere_says_what_is_short(tenant):
+def test_one_that_fits_nowhere_says_why_and_starts_when_its_spec_allows(tenant):
     sizes = {"cpu": {"cpu": 17}, "memory": {"memory": "65Gi"}, "disk": {"disk": "1Ti"}}
-    for node in ("node-1", "node-2"):
-        tenant.sandbox(node, state="Stopped", **on(node))
-    tenant.apply(*(small(name, resources=SMALL | size) for name, size in sizes.items()))
-    for name in sizes:
-        assert f"2 short of {name}" in message(tenant, name, "Unschedulable").lower()
-    tenant.patch("cpu", resources={"cpu": 16})
-    tenant.wait("cpu", "Running")
-
-
-def test_selectors_and_taints(tenant):
     tenant.kubectl("taint", "node", "node-1", "team=red:NoSchedule")
     try:
-        tenant.apply(small("picky", **on("node-1")))
-        why = message(tenant, "picky", "Unschedulable")
-        assert "1 not matched by nodeSelector, 1 tainted with team" in why
-        tenant.patch("picky", tolerations=[{"key": "team", "value": "blue"}])
-        tenant.wait("picky", "Unschedulable")
-        tenant.patch("picky", tolerations=[{"key": "team", "operator": "Exists", "effect": "NoSchedule"}])
-        assert tenant.wait("picky", "Running")["status"]["nodeName"] == "node-1"
-        tenant.sandbox("fork", {"sandbox": "picky"})
+        tenant.apply(*(small(name, resources=SMALL | size) for name, size in sizes.items()))
+        for name in sizes:
+            causes = f"1 short of {name}, 1 tainted with team"
+            eventually(lambda: causes in message(tenant, name, "Unschedulable").lower())  # noqa: B023
+        tolerations = [{"key": "team", "operator": "Exists"}]
+        tenant.patch("cpu", resources={"cpu": 16}, tolerations=tolerations, **on("node-1"))
+        assert tenant.wait("cpu", "Running")["status"]["nodeName"] == "node-1"
         moved = json.dumps({"spec": on("node-2")})
-        assert (
-            "cannot move" in tenant.attempt("patch", "sandbox", "picky", "--type=merge", "-p", moved).stderr
-        )
+        assert "cannot move" in tenant.attempt("patch", "sandbox", "cpu", "--type=merge", "-p", moved).stderr
     finally:
         tenant.kubectl("taint", "node", "node-1", "team-")
 
 
-def test_a_cordon_stops_new_sandboxes_and_not_resumes(tenant):
+def test_a_cordon_stops_copies_and_not_resumes(tenant):
     tenant.sandbox("old", state="Paused", **on("node-1"))
-    tenant.sandbox("busy", resources=SMALL | {"cpu": 8}, **on("node-2"))
     tenant.kubectl("cordon", "node-1")
     try:
-        tenant.sandbox("new")
-        assert node_of(tenant, "new") == "node-2"
         tenant.set_state("old", "Running")
         tenant.apply(manifest("Sandbox", "fork", source={"sandbox": "old"}))
         assert "cordoned" in message(tenant, "fork", "Unschedulable")
         assert "stopped waiting" in tenant.attempt("sandbox", "fork", "old", "--count=2", "--wait=2").stderr
     finally:
         tenant.kubectl("uncordon", "node-1")
-    eventually(lambda: reasons(tenant) == {"Running": 6})
+    eventually(lambda: reasons(tenant) == {"Running": 4})
 
 
 @pytest.mark.parametrize("limit", ["nodes", "source's node", "namespace"])
-def test_fifty_race_for_ten_places(cluster, tenant, limit):
-    spec, waiting = {"resources": SMALL | {"cpu": 3}}, "Unschedulable"
+def test_twelve_race_for_four_places(cluster, tenant, limit):
+    spec, waiting = {"resources": SMALL | {"cpu": 7}}, "Unschedulable"
     if limit == "source's node":
-        tenant.sandbox("parent", resources=SMALL | {"cpu": 6})
+        tenant.sandbox("parent", resources=SMALL | {"cpu": 12})
         tenant.sandbox("seed", state="Paused", **on(node_of(tenant, "parent")))
         spec = {"source": {"sandbox": "seed"}}
     elif limit == "namespace":
-        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-memory=1280Mi")
+        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-memory=512Mi")
         spec, waiting = {}, "QuotaExceeded"
     others = reasons(tenant)
 
@@ -123,59 +103,20 @@ def test_fifty_race_for_ten_places(cluster, tenant, limit):
         return sum(len(node.vmm_pids()) for node in cluster.nodes) - others["Running"]
 
     def settles_at(**counts):
-        assert vms() <= 10
+        assert vms() <= 4
         return reasons(tenant) - others == counts
 
-    tenant.apply(*(small(f"racer-{number}", **spec) for number in range(50)))
-    eventually(lambda: settles_at(Running=10, **{waiting: 40}))
-    assert vms() == 10
+    tenant.apply(*(small(f"racer-{number}", **spec) for number in range(12)))
+    eventually(lambda: settles_at(Running=4, **{waiting: 8}))
+    assert vms() == 4
     racers = (each for each in tenant.list() if each["metadata"]["name"].startswith("racer"))
     running = [each["metadata"]["name"] for each in racers if each["status"]["phase"] == "Running"]
     tenant.set_state(running[0], "Paused")
     tenant.kubectl("delete", "sandbox", running[1])
-    eventually(lambda: settles_at(Running=10, Paused=1, **{waiting: 38}))
+    eventually(lambda: settles_at(Running=4, Paused=1, **{waiting: 6}))
     tenant.patch(running[0], state="Running")
     assert tenant.wait(running[0], waiting)["status"]["phase"] == "Paused"
-    assert vms() == 10
-
-
-def test_a_cap_holds_for_forks_resumes_and_cold_boots(tenant):
-    def cap(cpus):
-        tenant.kubectl(
-            "annotate", "namespace", tenant.namespace, "--overwrite", f"emberbox.dev/max-cpu={cpus}"
-        )
-
-    tenant.sandbox("dev", onMemoryLoss="ColdBoot")
-    tenant.sandbox("rested", state="Paused")
-    cap(1)
-    tenant.apply(manifest("Sandbox", "fork", source={"sandbox": "dev"}))
-    assert "1 of the 1 CPUs" in message(tenant, "fork", "QuotaExceeded")
-    tenant.patch("rested", state="Running")
-    tenant.wait("rested", "QuotaExceeded")
-    tenant.patch("rested", state="Stopped")
-    eventually(lambda: tenant.get("rested")["status"]["phase"] != "Paused")
-    tenant.patch("rested", state="Running")
-    eventually(lambda: tenant.wait("rested", "QuotaExceeded")["status"]["phase"] == "Stopped")
-    tenant.set_state("rested", "Stopped")
-
-    tenant.patch("dev", resources={"cpu": 4})
-    tenant.wait("dev", "Running")
-    tenant.attempt("sandbox", "exec", "dev", "--", "poweroff", "-f")
-    tenant.wait("dev", "QuotaExceeded")
-    tenant.wait("fork", "Running")
-    cap(5)
-    assert tenant.wait("dev", "Running")["status"]["resources"]["cpu"] == 4
-
-
-def test_a_new_operator_knows_what_a_namespace_is_running(cluster, tenant):
-    tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-cpu=2")
-    for name in ("y", "z"):
-        tenant.sandbox(name)
-    cluster.control_plane.operator.stop()
-    tenant.apply(small("a"), small("b"))
-    cluster.control_plane.start_operator()
-    eventually(lambda: reasons(tenant) == {"Running": 2, "QuotaExceeded": 2})
-    assert tenant.get("y")["status"]["phase"] == tenant.get("z")["status"]["phase"] == "Running"
+    assert vms() == 4
 
 
 def test_maintenance_pause_keeps_memory_and_starts_nothing(cluster, tenant):

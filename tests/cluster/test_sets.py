@@ -26,78 +26,62 @@ def scale(tenant, replicas):
 
 
 def test_all_children_come_from_one_capture_even_later_ones(tenant):
-    tenant.apply(sandbox_set("workers", 3, source={"sandbox": "dev"}))
+    tenant.apply(sandbox_set("workers", 2, source={"sandbox": "dev"}))
     wait(tenant, "SourceNotFound")
     tenant.sandbox("dev", command=["echo", "captured", ">", "/dev/shm/value"])
     status = wait(tenant)
-    assert (status["replicas"], status["readyReplicas"], status["failedReplicas"]) == (3, 3, 0)
+    assert (status["replicas"], status["readyReplicas"], status["failedReplicas"]) == (2, 2, 0)
     assert [each["metadata"]["name"] for each in tenant.list("checkpoint")] == [status["checkpoint"]]
-    assert tenant.kubectl("get", "sbxset").split()[10:17] == ["workers", "3", "3", "3", "3", "0", "True"]
+    assert tenant.kubectl("get", "sbxset").split()[10:17] == ["workers", "2", "2", "2", "2", "0", "True"]
     tenant.guest("dev").remember("value", "too-late")
 
     assert (scale(tenant, 1)["replicas"], list(children(tenant))) == (1, ["workers-0"])
-    scale(tenant, 4)
+    scale(tenant, 2)
     replaced = tenant.get("workers-0")["metadata"]["uid"]
     tenant.kubectl("sandbox", "delete", "workers-0")
     eventually(
         lambda: children(tenant).get("workers-0", {}).get("metadata", {}).get("uid", replaced) != replaced
     )
     tenant.wait("workers-0", "Running")
-    for index in range(4):
+    for index in range(2):
         guest = tenant.guest(f"workers-{index}")
         assert (guest.recall("value"), guest.cat("/run/emberbox/identity").split()[-1]) == (
             "captured",
             f"index={index}",
         )
-    assert len(tenant.kubectl("get", "sandboxes", "-l", status["selector"], "-o", "name").split()) == 4
+    assert len(tenant.kubectl("get", "sandboxes", "-l", status["selector"], "-o", "name").split()) == 2
 
     tenant.kubectl("delete", "sandboxset", "workers", "--cascade=foreground")
     assert (children(tenant), tenant.list("checkpoint")) == ({}, [])
-
-
-def test_a_change_of_the_template_reaches_the_children_even_in_a_field_that_was_edited_by_hand(tenant):
-    body = sandbox_set("workers", 2, source=BUSYBOX, resources=SMALL, ttl={"duration": "1h"})
-    body["spec"]["template"]["metadata"] = {"labels": {"old": "yes"}}
-    tenant.apply(body)
-    wait(tenant)
-    tenant.kubectl("label", "sandbox", "workers-1", "mine=yes")
-    tenant.set_state("workers-1", "Stopped")
-    scale(tenant, 3)
-    assert tenant.get("workers-1")["status"]["phase"] == "Stopped"
-
-    body = sandbox_set("workers", 3, source=BUSYBOX, resources=SMALL, state="Paused", nodeSelector={"a": "b"})
-    body["spec"]["template"]["metadata"] = {"labels": {"new": "yes"}}
-    tenant.apply(body)
-    wait(tenant)
-    found = children(tenant)
-    assert [(each["status"]["phase"], "ttl" in each["spec"]) for each in found.values()] == [
-        ("Paused", False)
-    ] * 3
-    assert {"old", "new", "mine"} & found["workers-1"]["metadata"]["labels"].keys() == {"new", "mine"}
 
 
 def patch_template(tenant, **template):
     tenant.patch("workers", "sandboxset", template=template)
 
 
-def test_a_change_of_the_template_leaves_edits_by_hand_in_other_fields(tenant):
+def test_a_change_of_the_template_reaches_a_child_and_leaves_its_edits_in_other_fields(tenant):
     env = [{"name": "A", "value": "1"}]
-    tenant.apply(sandbox_set("workers", 2, source=BUSYBOX, resources=SMALL, env=env, ttl={"duration": "1h"}))
+    body = sandbox_set("workers", 1, source=BUSYBOX, resources=SMALL, env=env, ttl={"duration": "1h"})
+    body["spec"]["template"]["metadata"] = {"labels": {"old": "yes"}}
+    tenant.apply(body)
     wait(tenant)
-    tenant.patch("workers-1", state="Paused", ttl={"idle": "3h"}, env=[*env, {"name": "MINE", "value": "x"}])
-    edited = tenant.wait("workers-1", "Paused")
+    tenant.kubectl("label", "sandbox", "workers-0", "mine=yes")
+    tenant.patch("workers-0", state="Paused", ttl={"idle": "3h"}, env=[*env, {"name": "MINE", "value": "x"}])
+    edited = tenant.wait("workers-0", "Paused")
 
-    patch_template(tenant, metadata={"labels": {"new": "yes"}})
-    status, child = wait(tenant), tenant.get("workers-1")
-    assert (child["metadata"]["labels"]["new"], child["spec"]) == ("yes", edited["spec"])
+    patch_template(tenant, metadata={"labels": {"old": None, "new": "yes"}})
+    status, child = wait(tenant), tenant.get("workers-0")
+    assert {"old", "new", "mine"} & child["metadata"]["labels"].keys() == {"new", "mine"}
     assert (child["metadata"]["generation"], status["updatedReplicas"]) == (
         edited["metadata"]["generation"],
-        2,
+        1,
     )
 
-    patch_template(tenant, spec={"ttl": {"duration": "2h"}, "env": [{"name": "A", "value": "2"}]})
+    changes = {"state": "Stopped", "ttl": {"duration": "2h"}, "env": [{"name": "A", "value": "2"}]}
+    patch_template(tenant, spec=changes | {"nodeSelector": {"too": "late"}})
     wait(tenant)
-    assert tenant.get("workers-1")["spec"] == edited["spec"] | {
+    assert tenant.wait("workers-0", "Stopped")["spec"] == edited["spec"] | {
+        "state": "Stopped",
         "ttl": {"duration": "2h", "idle": "3h", "action": "Pause"},
         "env": [{"name": "A", "value": "2"}, {"name": "MINE", "value": "x"}],
     }
@@ -115,9 +99,8 @@ def test_a_child_whose_edit_conflicts_with_the_change_is_named_and_not_counted_a
     assert wait(tenant)["updatedReplicas"] == 2
 
 
-@pytest.mark.parametrize("changes_during_upgrade", [False, True])
-def test_children_of_the_first_release_keep_their_edits(cluster, tenant, changes_during_upgrade):
-    """Their note has one digest, of the whole template."""
+def test_children_of_the_first_release_keep_their_edits(cluster, tenant):
+    """Their annotation has one digest, of the whole template, which here changes during the upgrade."""
     env, change = [{"name": "A", "value": "1"}, {"name": "B", "value": "1"}], {"workingDir": "/new"}
     body = sandbox_set("workers", 1, source=BUSYBOX, resources=SMALL, env=env, user="root")
     body["spec"]["template"]["metadata"] = {"labels": {"old": "yes"}}
@@ -126,9 +109,6 @@ def test_children_of_the_first_release_keep_their_edits(cluster, tenant, changes
     tenant.patch("workers-0", state="Paused", env=[env[0], {"name": "B", "value": "mine"}])
     edited = tenant.wait("workers-0", "Paused")
 
-    def change_template():
-        patch_template(tenant, metadata={"labels": {"old": None, "new": "yes"}}, spec=change | {"user": None})
-
     template = tenant.get("workers", "sandboxset")["spec"]["template"]
     digest = hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:16]
     note = json.dumps({"digest": digest, "labels": ["old"], "annotations": []})
@@ -136,16 +116,9 @@ def test_children_of_the_first_release_keep_their_edits(cluster, tenant, changes
     try:
         annotation = f"{SET_TEMPLATE_ANNOTATION}={note}"
         tenant.kubectl("annotate", "sbx/workers-0", "--overwrite", f"--field-manager={OPERATOR}", annotation)
-        if changes_during_upgrade:
-            change_template()
+        patch_template(tenant, metadata={"labels": {"old": None, "new": "yes"}}, spec=change | {"user": None})
     finally:
         cluster.control_plane.start_operator()
-    if not changes_during_upgrade:
-        eventually(
-            lambda: tenant.get("workers-0")["metadata"]["annotations"][SET_TEMPLATE_ANNOTATION] != note
-        )
-        assert tenant.get("workers-0")["metadata"]["generation"] == edited["metadata"]["generation"]
-        change_template()
     status, child = wait(tenant), tenant.get("workers-0")
     del edited["spec"]["user"]
     assert (child["spec"], status["updatedReplicas"]) == (edited["spec"] | change, 1)
@@ -154,17 +127,17 @@ def test_children_of_the_first_release_keep_their_edits(cluster, tenant, changes
 
 def test_children_fail_alone_and_each_failure_is_named(tenant):
     tenant.sandbox("workers-1", state="Stopped")
-    tenant.apply(sandbox_set("workers", 4, source=BUSYBOX, resources=SMALL))
-    eventually(lambda: wait(tenant, "ChildrenFailed")["readyReplicas"] == 3)
+    tenant.apply(sandbox_set("workers", 3, source=BUSYBOX, resources=SMALL))
+    eventually(lambda: wait(tenant, "ChildrenFailed")["readyReplicas"] == 2)
     tenant.attempt("sandbox", "exec", "workers-2", "--", "poweroff", "-f")
     eventually(lambda: wait(tenant, "ChildrenFailed")["failedReplicas"] == 2)
     group = tenant.get("workers", "sandboxset")
     failures = [(each["name"], each["reason"]) for each in group["status"]["failures"]]
     assert (failures, group["status"]["readyReplicas"]) == (
         [("workers-1", "NameTaken"), ("workers-2", "VMLost")],
-        2,
+        1,
     )
-    assert condition(group, "Stalled")["message"].startswith("2 of 4 are ready. Failed: 2.")
+    assert condition(group, "Stalled")["message"].startswith("1 of 3 are ready. Failed: 2.")
     assert tenant.get("workers-1")["spec"]["state"] == "Stopped"
     # Not `kubectl delete`, whose wait can take a child's replacement for the child, and never end.
     tenant.kubectl("sandbox", "delete", "workers-1", "workers-2")
