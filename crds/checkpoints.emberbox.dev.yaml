@@ -286,12 +286,12 @@ spec:
                             type: object
                             properties:
                               port:
-                                description: On the guest's loopback, or on its own address.
+                                description: The port. The guest may listen on loopback, or on its own address.
                                 maximum: 65535
                                 minimum: 1
                                 type: integer
                               path:
-                                description: With any query, percent-encoded. The default is `/`.
+                                description: The path and any query, percent-encoded. The default is `/`.
                                 maxLength: 2048
                                 pattern: ^/[!-~]*$
                                 type: string
@@ -302,18 +302,18 @@ spec:
                             type: object
                             properties:
                               port:
-                                description: On the guest's loopback, or on its own address.
+                                description: The port. The guest may listen on loopback, or on its own address.
                                 maximum: 65535
                                 minimum: 1
                                 type: integer
                           periodSeconds:
-                            description: The rest between tries.
+                            description: The time between two attempts.
                             default: 1
                             maximum: 60
                             minimum: 1
                             type: integer
                           timeoutSeconds:
-                            description: The limit of one try.
+                            description: The timeout of one attempt.
                             default: 5
                             maximum: 60
                             minimum: 1
@@ -341,7 +341,7 @@ spec:
                             minItems: 1
                             type: array
                           timeoutSeconds:
-                            description: The limit of each.
+                            description: The timeout of each hook.
                             default: 30
                             maximum: 600
                             minimum: 1
@@ -429,8 +429,7 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                           diskBytesPerSecond:
-                            description: Read from or written to the writable disk, and apart from that, read from
-                              the image.
+                            description: To and from the writable disk, and separately from the image.
                             maxLength: 24
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
@@ -440,7 +439,7 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                           diskOperationsPerSecond:
-                            description: Requests to each of those two.
+                            description: Requests to the writable disk, and separately to the image.
                             maximum: 10000000
                             minimum: 10
                             type: integer
@@ -478,8 +477,8 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Mi'')) && !quantity(self).isGreaterThan(quantity(''1Ti'')))'
                       imagePullSecrets:
-                        description: Logins for the image's registry. They are read only until the image has been
-                          pulled.
+                        description: Secrets with logins for the image's registry. They are not read after the image
+                          has been pulled.
                         items:
                           required:
                           - name
@@ -530,7 +529,7 @@ spec:
                               maxLength: 63
                               type: string
                             effect:
-                              description: The taint's effect. With none, any.
+                              description: The taint's effect. If it is left out, any effect matches.
                               enum:
                               - NoSchedule
                               - PreferNoSchedule
@@ -582,7 +581,7 @@ spec:
                             maxItems: 256
                             type: array
                       timeout:
-                        description: The limit from the boot to the capture.
+                        description: The longest that the build may take, from the boot to the capture.
                         default: 1h
                         maxLength: 40
                         x-kubernetes-int-or-string: true
@@ -651,10 +650,11 @@ spec:
                   emberbox.dev/overrule-node takes this value.
                 type: string
               revisionOffset:
-                description: Keeps what the node is told in order after it has been overruled.
+                description: Added to the revisions that the node is sent, so that they still rise after it has
+                  been overruled.
                 type: integer
               phase:
-                description: Where the checkpoint is in its life.
+                description: The stage of its lifecycle.
                 enum:
                 - Pending
                 - Capturing
@@ -682,13 +682,13 @@ spec:
                 type: object
                 properties:
                   state:
-                    description: Of the CPU and device state.
+                    description: The digest of the CPU and device state.
                     type: string
                   memory:
-                    description: Of the guest's memory.
+                    description: The digest of the guest's memory.
                     type: string
                   disk:
-                    description: Of the writable disk.
+                    description: The digest of the writable disk.
                     type: string
               compatibility:
                 description: What a node must match to restore a checkpoint exactly.
@@ -747,7 +747,7 @@ spec:
                     maxLength: 24
                     type: string
               network:
-                description: What a sandbox that starts from it has, unless that gives its own.
+                description: The rules that a sandbox made from it inherits.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 properties:
@@ -803,7 +803,7 @@ spec:
                 description: How often a template has been built again, because its node was gone or had changed.
                 type: integer
               rebuiltBecause:
-                description: The cause, the last time.
+                description: The cause of the latest rebuild.
                 type: string
               lostBuilds:
                 description: How many builds in a row have lost their VM.

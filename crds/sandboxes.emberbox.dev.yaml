@@ -278,12 +278,12 @@ spec:
                     type: object
                     properties:
                       port:
-                        description: On the guest's loopback, or on its own address.
+                        description: The port. The guest may listen on loopback, or on its own address.
                         maximum: 65535
                         minimum: 1
                         type: integer
                       path:
-                        description: With any query, percent-encoded. The default is `/`.
+                        description: The path and any query, percent-encoded. The default is `/`.
                         maxLength: 2048
                         pattern: ^/[!-~]*$
                         type: string
@@ -294,18 +294,18 @@ spec:
                     type: object
                     properties:
                       port:
-                        description: On the guest's loopback, or on its own address.
+                        description: The port. The guest may listen on loopback, or on its own address.
                         maximum: 65535
                         minimum: 1
                         type: integer
                   periodSeconds:
-                    description: The rest between tries.
+                    description: The time between two attempts.
                     default: 1
                     maximum: 60
                     minimum: 1
                     type: integer
                   timeoutSeconds:
-                    description: The limit of one try.
+                    description: The timeout of one attempt.
                     default: 5
                     maximum: 60
                     minimum: 1
@@ -332,7 +332,7 @@ spec:
                     minItems: 1
                     type: array
                   timeoutSeconds:
-                    description: The limit of each.
+                    description: The timeout of each hook.
                     default: 30
                     maximum: 600
                     minimum: 1
@@ -419,7 +419,7 @@ spec:
                       rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                         || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                   diskBytesPerSecond:
-                    description: Read from or written to the writable disk, and apart from that, read from the image.
+                    description: To and from the writable disk, and separately from the image.
                     maxLength: 24
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations:
@@ -429,7 +429,7 @@ spec:
                       rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                         || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                   diskOperationsPerSecond:
-                    description: Requests to each of those two.
+                    description: Requests to the writable disk, and separately to the image.
                     maximum: 10000000
                     minimum: 10
                     type: integer
@@ -467,7 +467,8 @@ spec:
                       rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                         || (!quantity(self).isLessThan(quantity(''64Mi'')) && !quantity(self).isGreaterThan(quantity(''1Ti'')))'
               imagePullSecrets:
-                description: Logins for the image's registry. They are read only until the image has been pulled.
+                description: Secrets with logins for the image's registry. They are not read after the image has
+                  been pulled.
                 items:
                   required:
                   - name
@@ -516,7 +517,7 @@ spec:
                       maxLength: 63
                       type: string
                     effect:
-                      description: The taint's effect. With none, any.
+                      description: The taint's effect. If it is left out, any effect matches.
                       enum:
                       - NoSchedule
                       - PreferNoSchedule
@@ -569,7 +570,7 @@ spec:
                 type: string
                 default: Stall
               ttl:
-                description: When the sandbox expires, and what happens then. A change starts the clock anew.
+                description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
                 x-kubernetes-validations: &id006
                 - fieldPath: .deleteAfter
@@ -577,7 +578,7 @@ spec:
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
                 properties:
                   duration:
-                    description: From each start or resume, such as 90s or 1h30m.
+                    description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations: &id007
@@ -585,7 +586,8 @@ spec:
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   idle:
-                    description: Without an attached command, a transfer, a forwarded connection or a request.
+                    description: The time that it may go without an attached command, a transfer, a connection or
+                      a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
                     x-kubernetes-validations: &id008
@@ -671,10 +673,11 @@ spec:
                   emberbox.dev/overrule-node takes this value.
                 type: string
               revisionOffset:
-                description: Keeps what the node is told in order after it has been overruled.
+                description: Added to the revisions that the node is sent, so that they still rise after it has
+                  been overruled.
                 type: integer
               phase:
-                description: Where the sandbox is in its life.
+                description: The stage of its lifecycle.
                 enum:
                 - Pending
                 - Creating
@@ -772,7 +775,7 @@ spec:
                   allows.
                 type: integer
               exitCode:
-                description: Of the command, once it has ended, as a shell would give it.
+                description: The command's exit code, as a shell would report it, once the command has ended.
                 type: integer
               lineage:
                 description: Where a fork or restore came from.
@@ -804,7 +807,8 @@ spec:
                     description: 'The Sandbox whose memory this one started with: the parent, or the parent''s source.'
                     type: string
                   egress:
-                    description: The parent's rules at the time, which the spec's own are laid over.
+                    description: The parent's rules at the time of the copy. The spec's own rules are merged over
+                      them.
                     type: object
                     x-kubernetes-validations: *id003
                     x-kubernetes-preserve-unknown-fields: true
@@ -857,13 +861,13 @@ spec:
                     type: object
                     properties:
                       state:
-                        description: Of the CPU and device state.
+                        description: The digest of the CPU and device state.
                         type: string
                       memory:
-                        description: Of the guest's memory.
+                        description: The digest of the guest's memory.
                         type: string
                       disk:
-                        description: Of the writable disk.
+                        description: The digest of the writable disk.
                         type: string
                   compatibility:
                     description: What a node must match to restore a checkpoint exactly.
@@ -908,23 +912,24 @@ spec:
                 format: date-time
                 type: string
               deadline:
-                description: What the deadline was worked out from, so that only a change of these moves it.
+                description: The inputs that the deadline was computed from. Only a change of these moves it.
                 required:
                 - state
                 type: object
                 properties:
                   ttl:
-                    description: When the sandbox expires, and what happens then. A change starts the clock anew.
+                    description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
                     x-kubernetes-validations: *id006
                     properties:
                       duration:
-                        description: From each start or resume, such as 90s or 1h30m.
+                        description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations: *id007
                       idle:
-                        description: Without an attached command, a transfer, a forwarded connection or a request.
+                        description: The time that it may go without an attached command, a transfer, a connection
+                          or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations: *id008
@@ -946,7 +951,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations: *id011
                   state:
-                    description: The spec's.
+                    description: The last value of spec.state.
                     type: string
                   requested:
                     description: The last value of the annotation emberbox.dev/expires-at.
@@ -955,14 +960,13 @@ spec:
                     description: The last value of the annotation emberbox.dev/woken-at.
                     type: string
                   wokenFor:
-                    description: The duration that came with it, until the VM is up and that begins.
+                    description: The duration of that wake. It is kept here until the VM is up and the clock starts.
                     type: string
                   renewed:
                     description: The last value of the annotation emberbox.dev/renewed-until.
                     type: string
                   renewsFor:
-                    description: How far use puts the deadline off. Only a default deadline has this, and none that
-                      was chosen.
+                    description: How far ahead use keeps the deadline. Only a default deadline has this.
                     type: string
                   expiredAt:
                     description: When the sandbox expired, if it has.
@@ -985,7 +989,7 @@ spec:
                     - QuotaExceeded
                     type: string
                   state:
-                    description: Where it is brought to rest. With none, it is only kept from starting.
+                    description: The state that the sandbox is held in. If there is none, it is only kept from starting.
                     enum:
                     - Paused
                     - Stopped

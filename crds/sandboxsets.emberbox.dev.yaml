@@ -84,11 +84,11 @@ spec:
                 type: object
                 properties:
                   metadata:
-                    description: What each child is marked with.
+                    description: Each child's labels and annotations.
                     type: object
                     properties:
                       labels:
-                        description: Added to those that name its set and its index.
+                        description: Added to the labels that name its set and its index.
                         additionalProperties:
                           maxLength: 63
                           type: string
@@ -335,12 +335,12 @@ spec:
                             type: object
                             properties:
                               port:
-                                description: On the guest's loopback, or on its own address.
+                                description: The port. The guest may listen on loopback, or on its own address.
                                 maximum: 65535
                                 minimum: 1
                                 type: integer
                               path:
-                                description: With any query, percent-encoded. The default is `/`.
+                                description: The path and any query, percent-encoded. The default is `/`.
                                 maxLength: 2048
                                 pattern: ^/[!-~]*$
                                 type: string
@@ -351,18 +351,18 @@ spec:
                             type: object
                             properties:
                               port:
-                                description: On the guest's loopback, or on its own address.
+                                description: The port. The guest may listen on loopback, or on its own address.
                                 maximum: 65535
                                 minimum: 1
                                 type: integer
                           periodSeconds:
-                            description: The rest between tries.
+                            description: The time between two attempts.
                             default: 1
                             maximum: 60
                             minimum: 1
                             type: integer
                           timeoutSeconds:
-                            description: The limit of one try.
+                            description: The timeout of one attempt.
                             default: 5
                             maximum: 60
                             minimum: 1
@@ -390,7 +390,7 @@ spec:
                             minItems: 1
                             type: array
                           timeoutSeconds:
-                            description: The limit of each.
+                            description: The timeout of each hook.
                             default: 30
                             maximum: 600
                             minimum: 1
@@ -478,8 +478,7 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                           diskBytesPerSecond:
-                            description: Read from or written to the writable disk, and apart from that, read from
-                              the image.
+                            description: To and from the writable disk, and separately from the image.
                             maxLength: 24
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
@@ -489,7 +488,7 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Ki'')) && !quantity(self).isGreaterThan(quantity(''100Gi'')))'
                           diskOperationsPerSecond:
-                            description: Requests to each of those two.
+                            description: Requests to the writable disk, and separately to the image.
                             maximum: 10000000
                             minimum: 10
                             type: integer
@@ -527,8 +526,8 @@ spec:
                               rule: '!(type(self) == string && self.matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))
                                 || (!quantity(self).isLessThan(quantity(''64Mi'')) && !quantity(self).isGreaterThan(quantity(''1Ti'')))'
                       imagePullSecrets:
-                        description: Logins for the image's registry. They are read only until the image has been
-                          pulled.
+                        description: Secrets with logins for the image's registry. They are not read after the image
+                          has been pulled.
                         items:
                           required:
                           - name
@@ -579,7 +578,7 @@ spec:
                               maxLength: 63
                               type: string
                             effect:
-                              description: The taint's effect. With none, any.
+                              description: The taint's effect. If it is left out, any effect matches.
                               enum:
                               - NoSchedule
                               - PreferNoSchedule
@@ -633,8 +632,7 @@ spec:
                         type: string
                         default: Stall
                       ttl:
-                        description: When the sandbox expires, and what happens then. A change starts the clock
-                          anew.
+                        description: When the sandbox expires, and what happens then. A change restarts the clock.
                         type: object
                         x-kubernetes-validations:
                         - fieldPath: .deleteAfter
@@ -642,7 +640,7 @@ spec:
                           rule: '!has(self.deleteAfter) || self.action != ''Delete'''
                         properties:
                           duration:
-                            description: From each start or resume, such as 90s or 1h30m.
+                            description: The time that it runs after each start or resume, such as 90s or 1h30m.
                             maxLength: 40
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
@@ -650,7 +648,8 @@ spec:
                               rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                                 && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                           idle:
-                            description: Without an attached command, a transfer, a forwarded connection or a request.
+                            description: The time that it may go without an attached command, a transfer, a connection
+                              or a request.
                             maxLength: 40
                             x-kubernetes-int-or-string: true
                             x-kubernetes-validations:
@@ -736,19 +735,19 @@ spec:
                 default: 0
                 type: integer
               updatedReplicas:
-                description: Those that have been given the present template.
+                description: The children that have the current template.
                 default: 0
                 type: integer
               readyReplicas:
-                description: Those that are Ready, and as the template says.
+                description: The children that are Ready and match the template.
                 default: 0
                 type: integer
               failedReplicas:
-                description: Those that have failed, or could not be made.
+                description: The children that have failed, or could not be created.
                 default: 0
                 type: integer
               failures:
-                description: Each of those.
+                description: Each failed child, with its cause.
                 items:
                   required:
                   - name

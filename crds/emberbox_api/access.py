@@ -63,17 +63,17 @@ def objects() -> Iterator[Json]:
     )
     is_moment = f"VALUE.matches('{MOMENT_PATTERN}') && !format.datetime().validate(VALUE).hasValue()"
     moment_advice = "give an RFC 3339 time with its offset, such as 2030-01-31T18:00:00Z"
-    yield from _annotations(
+    yield from _annotation_policy(
         GROUP,
         Kind.SANDBOX.plural,
         dict.fromkeys(deadline_annotations.TIMES, (is_moment, moment_advice))
         | dict.fromkeys(deadline_annotations.DURATIONS, (cel_is_duration("VALUE"), DURATION_ADVICE)),
     )
     is_maintenance = f"VALUE in {[mode.value for mode in Maintenance]}"
-    yield from _annotations(
+    yield from _annotation_policy(
         "", "nodes", {names.MAINTENANCE_ANNOTATION: (is_maintenance, "give Pause or Stop")}
     )
-    yield from _annotations(
+    yield from _annotation_policy(
         "",
         "namespaces",
         {
@@ -101,7 +101,7 @@ def _role(part_of: str, *rules: Json) -> Json:
 
 
 def _confined_gateway() -> Iterator[Json]:
-    """RBAC cannot grant a patch of a few annotations, or a Sandbox that names no Secret."""
+    """Confine the gateway by a policy, since RBAC cannot limit it to deadlines or keep it from Secrets."""
     copies = [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural]
     yield {
         "apiVersion": "rbac.authorization.k8s.io/v1",
@@ -166,7 +166,7 @@ def _only_fields_of(model: type[Model], path: str) -> Json:
     }
 
 
-def _annotations(group: str, plural: str, checks: dict[str, tuple[str, str]]) -> Iterator[Json]:
+def _annotation_policy(group: str, plural: str, checks: dict[str, tuple[str, str]]) -> Iterator[Json]:
     """A schema cannot see annotations. An old value passes, so that it blocks no other change."""
     validations = [
         {

@@ -19,7 +19,7 @@ class ApiKey(Model):
     sha256: str
     namespace: str
     namespace_uid: str
-    """So that it does not open a later namespace of the same name."""
+    """Keeps the key from working in a later namespace of the same name."""
     description: str = ""
 
 
@@ -48,7 +48,7 @@ def record(key: str, namespace: Json, own_namespace: str, description: str) -> J
 
 
 def opt_in(namespace: str, gateway: list[Json]) -> Json:
-    """`gateway` is the subjects of its ClusterRoleBinding."""
+    """Return the RoleBinding that lets the gateway write in a namespace. `gateway` is its RBAC subjects."""
     return {
         "apiVersion": f"{RBAC}/v1",
         "kind": "RoleBinding",

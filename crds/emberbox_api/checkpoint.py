@@ -36,7 +36,7 @@ class Template(MachineSpec):
     setup_egress: Egress | None = None
     """What `setup` may reach, in place of `network.egress`. No sandbox inherits it."""
     timeout: Duration = "1h"
-    """The limit from the boot to the capture."""
+    """The longest that the build may take, from the boot to the capture."""
 
 
 class CheckpointSource(Model):
@@ -64,7 +64,7 @@ class CheckpointStatus(PlacedStatus):
     """What the checkpoint holds now."""
 
     phase: CheckpointPhase | None = None
-    """Where the checkpoint is in its life."""
+    """The stage of its lifecycle."""
     source: str | None = None
     """The source in one word, for tables."""
     nodes: list[str] | None = None
@@ -75,13 +75,13 @@ class CheckpointStatus(PlacedStatus):
     compatibility: Compatibility | None = None
     resources: EffectiveResources | None = None
     network: Network | None = None
-    """What a sandbox that starts from it has, unless that gives its own."""
+    """The rules that a sandbox made from it inherits."""
     captured_at: datetime | None = None
     """When it became Ready."""
     rebuilds: int | None = None
     """How often a template has been built again, because its node was gone or had changed."""
     rebuilt_because: str | None = None
-    """The cause, the last time."""
+    """The cause of the latest rebuild."""
     lost_builds: int | None = None
     """How many builds in a row have lost their VM."""
     build_failed: bool | None = None

@@ -13,7 +13,7 @@ ERROR_HEADER = "Emberbox-Error"
 TOKEN_PARAMETER = "emberbox-token"
 
 CONTROL_PORT = 49983
-"""Of every sandbox. It leads to the protocol of E2B's SDKs, and not to the guest."""
+"""On this port of every sandbox the gateway itself answers, in the protocol of E2B's SDKs."""
 
 
 class Admission(Model):
@@ -24,7 +24,7 @@ class Admission(Model):
     public: bool
     """Whether requests are served without the token too."""
     gateway: str
-    """Its URL. The host name of that is also the domain of the sandboxes."""
+    """The gateway's URL. Its host name is also the domain of the sandboxes."""
 
     def url(self, port: int) -> str:
         gateway = urlsplit(self.gateway)

@@ -31,9 +31,9 @@ _HEARTBEAT_SECONDS = 60
 _HANDSHAKE_SECONDS = 150
 _HANDSHAKE_TRIES = 2
 _RETRIES = 10
-"""Of a request that the server has asked us to repeat later. client-go makes as many."""
+"""How often a request is repeated when the server asks for that. client-go does the same."""
 _LONGEST_WAIT = 60
-"""A server that asks for more gets no retry, and the caller gets its refusal."""
+"""A server that asks for a longer wait gets no retry, and the caller gets its refusal."""
 
 
 class KubeError(Exception):
@@ -107,22 +107,22 @@ class Kube:
                     yield None if type == "DELETED" else body
 
     async def pages(self, collection: str, accept: str = "*/*", **query: str) -> AsyncGenerator[Json]:
-        more = ""
+        token = ""
         while True:
-            path = f"{collection}?{urlencode({**query, 'limit': _PAGE, 'continue': more})}"
+            path = f"{collection}?{urlencode({**query, 'limit': _PAGE, 'continue': token})}"
             async with self._respond("GET", path, accept=accept, timeout=_REQUEST_TIMEOUT) as response:
                 page = await response.json()
             yield page
-            if not (more := page["metadata"].get("continue")):
+            if not (token := page["metadata"].get("continue")):
                 return
 
     async def changes(self, collection: str, version: str, **query: str) -> AsyncGenerator[tuple[str, Json]]:
-        """The type and the object of each event after that version. It ends when a new list is needed."""
-        silence = aiohttp.ClientTimeout(connect=30, sock_read=_WATCH_SECONDS + 30)
+        """Yield the type and object of each event after that version, until a new list is needed."""
+        timeout = aiohttp.ClientTimeout(connect=30, sock_read=_WATCH_SECONDS + 30)
         query |= {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS), "allowWatchBookmarks": "true"}
         while True:
             watch = query | {"resourceVersion": version}
-            async with self._respond("GET", collection, params=watch, timeout=silence) as response:
+            async with self._respond("GET", collection, params=watch, timeout=timeout) as response:
                 async for line in response.content:
                     event = json.loads(line)
                     if event["type"] == "ERROR":

@@ -27,7 +27,7 @@ from yarl import URL
 
 from emberbox_api.proxies import proxy_for
 
-_USUAL_FILE = "~/.kube/config"
+_DEFAULT_FILE = "~/.kube/config"
 _POD_TOKEN = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
 _REREAD_SECONDS = 60
 _EXPIRY_MARGIN_SECONDS = 10
@@ -61,7 +61,7 @@ class _Entry(NamedTuple):
     file: Path
 
     def content(self, name: str) -> bytes | None:
-        """Of a field that is either given in base64, or a path that starts at this entry's file."""
+        """Read a field that is given either in base64, or as a path relative to this entry's file."""
         if data := self.fields.get(f"{name}-data"):
             return base64.b64decode(data)
         return (self.file.parent / path).read_bytes() if (path := self.fields.get(name)) else None
@@ -69,8 +69,8 @@ class _Entry(NamedTuple):
 
 async def log_in(kubeconfig: str | None, context: str | None) -> Login:
     """Use the first of `kubeconfig`, $KUBECONFIG and ~/.kube/config, or the pod if that has no cluster."""
-    paths = kubeconfig or os.environ.get("KUBECONFIG") or _USUAL_FILE
-    with _blaming(f"the kubeconfig ({paths})"):
+    paths = kubeconfig or os.environ.get("KUBECONFIG") or _DEFAULT_FILE
+    with _errors_of(f"the kubeconfig ({paths})"):
         files = _Files(paths)
         context = context or files.current_context()
         if not files.contents and (kubeconfig or context or not _is_in_pod()):
@@ -86,15 +86,15 @@ async def log_in(kubeconfig: str | None, context: str | None) -> Login:
 
 
 async def renew(login: Login) -> Login:
-    """From the same place, so that a later `kubectl config use-context` does not lead to another cluster."""
+    """Log in again with the same context, so that `kubectl config use-context` cannot switch clusters."""
     if not login.context:
         return await _as_pod(login.namespace)
-    with _blaming(f"the kubeconfig ({login.context.paths})"):
+    with _errors_of(f"the kubeconfig ({login.context.paths})"):
         return await _from_files(_Files(login.context.paths), login.context)
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _errors_of(source: str) -> Iterator[None]:
     try:
         yield
     # A malformed file raises whatever its first use does.
@@ -133,7 +133,7 @@ def _is_in_pod() -> bool:
 
 
 def _default_namespace() -> str:
-    """In a pod it is the pod's, even with a kubeconfig."""
+    """Return `default`, or in a pod that pod's namespace, even with a kubeconfig."""
     if _is_in_pod():
         with suppress(OSError):
             return os.environ.get("POD_NAMESPACE") or _POD_TOKEN.with_name("namespace").read_text().strip()
@@ -141,7 +141,7 @@ def _default_namespace() -> str:
 
 
 async def _as_pod(namespace: str | None) -> Login:
-    with _blaming("this pod's service account"):
+    with _errors_of("this pod's service account"):
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
         server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
         cluster = _Entry({"server": server, "certificate-authority": "ca.crt"}, _POD_TOKEN)
@@ -152,11 +152,11 @@ async def _from_files(files: _Files, context: _Context) -> Login:
     chosen, file = files.find("context", context.name)
     user = files.find("user", chosen["user"]) if chosen.get("user") else _Entry({}, file)
     if "auth-provider" in user.fields:
-        user.fields["token"] = await _provider_s_token(*context)
+        user.fields["token"] = await _auth_provider_token(*context)
     return await _login(context, chosen.get("namespace"), files.find("cluster", chosen["cluster"]), user)
 
 
-async def _provider_s_token(paths: str, context: str) -> str:
+async def _auth_provider_token(paths: str, context: str) -> str:
     from kubernetes.aio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
     files = KubeConfigMerger(paths)
@@ -175,14 +175,14 @@ async def _run_plugin(
         extensions = {each["name"]: each.get("extension") for each in cluster.get("extensions") or ()}
         spec["cluster"] = {key: value for key, value in cluster.items() if key != "extensions"}
         spec["cluster"]["config"] = extensions.get("client.authentication.k8s.io/exec")
-    about = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
+    exec_info = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": spec}
     env = os.environ | {each["name"]: each["value"] for each in plugin.get("env") or ()}
     command = plugin["command"]
     try:
         process = await asyncio.create_subprocess_exec(
             directory.absolute() / command if os.sep in command else command,
             *plugin.get("args") or (),
-            env=env | {"KUBERNETES_EXEC_INFO": json.dumps(about)},
+            env=env | {"KUBERNETES_EXEC_INFO": json.dumps(exec_info)},
             stdin=None if is_interactive else asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
         )
@@ -211,20 +211,20 @@ async def _run_plugin(
 
 
 async def _login(context: _Context | None, namespace: str | None, cluster: _Entry, user: _Entry) -> Login:
-    about = user.fields
-    renew_at = time.time() + _REREAD_SECONDS if about.keys() & {"tokenFile", "auth-provider"} else math.inf
-    if plugin := about.get("exec"):
+    fields = user.fields
+    renew_at = time.time() + _REREAD_SECONDS if fields.keys() & {"tokenFile", "auth-provider"} else math.inf
+    if plugin := fields.get("exec"):
         credentials, renew_at = await _run_plugin(plugin, user.file.parent, cluster.fields)
-        about |= credentials
-    token = (user.content("tokenFile") or b"").decode().strip() or about.get("token")
-    password = base64.b64encode(f"{about.get('username')}:{about.get('password')}".encode()).decode()
+        fields |= credentials
+    token = (user.content("tokenFile") or b"").decode().strip() or fields.get("token")
+    password = base64.b64encode(f"{fields.get('username')}:{fields.get('password')}".encode()).decode()
     headers = [
-        ("Authorization", f"Bearer {token}" if token else about.get("username") and f"Basic {password}"),
-        ("Impersonate-User", about.get("as")),
-        ("Impersonate-Uid", about.get("as-uid")),
-        *(("Impersonate-Group", group) for group in about.get("as-groups") or ()),
+        ("Authorization", f"Bearer {token}" if token else fields.get("username") and f"Basic {password}"),
+        ("Impersonate-User", fields.get("as")),
+        ("Impersonate-Uid", fields.get("as-uid")),
+        *(("Impersonate-Group", group) for group in fields.get("as-groups") or ()),
     ]
-    for key, values in (about.get("as-user-extra") or {}).items():
+    for key, values in (fields.get("as-user-extra") or {}).items():
         headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
     return Login(
         context=context,

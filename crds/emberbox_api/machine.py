@@ -104,13 +104,13 @@ class Toleration(Model):
     value: Annotated[str, Field(max_length=63)] | None = None
     """The taint's value."""
     effect: TaintEffect | None = None
-    """The taint's effect. With none, any."""
+    """The taint's effect. If it is left out, any effect matches."""
 
 
 class MachineSpec(GuestSpec):
     resources: Resources | None = None
     image_pull_secrets: Annotated[list[PullSecret], Field(max_length=16)] | None = None
-    """Logins for the image's registry. They are read only until the image has been pulled."""
+    """Secrets with logins for the image's registry. They are not read after the image has been pulled."""
     node_selector: Labels | None = None
     """Labels that the node must have. They count only at placement."""
     tolerations: Annotated[list[Toleration], Field(max_length=32)] | None = None

@@ -23,9 +23,9 @@ class Garbage(Model):
 
 class GcReport(Model):
     removed: list[Garbage] = Field(default_factory=list)
-    """Or, in a dry run, what would be."""
+    """What was removed or, in a dry run, would be."""
     kept: list[str] = Field(default_factory=list)
-    """What no object accounts for and was left alone, each with the reason."""
+    """Data that belongs to no object and was kept, each with the reason."""
     refusal: str | None = None
     """Why nothing at all was removed."""
 

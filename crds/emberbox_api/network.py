@@ -84,7 +84,7 @@ _DOMAINS_RESTRICT = rule(
 
 
 class _Section(Model):
-    """An unknown field is kept, so that it can be refused. Dropped, a misspelling would leave a way open."""
+    """Keeps unknown fields, so that they can be refused. Dropping a misspelled rule could open access."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -110,20 +110,17 @@ class Egress(_Section):
     """Addresses and ranges. In a fork or restore they add to the source's."""
 
     def resolved(self, inherited: "Egress | None" = None) -> "Egress":
-        """These rules laid over a source's, with allowInternetAccess written out."""
-        rest = inherited or OPEN
-        deny_out = list(dict.fromkeys([*(rest.deny_out or ()), *(self.deny_out or ())]))
-        denied, is_open, allow_out = (
-            ranges_of(self.deny_out or ()),
-            self.allow_internet_access,
-            self.allow_out,
-        )
+        """Return these rules merged over a source's, with allowInternetAccess made explicit."""
+        base = inherited or OPEN
+        deny_out = list(dict.fromkeys([*(base.deny_out or ()), *(self.deny_out or ())]))
+        denied = ranges_of(self.deny_out or ())
+        is_open, allow_out = self.allow_internet_access, self.allow_out
         if is_open is None:
             closes = allow_out is not None and not _are_exceptions(allow_out, denied)
-            is_open = bool(rest.allow_internet_access) and not closes
+            is_open = bool(base.allow_internet_access) and not closes
         # With nothing denied a source's list has no effect, and the schema would refuse its domains.
-        if allow_out is None and rest.allow_out is not None and (ranges_of(deny_out) or not is_open):
-            allow_out = _without(rest.allow_out, denied)
+        if allow_out is None and base.allow_out is not None and (ranges_of(deny_out) or not is_open):
+            allow_out = _without(base.allow_out, denied)
         return self.model_copy(
             update={
                 "allow_internet_access": is_open,
@@ -180,11 +177,11 @@ class Network(_Section):
     ingress: Ingress | None = None
 
     def over(self, inherited: "Network | None") -> "Network":
-        rest = inherited or Network()
+        base = inherited or Network()
         return self.model_copy(
             update={
-                "egress": self.egress or rest.egress or OPEN,
-                "ingress": self.ingress or rest.ingress or Ingress(),
+                "egress": self.egress or base.egress or OPEN,
+                "ingress": self.ingress or base.ingress or Ingress(),
             }
         )
 
@@ -198,6 +195,6 @@ class RateLimits(Model):
     network_bytes_per_second: _Rate | None = None
     """Through the guest's network interface, in each direction."""
     disk_bytes_per_second: _Rate | None = None
-    """Read from or written to the writable disk, and apart from that, read from the image."""
+    """To and from the writable disk, and separately from the image."""
     disk_operations_per_second: Annotated[int, Field(ge=10, le=10_000_000)] | None = None
-    """Requests to each of those two."""
+    """Requests to the writable disk, and separately to the image."""

@@ -22,7 +22,7 @@ def proxy_for(server: str, configured: str | None = None) -> URL | None:
 
 
 def proxy_variable(name: str) -> str:
-    """The name in capitals comes first."""
+    """Read a proxy variable, in upper case or else in lower case."""
     return os.environ.get(name) or os.environ.get(name.lower(), "")
 
 

@@ -14,7 +14,7 @@ _COPIES = [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural]
 
 
 def rules() -> dict[str, dict[str, list[Json]]]:
-    """By component: in the whole cluster, and in Emberbox's own namespace."""
+    """Return each component's rules: for the whole cluster, and for Emberbox's own namespace."""
     issued = [AUTHORITY_SECRET, AGENT_SECRET, GATEWAY_SECRET, SERVING_SECRET]
     return {
         OPERATOR: {

@@ -115,7 +115,7 @@ class Hold(Model):
     reason: Literal[Reason.EXPIRED, Reason.NODE_MAINTENANCE, Reason.QUOTA_EXCEEDED]
     """Its deadline, its node's maintenance, or its namespace's caps."""
     state: Literal[State.PAUSED, State.STOPPED] | None = None
-    """Where it is brought to rest. With none, it is only kept from starting."""
+    """The state that the sandbox is held in. If there is none, it is only kept from starting."""
 
 
 class Parent(Model):
@@ -136,14 +136,14 @@ class Lineage(Model):
     sandbox: str | None = None
     """The Sandbox whose memory this one started with: the parent, or the parent's source."""
     egress: Egress | None = None
-    """The parent's rules at the time, which the spec's own are laid over."""
+    """The parent's rules at the time of the copy. The spec's own rules are merged over them."""
 
 
 class SandboxStatus(PlacedStatus):
     """What the sandbox is now."""
 
     phase: Phase | None = None
-    """Where the sandbox is in its life."""
+    """The stage of its lifecycle."""
     id: str | None = None
     """A unique name that is safe in DNS."""
     source: str | None = None
@@ -158,7 +158,7 @@ class SandboxStatus(PlacedStatus):
     restarts: int | None = None
     """How often memory was lost and the sandbox was booted from its disk, as `onMemoryLoss` allows."""
     exit_code: int | None = None
-    """Of the command, once it has ended, as a shell would give it."""
+    """The command's exit code, as a shell would report it, once the command has ended."""
     lineage: Lineage | None = None
     checkpoint: StoredCheckpoint | None = None
     """While paused, the checkpoint that the sandbox will resume from."""

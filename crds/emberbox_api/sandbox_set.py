@@ -15,10 +15,10 @@ SET_NAME_LIMIT = NAME_LIMIT - len(f"-{REPLICA_LIMIT - 1}")
 
 
 class ChildMetadata(Model):
-    """What each child is marked with."""
+    """Each child's labels and annotations."""
 
     labels: Labels | None = None
-    """Added to those that name its set and its index."""
+    """Added to the labels that name its set and its index."""
     annotations: Annotated[dict[str, Annotated[str, Field(max_length=4096)]], Field(max_length=32)] | None = (
         None
     )
@@ -55,13 +55,13 @@ class SandboxSetStatus(Status):
     replicas: int = 0
     """The children that exist."""
     updated_replicas: int = 0
-    """Those that have been given the present template."""
+    """The children that have the current template."""
     ready_replicas: int = 0
-    """Those that are Ready, and as the template says."""
+    """The children that are Ready and match the template."""
     failed_replicas: int = 0
-    """Those that have failed, or could not be made."""
+    """The children that have failed, or could not be created."""
     failures: list[Failure] | None = None
-    """Each of those."""
+    """Each failed child, with its cause."""
     selector: str | None = None
     """The label selector of the children."""
     source: str | None = None

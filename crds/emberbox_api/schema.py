@@ -7,14 +7,14 @@ from pydantic.alias_generators import to_camel
 from pydantic.config import JsonDict
 
 ERROR_LIMIT = 2048
-"""The characters of an error's message."""
+"""The most characters in an error's message."""
 _FAULT_LIMIT = 500
 
 NAME_LIMIT = 63
 NAME_PATTERN = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"
 
 Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-"""What a program can be given."""
+"""A string with no NUL, which can be passed to a program."""
 
 
 class Model(BaseModel):
@@ -42,16 +42,16 @@ def shortened(text: str, limit: int = ERROR_LIMIT) -> str:
 
 
 def describe(error: ValidationError) -> str:
-    """One line that names the first fields at fault, and leaves out their values, which may be secret."""
-    told: list[str] = []
+    """Return one line that names the first invalid fields. It omits their values, which may be secret."""
+    lines: list[str] = []
     for fault in error.errors(include_url=False, include_context=False, include_input=False):
         line = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
-        told.append(shortened(line.replace(": Value error, ", ": ").removeprefix(": "), _FAULT_LIMIT))
+        lines.append(shortened(line.replace(": Value error, ", ": ").removeprefix(": "), _FAULT_LIMIT))
         # Room is left for one more fault, and for the count of the rest.
-        if len("; ".join(told)) > ERROR_LIMIT - 2 * _FAULT_LIMIT:
+        if len("; ".join(lines)) > ERROR_LIMIT - 2 * _FAULT_LIMIT:
             break
-    rest = error.error_count() - len(told)
-    return "; ".join([*told, f"and {rest} more"] if rest else told)
+    rest = error.error_count() - len(lines)
+    return "; ".join([*lines, f"and {rest} more"] if rest else lines)
 
 
 def rule(expression: str, message: str, field_path: str | None = None) -> JsonDict:

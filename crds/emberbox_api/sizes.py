@@ -38,7 +38,7 @@ def from_mib(mib: int) -> str:
 
 
 def from_bytes(count: int) -> str:
-    """For people, and so only roughly."""
+    """Format a size for people, rounded to one decimal."""
     unit = next((unit for unit in ("Ti", "Gi", "Mi") if count >= _UNITS[unit]), "Ki")
     return f"{count / _UNITS[unit]:.1f}".removesuffix(".0") + unit
 
@@ -48,7 +48,7 @@ def cel_is_size(value: str) -> str:
 
 
 def cel_at_least(value: str, floor: str) -> str:
-    """True also for a malformed value, which has a rule and a message of its own."""
+    """Return a CEL test. It passes a malformed value, which has a rule and a message of its own."""
     return f"(!{cel_is_size(value)} || !quantity({value}).isLessThan(quantity({floor})))"
 
 

@@ -90,13 +90,13 @@ class Status(Model):
 
 
 class PlacedStatus(Status):
-    """Of a kind that a node holds."""
+    """The status of a kind that is placed on a node."""
 
     node_ahead: str | None = None
     """Set while the node has a later version of this object than the API server. The annotation
     emberbox.dev/overrule-node takes this value."""
     revision_offset: int | None = None
-    """Keeps what the node is told in order after it has been overruled."""
+    """Added to the revisions that the node is sent, so that they still rise after it has been overruled."""
 
 
 class Owner(Model):

@@ -32,11 +32,11 @@ class Digests(Model):
     """SHA-256 digests. Those of memory and disk are taken over their tables of chunk digests."""
 
     state: str
-    """Of the CPU and device state."""
+    """The digest of the CPU and device state."""
     memory: str
-    """Of the guest's memory."""
+    """The digest of the guest's memory."""
     disk: str
-    """Of the writable disk."""
+    """The digest of the writable disk."""
 
 
 class StoredCheckpoint(Model):

@@ -22,7 +22,7 @@ MESSAGE_LIMIT = 1 << 20
 STDIN_WINDOW = 1 << 20
 """The most input that may be unacknowledged."""
 DATA_LIMIT = 256 << 10
-"""The most data in one message. The agent sends no more output while more than this is unacknowledged."""
+"""The most data in one message. The agent sends no output while more than this is unacknowledged."""
 FRAME = Struct("<BQ")
 OFFSET_LIMIT = 1 << 62
 
@@ -76,7 +76,7 @@ class Run(_Request):
 
 
 class ProcessControl(_Request):
-    """For a running process, which another client may be reading. The answer lists it, if there is one."""
+    """Input, a resize or a signal for a process, by PID. The answer lists that process, if it exists."""
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -108,7 +108,7 @@ class Verb(StrEnum):
 
 
 class FileOp(Transfer):
-    """`node-agent/guest/tools` describes what each prints. One that fails exits with the errno."""
+    """A file operation. `node-agent/guest/tools` says what each prints. A failure exits with the errno."""
 
     verb: Verb
     path: _Path = "/"
@@ -125,20 +125,21 @@ class Log(_Request):
 
 
 class OpenRequest(_Request):
-    """It asks for at most one thing. With none, it attaches to the process that has this id."""
+    """The first message. It has at most one action. With none, it attaches to the process with this id."""
 
     id: ProcessId
     """The client chooses it."""
     uid: str | None = None
-    """Of the sandbox, so that a namesake is not taken for it."""
+    """The sandbox's UID, so that the request never reaches a later sandbox of the same name."""
     owned: bool = False
-    """Whether the process is hung up on when this client goes."""
+    """Whether the process is hung up on when this client disconnects."""
     offsets: tuple[_Offset, _Offset] = (0, 0)
     """Where stdout and stderr begin."""
 
     run: Run | None = None
     signal: _Signal | None = None
     processes: bool | None = None
+    # These two names are fixed by the wire format.
     nudge: ProcessControl | None = None
     errand: FileOp | None = None
     upload: Transfer | None = None
@@ -151,7 +152,7 @@ class Control(_Request):
     close_stdin: bool = False
     resize: TerminalSize | None = None
     leave: bool = False
-    """The client is going, and is not to be waited for."""
+    """The client is disconnecting on purpose, so the agent should not wait for it to return."""
     read_to_end: bool = False
     """With `leave`: its user has had all the output and the exit code, so the process can be forgotten."""
 
@@ -162,7 +163,7 @@ class Opened(Model):
     terminal: bool = False
     pid: int | None = None
     path: str | None = None
-    """Of a transfer, made absolute."""
+    """A transfer's path, made absolute."""
 
 
 class Ended(Model):

@@ -1,4 +1,4 @@
-"""What the operator, the gateway and the agent tell of themselves: logs, metrics and that they are alive."""
+"""Logs, metrics and the health check, for the operator, the gateway and the node agent."""
 
 import argparse
 import hmac
@@ -22,7 +22,7 @@ _subject: ContextVar[dict[str, str] | None] = ContextVar("subject", default=None
 
 
 def set_log_subject(kind: str, namespace: str, name: str) -> None:
-    """What this task logs from now on names that object, as does what its new tasks and threads log."""
+    """Name this object in what the current task, and any task or thread that it starts, logs as JSON."""
     _subject.set({"namespace": namespace, kind.lower(): name} if namespace else {kind.lower(): name})
 
 
@@ -63,7 +63,7 @@ class Private:
         if authorization is None or not self.token_file:
             return b""
         try:
-            # Each time, so that a new token needs no restart.
+            # Read it each time, so that a new token needs no restart.
             token = self.token_file.read_bytes().strip()
         except OSError as error:
             raise web.HTTPServiceUnavailable(text=f"cannot read the token: {error.strerror}\n") from error
@@ -76,7 +76,7 @@ class Private:
 
 
 async def serve(address: str, port: int | None, private: Private | None = None) -> None:
-    """From the program's own loop, so that an answer shows that it turns."""
+    """Serve /metrics and /healthz from the program's own event loop, so that a stuck loop fails the check."""
 
     async def metrics(request: web.Request) -> web.Response:
         more = private.metrics_for(request.headers.get("Authorization")) if private else b""

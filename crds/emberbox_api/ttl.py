@@ -16,7 +16,7 @@ class ExpiryAction(StrEnum):
 
 
 class Ttl(Model):
-    """When the sandbox expires, and what happens then. A change starts the clock anew."""
+    """When the sandbox expires, and what happens then. A change restarts the clock."""
 
     model_config = ConfigDict(
         json_schema_extra=rules(
@@ -29,9 +29,9 @@ class Ttl(Model):
     )
 
     duration: Duration | None = None
-    """From each start or resume, such as 90s or 1h30m."""
+    """The time that it runs after each start or resume, such as 90s or 1h30m."""
     idle: Duration | None = None
-    """Without an attached command, a transfer, a forwarded connection or a request."""
+    """The time that it may go without an attached command, a transfer, a connection or a request."""
     default_duration: Duration | None = None
     """For a sandbox with neither duration nor idle, in place of its namespace's default-ttl. Use renews
     such a deadline."""
@@ -48,20 +48,20 @@ class Ttl(Model):
 
 
 class Deadline(Model):
-    """What the deadline was worked out from, so that only a change of these moves it."""
+    """The inputs that the deadline was computed from. Only a change of these moves it."""
 
     ttl: Ttl | None = None
     state: str
-    """The spec's."""
+    """The last value of spec.state."""
     requested: str | None = None
     """The last value of the annotation emberbox.dev/expires-at."""
     woken: str | None = None
     """The last value of the annotation emberbox.dev/woken-at."""
     woken_for: str | None = None
-    """The duration that came with it, until the VM is up and that begins."""
+    """The duration of that wake. It is kept here until the VM is up and the clock starts."""
     renewed: str | None = None
     """The last value of the annotation emberbox.dev/renewed-until."""
     renews_for: str | None = None
-    """How far use puts the deadline off. Only a default deadline has this, and none that was chosen."""
+    """How far ahead use keeps the deadline. Only a default deadline has this."""
     expired_at: datetime | None = None
     """When the sandbox expired, if it has."""

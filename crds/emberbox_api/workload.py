@@ -1,4 +1,4 @@
-"""The fields that say what goes on inside a guest."""
+"""The fields that say what runs inside a guest."""
 
 from typing import Annotated
 
@@ -106,14 +106,14 @@ class TcpProbe(Model):
     """Passes when a port accepts a connection."""
 
     port: Port
-    """On the guest's loopback, or on its own address."""
+    """The port. The guest may listen on loopback, or on its own address."""
 
 
 class HttpProbe(TcpProbe):
     """Passes when a GET has a status from 200 to 399."""
 
     path: Annotated[str, Field(max_length=2048, pattern="^/[!-~]*$")] | None = None
-    """With any query, percent-encoded. The default is `/`."""
+    """The path and any query, percent-encoded. The default is `/`."""
 
 
 class Probe(Model):
@@ -125,9 +125,9 @@ class Probe(Model):
     http_get: HttpProbe | None = None
     tcp_socket: TcpProbe | None = None
     period_seconds: Annotated[int, Field(ge=1, le=60)] = 1
-    """The rest between tries."""
+    """The time between two attempts."""
     timeout_seconds: Annotated[int, Field(ge=1, le=60)] = 5
-    """The limit of one try."""
+    """The timeout of one attempt."""
 
 
 class Hooks(Model):
@@ -138,7 +138,7 @@ class Hooks(Model):
     after_restore: Command | None = None
     """After each resume, and in each copy. The sandbox is not Running until it has succeeded."""
     timeout_seconds: Annotated[int, Field(ge=1, le=600)] = 30
-    """The limit of each."""
+    """The timeout of each hook."""
 
 
 ONE_COMMAND = rule(

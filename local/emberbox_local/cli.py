@@ -14,7 +14,7 @@ from emberbox_api.kube import Kube, KubeError
 from emberbox_api.names import SYSTEM_NAMESPACE
 from emberbox_local.cluster import Cluster
 from emberbox_local.demo import Demo
-from emberbox_local.doctor import Finding, examine
+from emberbox_local.doctor import Finding, check_cluster
 from emberbox_local.home import home, locked
 from emberbox_local.shell import LocalError, say
 from emberbox_node import requirements
@@ -53,7 +53,7 @@ def demo() -> None:
 def up(
     nodes: Annotated[
         int | None,
-        typer.Option(min=1, max=16, help="How many nodes: 1 at first, and later as many as before."),
+        typer.Option(min=1, max=16, help="How many nodes. By default 1, or as many as last time."),
     ] = None,
     offline: Annotated[
         bool, typer.Option("--offline", help="Let emulated nodes reach the local registry and nothing else.")
@@ -91,7 +91,9 @@ def env() -> None:
 
 @app.command()
 def mcp(
-    namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="If not the context's.")] = None,
+    namespace: Annotated[
+        str | None, typer.Option("--namespace", "-n", help="If not the context's namespace.")
+    ] = None,
     context: Annotated[str | None, typer.Option(help="The kubeconfig context.")] = None,
     kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig file.")] = None,
 ) -> None:
@@ -104,7 +106,7 @@ def mcp(
 @app.command()
 def load(
     archive: Annotated[Path, typer.Argument(help="A docker or OCI archive of one image.")],
-    name: Annotated[str, typer.Argument(help="Such as app or app:v1.")],
+    name: Annotated[str, typer.Argument(help="Its name, such as app or app:v1.")],
 ) -> None:
     """Add an image to the cluster's registry, as emberbox.local/NAME."""
     print(_cluster().registry.load(archive, name))
@@ -113,20 +115,22 @@ def load(
 @app.command()
 def doctor(
     node: Annotated[bool, typer.Option("--node", help="Check whether this machine can be a node.")] = False,
-    namespace: Annotated[str, typer.Option("--namespace", "-n", help="Emberbox's own.")] = SYSTEM_NAMESPACE,
+    namespace: Annotated[
+        str, typer.Option("--namespace", "-n", help="Emberbox's namespace.")
+    ] = SYSTEM_NAMESPACE,
     kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig file.")] = None,
     context: Annotated[str | None, typer.Option(help="The kubeconfig context.")] = None,
 ) -> None:
-    """Check the cluster of your kubeconfig, or this machine, and say what to mend."""
+    """Check the cluster of your kubeconfig, or this machine, and say what to fix."""
 
-    async def of_cluster() -> list[Finding]:
+    async def run_checks() -> list[Finding]:
         async with Kube.connect(kubeconfig, context) as kube:
-            return [finding async for finding in examine(kube, namespace)]
+            return [finding async for finding in check_cluster(kube, namespace)]
 
-    findings = list(requirements.check()) if node else asyncio.run(of_cluster())
-    for what, fault in findings:
-        print(f"MEND {what}: {fault}" if fault else f"ok   {what}")
-    raise typer.Exit(any(fault for _, fault in findings))
+    findings = list(requirements.check()) if node else asyncio.run(run_checks())
+    for what, problem in findings:
+        print(f"FAIL {what}: {problem}" if problem else f"ok   {what}")
+    raise typer.Exit(any(problem for _, problem in findings))
 
 
 def main() -> None:

@@ -45,7 +45,7 @@ class Cluster:
             return None
         fields = json.loads(self._config_file.read_text())
         if fields["format"] != _FORMAT:
-            raise LocalError(f"a later Emberbox made the cluster in {self.dir.path}: use that one")
+            raise LocalError(f"a newer Emberbox made the cluster in {self.dir.path}: upgrade to use it")
         return ClusterConfig.model_validate(fields)
 
     @property
@@ -66,7 +66,7 @@ class Cluster:
         return {**self.control_plane.environment(), "PATH": f"{self.dir.bin}:{SEARCH_PATH}"}
 
     def up(self, nodes: int | None = None, offline: bool = False) -> None:
-        """`nodes` defaults to as many as before. If this fails or is interrupted, nothing is left running."""
+        """Start the cluster, by default with as many nodes as before. A failure leaves nothing running."""
         with locked(self.dir.path):
             before = self.config
             count = nodes or (before.nodes if before else 1)
@@ -130,7 +130,7 @@ class Cluster:
                 wait_until("sandboxes to resume", lambda: self._has_resumed(nodes), _RESUME_SECONDS)
 
     def _has_resumed(self, nodes: list[Node]) -> bool:
-        """Whether each sandbox has come as far as it can, and its object says so."""
+        """Whether no sandbox is still resuming, and each object shows what its node reports."""
         listed = json.loads(self.control_plane.kubectl("get", "sandboxes", "--all-namespaces", "-o=json"))[
             "items"
         ]
@@ -163,7 +163,7 @@ class Cluster:
                         node.unsuspend()
                 lines = "".join(f"\n  {failure}" for failure in failures)
                 raise LocalError(
-                    f"the cluster is still up, since not all could be paused:{lines}\n"
+                    f"the cluster is still up, because some sandboxes could not be paused:{lines}\n"
                     "`emberbox down --force` gives up their memory and keeps their disks."
                 )
         self.control_plane.stop()
@@ -181,7 +181,7 @@ def _suspend(node: Node) -> list[str]:
 
 
 def _choose_native(before: ClusterConfig | None, binaries: firecracker.Binaries) -> bool:
-    """A cluster keeps its kind of node, since their checkpoints would not restore on the other."""
+    """Choose native or emulated nodes. A cluster keeps its kind, as checkpoints restore only on that."""
     why_not = system.why_not_native()
     if not binaries.may_run_natively:
         why_not = why_not or "a third party's Firecracker is never run on this machine itself"
@@ -195,6 +195,6 @@ def _choose_native(before: ClusterConfig | None, binaries: firecracker.Binaries)
         return False
     say("Nodes are native, on this machine's KVM.")
     if os.geteuid() != 0:
-        say("sudo is needed to run each node's agent as root, and to stop it.")
+        say("sudo is needed to start and stop each node agent as root.")
         run_as_root("true")
     return True

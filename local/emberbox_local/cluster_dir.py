@@ -19,7 +19,7 @@ class ClusterDir:
 
     @property
     def agent_settings(self) -> dict[str, object]:
-        """The user's own, which take the place of ours."""
+        """The user's overrides of the node agent's settings."""
         file = self.path / "agent-settings.json"
         try:
             return dict(json.loads(file.read_bytes())) if file.exists() else {}

@@ -36,7 +36,7 @@ class ControlPlane:
         self.daemons = [self._etcd, self._api_server, self._controllers, self.gateway, self.operator]
 
     def start(self, programs: Path) -> None:
-        """All but the operator, which is best started once the nodes answer."""
+        """Start everything but the operator, which should start once the nodes answer."""
         self.start_kubernetes(programs)
         self.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
@@ -44,17 +44,17 @@ class ControlPlane:
         self.start_controllers(programs, f"--controllers={_CONTROLLERS}")
 
     def start_kubernetes(self, programs: Path, options: Mapping[str, object] | None = None) -> None:
-        """`options` are the API server's, and take the place of the usual ones."""
+        """Start etcd and the API server. `options` override the API server's flags."""
         self.link_commands(programs)
         self._start_etcd(programs)
         self._start_api_server(programs, options or {})
 
     def start_controllers(self, programs: Path, *options: str) -> None:
-        usual = (f"--kubeconfig={self._dir.kubeconfig}", "--secure-port=0", "--leader-elect=false")
-        self._controllers.start(programs / "kube-controller-manager", *usual, *options)
+        defaults = (f"--kubeconfig={self._dir.kubeconfig}", "--secure-port=0", "--leader-elect=false")
+        self._controllers.start(programs / "kube-controller-manager", *defaults, *options)
 
     def start_operator(self, *options: str, daemon: Daemon | None = None) -> None:
-        """Another `daemon` makes a standby."""
+        """Start the operator, or with another `daemon` a standby."""
         identity = self._dir.agents_authority.client(OPERATOR)
         flags = _flags({"identity": identity, "lease-namespace": manifests.NAMESPACE})
         command = (sys.executable, "-m", "emberbox_operator", *flags, _AGENT_TIMEOUT, *options)
@@ -62,7 +62,7 @@ class ControlPlane:
 
     @property
     def public_url(self) -> str:
-        """curl and browsers take any name under localhost for loopback."""
+        """The gateway's URL. curl and browsers resolve any name under localhost to loopback."""
         return f"http://localhost:{self._dir.ports['public']}"
 
     @property
@@ -70,7 +70,7 @@ class ControlPlane:
         return self._dir.path / "pki/api.key"
 
     def make_api_key(self) -> None:
-        """For the namespace `default`. Only once, so that it can be revoked."""
+        """Make an E2B key for the namespace `default`. It is made only once, so that a revocation lasts."""
         if not self.api_key_file.exists():
             namespace = json.loads(self.kubectl("get", "namespace", "default", "-o=json"))
             record = api_keys.record(
@@ -130,7 +130,7 @@ class ControlPlane:
             script.chmod(0o755)
 
     def _start_etcd(self, programs: Path) -> None:
-        """With TLS, since any user of this machine can reach loopback."""
+        """Start etcd with TLS, since any user of this machine can reach loopback."""
         port, peer_port = (self._dir.ports.claim(name) for name in ("etcd", "etcd-peer"))
         identity = self._dir.authority("etcd").server("etcd", [LOOPBACK])
         options = {
@@ -151,7 +151,7 @@ class ControlPlane:
         self._etcd.start(programs / "etcd", *_flags(options))
         self._etcd.wait_until_ready(lambda: is_listening(port), _START_SECONDS)
 
-    def _start_api_server(self, programs: Path, given: Mapping[str, object]) -> None:
+    def _start_api_server(self, programs: Path, overrides: Mapping[str, object]) -> None:
         cluster_dir = self._dir
         serving = cluster_dir.authority("kubernetes").server("kube-apiserver", [LOOPBACK, "localhost"])
         to_etcd = cluster_dir.authority("etcd").client("kube-apiserver")
@@ -185,7 +185,7 @@ class ControlPlane:
             "proxy-client-cert-file": proxy / "tls.crt",
             "proxy-client-key-file": proxy / "tls.key",
         }
-        self._api_server.start(programs / "kube-apiserver", *_flags({**options, **given}))
+        self._api_server.start(programs / "kube-apiserver", *_flags({**options, **overrides}))
         self.kubeconfig_for("admin", "system:masters", cluster_dir.kubeconfig)
         front_proxy_settings = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication"
         self._api_server.wait_until_ready(

@@ -1,4 +1,4 @@
-"""Programs that go on after `emberbox up` has returned. Each has a log, and a file that identifies it."""
+"""Programs that keep running after `emberbox up` returns. Each has a log and a PID file."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ _GRACE_SECONDS = 10
 
 
 def _identity(pid: int) -> str | None:
-    """With its start time and the boot's id, so that a reused PID is never taken for ours."""
+    """Identify a live process by PID, start time and boot id, so that a reused PID is never taken for it."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -33,7 +33,7 @@ class Daemon:
 
     @property
     def pid(self) -> int | None:
-        """None unless it is running."""
+        """Its PID, or None if it is not running."""
         with suppress(FileNotFoundError, IndexError):
             recorded = self._pid_file.read_text()
             if _identity(pid := int(recorded.split()[0])) == recorded:

@@ -1,4 +1,4 @@
-"""`emberbox doctor`: what is wrong with a cluster, and how to mend it. It only reads."""
+"""`emberbox doctor`: what is wrong with a cluster, and how to fix it. It only reads."""
 
 import asyncio
 import re
@@ -22,7 +22,7 @@ from emberbox_api.names import (
 from emberbox_api.status import ConditionType, Reason, Status
 
 Finding = tuple[str, str | None]
-"""What was checked, and what to mend if anything."""
+"""What was checked, and the problem if there is one."""
 
 _OLDEST_KUBERNETES = (1, 32)
 _INSTALL = "install or upgrade the chart"
@@ -33,7 +33,7 @@ _URGENT = (Reason.NODE_UNREACHABLE, Reason.NODE_OUTDATED, Reason.STORE_FULL)
 _AGENTS = "app.kubernetes.io/component=agent"
 
 
-async def examine(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
+async def check_cluster(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
     has_gateway = False
     for what, check in (
         ("Kubernetes", _version),
@@ -44,8 +44,8 @@ async def examine(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
         ("sandboxes", _sandboxes),
     ):
         try:
-            yield what, (fault := await check(kube, namespace))
-            has_gateway |= check is _gateway and not fault
+            yield what, (problem := await check(kube, namespace))
+            has_gateway |= check is _gateway and not problem
         except KubeError as error:
             yield what, f"cannot be checked: {error}"
             if not error.status:
@@ -55,19 +55,19 @@ async def examine(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
     except KubeError as error:
         yield "nodes", f"cannot be checked: {error}"
         return
-    about = {each["metadata"]["name"]: each["metadata"] for each in nodes}
-    labelled = [name for name in about if about[name].get("labels", {}).get(NODE_LABEL) == "true"]
+    metadata = {each["metadata"]["name"]: each["metadata"] for each in nodes}
+    labelled = [name for name in metadata if metadata[name].get("labels", {}).get(NODE_LABEL) == "true"]
     if not labelled:
-        yield "nodes", f"none takes sandboxes: kubectl label node NODE {NODE_LABEL}=true"
-    for name in about:
-        if name not in labelled and IN_USE_ANNOTATION in about[name].get("annotations", {}):
+        yield "nodes", f"no node accepts sandboxes: run kubectl label node NODE {NODE_LABEL}=true"
+    for name in metadata:
+        if name not in labelled and IN_USE_ANNOTATION in metadata[name].get("annotations", {}):
             yield (
                 f"node {name}",
                 f"it holds sandboxes and lacks {NODE_LABEL}=true: label it, and cordon it",
             )
-    faults = await asyncio.gather(*(_node(kube, namespace, name, has_gateway) for name in labelled))
-    for name, fault in zip(labelled, faults, strict=True):
-        yield f"node {name}", fault
+    problems = await asyncio.gather(*(_node(kube, namespace, name, has_gateway) for name in labelled))
+    for name, problem in zip(labelled, problems, strict=True):
+        yield f"node {name}", problem
 
 
 async def _version(kube: Kube, _: str) -> str | None:
@@ -101,12 +101,12 @@ async def _missing(kube: Kube, wanted: list[Json], plural: str) -> str | None:
 async def _operator(kube: Kube, namespace: str) -> str | None:
     lease = await kube.find(f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{OPERATOR}")
     if not lease:
-        return f"none has run in {namespace}: {_INSTALL}, or give its namespace with -n"
+        return f"no operator has run in {namespace}: {_INSTALL}, or give its namespace with -n"
     spec = lease["spec"]
     until = datetime.fromisoformat(spec["renewTime"]) + 2 * timedelta(seconds=spec["leaseDurationSeconds"])
     if spec.get("holderIdentity") and until > datetime.now(UTC):
         return None
-    return f"none holds the Lease: kubectl -n {namespace} logs deployment/{OPERATOR}"
+    return f"no operator holds the Lease: see kubectl -n {namespace} logs deployment/{OPERATOR}"
 
 
 async def _gateway(kube: Kube, namespace: str) -> str | None:
@@ -132,11 +132,11 @@ async def _sandboxes(kube: Kube, _: str) -> str | None:
         if (why := why_stuck(body, now))
     ]
     named = "; ".join(stuck[:_NAMED_LIMIT])
-    return f"{len(stuck)} need help, such as {named}. `kubectl describe` has the rest" if stuck else None
+    return f"{len(stuck)} need attention, such as {named}. `kubectl describe` has the rest" if stuck else None
 
 
 def why_stuck(body: Json, now: datetime) -> str | None:
-    """Why an object needs a person, or what it has long been waiting for."""
+    """Return why an object needs attention, or what it has long been waiting for."""
     status = Status.model_validate(body["status"])
     if not (ready := status.condition(ConditionType.READY)):
         is_old = now - datetime.fromisoformat(body["metadata"]["creationTimestamp"]) > _LONG_WAIT
@@ -167,13 +167,13 @@ async def _why_no_agent(kube: Kube, namespace: str, node: str) -> str | None:
     except KubeError:
         return None
     for condition in (each for pod in unplaced for each in pod["status"].get("conditions", ())):
-        return f"an agent's pod is Pending: {condition.get('message')}"
+        return f"a node agent's pod is Pending: {condition.get('message')}"
     for container in (each for pod in pods for each in pod["status"].get("containerStatuses", ())):
         states = (*container["lastState"].values(), *container["state"].values())
         if not container["ready"] and (
-            said := next(filter(None, (each.get("message") for each in states)), None)
+            message := next(filter(None, (each.get("message") for each in states)), None)
         ):
-            return str(said).strip().splitlines()[-1]
+            return str(message).strip().splitlines()[-1]
     return None
 
 

@@ -15,7 +15,7 @@ def home() -> Path:
 
 @contextmanager
 def locked(directory: Path) -> Iterator[None]:
-    """The lock is beside the directory, so that the holder can remove and make it."""
+    """Lock a directory. The lock file is beside it, so the holder can remove and create the directory."""
     directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with directory.with_name(f".{directory.name}.lock").open("w") as lock:
         try:

@@ -20,8 +20,8 @@ from pathlib import Path
 
 _LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
-_PIECE = 1 << 18
-_READINGS = 3
+_BUFFER_SIZE = 1 << 18
+_TABLE_READS = 3
 _REFUSAL_SECONDS = 2
 _REFUSAL = (
     b"HTTP/1.1 403 Forbidden\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n"
@@ -30,10 +30,10 @@ _REFUSAL = (
 
 
 def peer_uid(connection: socket.socket) -> int | None:
-    """None if the other end has been closed."""
+    """Return the uid that owns the other end, or None if that end has been closed."""
     ends = (connection.getpeername(), connection.getsockname())
     # A table that changes while it is read can leave out a row.
-    for table, prefix in [("tcp", ""), ("tcp6", "0000000000000000FFFF0000")] * _READINGS:
+    for table, prefix in [("tcp", ""), ("tcp6", "0000000000000000FFFF0000")] * _TABLE_READS:
         wanted = [f"{prefix}{socket.inet_aton(host)[::-1].hex().upper()}:{port:04X}" for host, port in ends]
         with suppress(FileNotFoundError):
             for row in map(str.split, Path("/proc/net", table).read_text().splitlines()):
@@ -43,9 +43,9 @@ def peer_uid(connection: socket.socket) -> int | None:
     return None
 
 
-def _carry(source: socket.socket, target: socket.socket) -> None:
+def _copy(source: socket.socket, target: socket.socket) -> None:
     with suppress(OSError):
-        while piece := source.recv(_PIECE):
+        while piece := source.recv(_BUFFER_SIZE):
             target.sendall(piece)
     with suppress(OSError):
         target.shutdown(socket.SHUT_WR)
@@ -56,13 +56,13 @@ def _serve(client: socket.socket, path: str) -> None:
         if peer_uid(client) not in (0, os.geteuid()):
             client.settimeout(_REFUSAL_SECONDS)
             # Closing with a request unread would reset the connection, and lose the answer.
-            client.recv(_PIECE)
+            client.recv(_BUFFER_SIZE)
             client.sendall(_REFUSAL)
             return
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server.connect(path)
-        (requests := threading.Thread(target=_carry, args=(client, server), daemon=True)).start()
-        _carry(server, client)
+        (requests := threading.Thread(target=_copy, args=(client, server), daemon=True)).start()
+        _copy(server, client)
         requests.join()
 
 
@@ -75,7 +75,7 @@ def _accept(listener: socket.socket, path: str) -> None:
             time.sleep(0.1)
 
 
-def _answers(path: str) -> bool:
+def _is_listening(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(path) == 0
 
@@ -91,7 +91,7 @@ def main(port: str, path: str, *command: str) -> int:
     # The umask closes the socket itself to other users.
     program = subprocess.Popen(command, umask=0o077, preexec_fn=partial(_die_with, os.getpid()))
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
-    while program.poll() is None and not _answers(path):
+    while program.poll() is None and not _is_listening(path):
         time.sleep(0.02)
     if program.returncode is None:
         listener = socket.create_server((_LOOPBACK, int(port)))

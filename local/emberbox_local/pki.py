@@ -18,7 +18,7 @@ def write_secret(path: Path, content: bytes) -> None:
 
 
 class Authority:
-    """Made on first use, and kept."""
+    """A certificate authority in a directory. It is created on first use."""
 
     def __init__(self, directory: Path) -> None:
         self.certificate = directory / "ca.crt"
@@ -48,7 +48,7 @@ class Authority:
 
 
 def _save(credential: Credential, path: Path) -> None:
-    """The certificate comes last, since it is the sign that all is there."""
+    """Write the key and then the certificate, whose presence means that both are complete."""
     write_secret(path.with_suffix(".key"), certificates.key_text(credential.key))
     staged = path.with_suffix(".new")
     staged.write_bytes(credential.text)

@@ -24,7 +24,7 @@ _SOCKET = "run/registry.sock"
 
 
 def registries_conf(address: str) -> str:
-    """For a node that reaches the registry at this address."""
+    """Return the registries.conf of a node that reaches the registry at this address."""
     return f'[[registry]]\nprefix = "{HOST}"\nlocation = "{address}"\ninsecure = true\n'
 
 
@@ -52,7 +52,7 @@ class Registry:
         self._copy("oci:.", name, layout)
 
     def load(self, archive: Path, name: str) -> str:
-        """Return the reference by which a sandbox gets it."""
+        """Push an image archive, and return the reference that a Sandbox can use."""
         name = name.removeprefix(f"{HOST}/")
         reference = f"{HOST}/{name}"
         if "@" in name or not re.fullmatch(IMAGE_PATTERN, reference):

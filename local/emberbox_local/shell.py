@@ -17,7 +17,7 @@ SEARCH_PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
 
 
 class LocalError(Exception):
-    """Its message is all that the user sees."""
+    """An error whose message is shown to the user, with no traceback."""
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -25,19 +25,19 @@ def say(message: str, style: str | None = None) -> None:
 
 
 @contextmanager
-def step(doing: str) -> Iterator[None]:
+def step(title: str) -> Iterator[None]:
     began = time.monotonic()
     if not _console.is_terminal:
-        say(f"{doing}...")
-    with _console.status(doing):
+        say(f"{title}...")
+    with _console.status(title):
         yield
-    say(f"{doing}: done in {time.monotonic() - began:.0f} s")
+    say(f"{title}: done in {time.monotonic() - began:.0f} s")
 
 
 def run(
     *command: str | Path, input: bytes = b"", cwd: Path | None = None, env: Mapping[str, str] | None = None
 ) -> bytes:
-    """Return the program's output. If we are interrupted, it ends with all that it started."""
+    """Run a program and return its output. An interrupt kills it and its children."""
     pipe, environment = subprocess.PIPE, os.environ | {"PATH": SEARCH_PATH, **(env or {})}
     with subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=environment, start_new_session=True
@@ -55,7 +55,7 @@ def run(
 
 
 def run_as_root(*command: str | Path) -> str:
-    """In the foreground, where sudo can ask for a password."""
+    """Run a program as root, in the foreground, where sudo can ask for a password."""
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     result = subprocess.run([*sudo, *command], stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if result.returncode:
@@ -65,9 +65,9 @@ def run_as_root(*command: str | Path) -> str:
     return result.stdout
 
 
-def wait_until(what: str, holds: Callable[[], object], seconds: float) -> None:
+def wait_until(what: str, condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while not holds():
+    while not condition():
         if time.monotonic() > deadline:
             raise LocalError(f"gave up waiting for {what} after {seconds:g} s")
         time.sleep(0.2)
@@ -75,7 +75,7 @@ def wait_until(what: str, holds: Callable[[], object], seconds: float) -> None:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """For cleaning up, which a second Ctrl-C would leave half done."""
+    """Ignore signals during a clean-up, which a second Ctrl-C would leave half done."""
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     handlers = [signal.signal(number, lambda *_: say("Still cleaning up; one moment.")) for number in numbers]
     try:

@@ -21,7 +21,7 @@ QEMU = "qemu-system-x86_64"
 
 
 def why_not_native() -> str | None:
-    """/dev/kvm alone proves nothing: on some machines it opens, and no guest ever boots."""
+    """Return why this machine cannot run VMs, if so. On some, /dev/kvm opens and no guest ever boots."""
     if not {"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split()):
         return "this CPU shows no hardware virtualisation"
     if not Path("/dev/kvm").exists():

@@ -175,7 +175,7 @@ def test_uninstalling_and_installing_again_loses_nothing(release):
     vmms, token = release.vmms(), release.tenant.sdk("dev").admission().token
     release.helm("uninstall")
     eventually(lambda: not release.pods(), TIMEOUT)
-    assert "MEND gateway" in release.doctor().stdout
+    assert "FAIL gateway" in release.doctor().stdout
     release.helm("install")
     assert_undisturbed(release, vmms)
     assert release.tenant.sdk("dev").admission().token == token

@@ -1,29 +1,27 @@
-import subprocess
-import sys
-
 import pytest
+from typer.testing import CliRunner
 
 from emberbox_api.names import NODE_LABEL
+from emberbox_local.cli import app
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
 
-def to_mend(tenant):
-    command = [sys.executable, "-c", "from emberbox_local.cli import main; main()", "doctor"]
-    ended = subprocess.run(command, env=tenant.environment, capture_output=True, text=True)
-    found = [line for line in ended.stdout.splitlines() if line.startswith("MEND")]
-    assert (ended.returncode, ended.stderr) == (bool(found), "")
+def problems(tenant):
+    ended = CliRunner().invoke(app, ["doctor", f"--kubeconfig={tenant.kubeconfig}"], catch_exceptions=False)
+    found = [line for line in ended.stdout.splitlines() if line.startswith("FAIL")]
+    assert (ended.exit_code, ended.stderr) == (bool(found), "")
     return found
 
 
 def test_it_finds_nothing_until_a_node_with_sandboxes_loses_its_label(tenant):
     tenant.sandbox("dev")
     node = tenant.get("dev")["status"]["nodeName"]
-    assert to_mend(tenant) == []
+    assert problems(tenant) == []
     tenant.kubectl("label", "node", node, f"{NODE_LABEL}-")
     try:
-        (line,) = eventually(lambda: to_mend(tenant))
-        assert line.startswith(f"MEND node {node}: it holds sandboxes")
+        (line,) = eventually(lambda: problems(tenant))
+        assert line.startswith(f"FAIL node {node}: it holds sandboxes")
     finally:
         tenant.kubectl("label", "node", node, f"{NODE_LABEL}=true")

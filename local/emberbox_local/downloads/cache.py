@@ -12,8 +12,8 @@ def location(name: str) -> Path:
     return (home() / "downloads").resolve() / name
 
 
-def cached(name: str, doing: str, fill: Callable[[Path, Path], None]) -> Path:
-    """`fill` gets the directory to fill and another for scratch work."""
+def cached(name: str, title: str, fill: Callable[[Path, Path], None]) -> Path:
+    """Return the directory, calling `fill(result, scratch)` first if it does not exist."""
     directory = location(name)
     if directory.exists():
         return directory
@@ -22,7 +22,7 @@ def cached(name: str, doing: str, fill: Callable[[Path, Path], None]) -> Path:
         if not directory.exists():
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                with step(doing):
+                with step(title):
                     for each in ("result", "scratch"):
                         (partial / each).mkdir(parents=True)
                     fill(partial / "result", partial / "scratch")

@@ -41,7 +41,7 @@ def layouts() -> dict[str, Path]:
 
 
 def write_layout(layout: Path, root: Path, config: dict[str, Any]) -> None:
-    """An image of one layer, in which root owns everything."""
+    """Write an image of one layer, in which root owns everything."""
     blobs = layout / "blobs/sha256"
     blobs.mkdir(parents=True)
 
@@ -88,7 +88,7 @@ def _add_basics(root: Path, busybox: Path) -> None:
 
 
 def _compile_standard_library(root: Path) -> None:
-    """Debian does this when it installs Python. Without it, each start in a guest would."""
+    """Compile as Debian does on installation. Otherwise each start of Python in a guest would."""
     libraries = root / "usr/lib/x86_64-linux-gnu"
     python = (libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, root / "usr/bin/python3", "-I")
     options = ("-q", "--invalidation-mode", "unchecked-hash", "-s", root, "-p", "/")

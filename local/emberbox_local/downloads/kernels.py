@@ -17,7 +17,7 @@ _GUEST_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_t
 
 
 def prepare_guest(bzimage: Path, modules: Path, target: Path) -> None:
-    """As the agent's `guestKernel`."""
+    """Write the directory that the agent's setting `guestKernel` names."""
     copy_modules(modules, _GUEST_MODULES, target / "modules")
     (target / "vmlinux").write_bytes(_elf_inside(bzimage))
 
@@ -31,7 +31,7 @@ def _elf_inside(bzimage: Path) -> bytes:
 
 
 def copy_modules(modules: Path, wanted: Iterable[str], target: Path) -> None:
-    """Decompressed, with all that they depend on, and numbered in an order that they can be loaded in."""
+    """Copy modules and their dependencies, decompressed and numbered in load order."""
     files = {_name(path): path for path in modules.rglob("*.ko.xz")}
     built_in = {_name(Path(line)) for line in (modules / "modules.builtin").read_text().split()}
     ordered: dict[str, bytes] = {}

@@ -35,8 +35,8 @@ _MODULES = (
     *("nf_conntrack_netlink", "veth"),
 )
 # QEMU can overlook a timer interrupt that comes just as the node enters a guest. The timer is set again only
-# by its own handler, so the node then stands still until some device interrupts it. `init.sh` reads this one
-# for ever, and its rate limit makes that one interrupt every 250 ms.
+# by its own handler, so the node then stands still until some device interrupts it. `init.sh` keeps reading
+# this device, whose rate limit turns that into one interrupt every 250 ms.
 _PACEMAKER = "virtio-rng-pci,max-bytes=64,period=250"
 _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
@@ -103,7 +103,7 @@ class EmulatedNode(Node):
         return {REGISTRY: self._cluster_dir.ports["registry"]}
 
     def run(self, script: str) -> str:
-        """Over the node's second serial port, which `init.sh` serves."""
+        """Run a script over the node's second serial port, which `init.sh` serves."""
         id = secrets.token_hex(8).encode()
         directory = os.open(self.directory, os.O_RDONLY)
         try:

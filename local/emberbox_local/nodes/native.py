@@ -77,7 +77,7 @@ class NativeNode(Node):
 
     def _start_agent(self) -> None:
         command = agent_command(self.directory / "agent.json")
-        # By way of a file, since a proxy's URL can hold a password, and every user sees a command line.
+        # Use a file, since a proxy's URL can hold a password, and every user can see a command line.
         write_secret(exports := self.directory / "proxy.sh", proxy.exports(LOOPBACK, LOOPBACK).encode())
         command = ["sh", "-c", '. "$0" && exec "$@"', str(exports), *command]
         # In a mount namespace of its own, so that its XFS pool is unmounted when it and its VMs have ended.

@@ -46,14 +46,14 @@ class Node(ABC):
 
     @abstractmethod
     def start(self, firecracker: Path, debian: Path) -> None:
-        """Return without waiting for the agent."""
+        """Start the node, and return without waiting for its agent."""
 
     @abstractmethod
     def run(self, script: str) -> str:
         """Run a shell script on the node as root, and return its output."""
 
     def has_vms_without_agent(self) -> bool:
-        """Most nodes start their agent again by themselves."""
+        """Whether the agent has died and left VMs running. An emulated node restarts its agent by itself."""
         return False
 
     def revive(self) -> None:
@@ -61,7 +61,7 @@ class Node(ABC):
         return
 
     def stop(self) -> None:
-        """Any VM that is still running ends with the node."""
+        """Stop the node, and with it any VM that is still running."""
         self.daemon.stop()
 
     def purge(self) -> None:
@@ -95,7 +95,7 @@ class Node(ABC):
         self.daemon.wait_until_ready(self.report, _START_SECONDS)
 
     def report(self) -> Report | None:
-        """All that the agent holds, or None if it does not answer."""
+        """Return the agent's full report, or None if it does not answer."""
 
         async def first(agent: AgentClient) -> Report:
             async with aclosing(agent.watch()) as reports:
@@ -133,7 +133,7 @@ def python_path() -> list[Path]:
 
 
 def agent_command(config: Path) -> list[str]:
-    """Bytecode is made beforehand: compiling is slow on an emulated node, and root should write none."""
+    """Compile the agent and return its command. An emulated node compiles slowly, and root should not."""
     python = [
         "env",
         f"PYTHONPATH={':'.join(map(str, python_path()))}",

@@ -9,7 +9,7 @@ _ON_LOOPBACK = r"(^|//|@)(localhost|127\.0\.0\.1)(?=(:\d+)?/?$)"
 
 
 def exports(this_machine: str, registry: str) -> str:
-    """Lines of shell, for a node that finds our loopback and the local registry at these addresses."""
+    """Return shell exports for a node that reaches our loopback and the registry at these addresses."""
     variables = {
         name: re.sub(_ON_LOOPBACK, rf"\g<1>{this_machine}", proxy_variable(name))
         for name in ("HTTPS_PROXY", "HTTP_PROXY")
