@@ -1,4 +1,4 @@
-"""Expiry and waking, through manifests, the plugin and the SDK."""
+"""Expiry and waking, by manifest, plugin and SDK. `unit/test_deadlines.py` has the rules as tables."""
 
 import asyncio
 import json
@@ -11,13 +11,12 @@ import pytest
 from mcp import Client
 
 from emberbox import ApiError, EmberboxError, Sandbox, mcp_server
+from tests.support import plugin
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.filterwarnings("ignore::emberbox.CopiedCredentialsWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::emberbox.CopiedCredentialsWarning")]
 
 
 def seconds_left(tenant, name):
@@ -42,45 +41,33 @@ def is_gone(tenant, name, kind="sandbox"):
 def test_it_is_paused_at_each_expiry_and_never_deleted(tenant):
     guest = tenant.sandbox("dev", ttl={"duration": "1h"})
     guest.remember("value", "kept")
-    tenant.patch("dev", ttl={"duration": "1s"})
+    body = manifest(
+        "Sandbox", "dev", source=BUSYBOX, resources=SMALL, state="Running", ttl={"duration": "1s"}
+    )
+    tenant.apply(body)
     first = tenant.wait("dev", "Expired")
+    # As a GitOps tool does. It must not wake the sandbox.
+    tenant.apply(body)
     assert (first["spec"]["state"], first["status"]["phase"]) == ("Running", "Paused")
     assert condition(first, "Ready")["status"] == "True"
-    assert "kubectl sandbox resume" in tenant.attempt("sandbox", "exec", "dev", "--", "true").stderr
+    assert "kubectl sandbox resume" in plugin.attempt(tenant, "exec", "dev", "--", "true").stderr
+    assert tenant.get("dev")["status"]["deadline"] == first["status"]["deadline"]
 
     tenant.sdk("dev").resume()
     eventually(lambda: tenant.wait("dev", "Expired")["status"]["expiresAt"] > first["status"]["expiresAt"])
-    tenant.kubectl("sandbox", "resume", "dev", "--ttl", "900")
+    plugin.run(tenant, "resume", "dev", "--ttl", "900")
     assert (guest.recall("value"), seconds_left(tenant, "dev")) == ("kept", about(900))
     assert tenant.get("dev")["metadata"]["generation"] == first["metadata"]["generation"]
     assert [reason for reason, _ in tenant.events("dev")].count("Expired") == 2
 
 
-def test_applying_the_manifest_again_does_not_wake_it(tenant):
-    body = manifest(
-        "Sandbox", "dev", source=BUSYBOX, resources=SMALL, state="Running", ttl={"duration": "2s"}
-    )
-    tenant.apply(body)
-    uid, phases = tenant.wait("dev", "Running")["metadata"]["uid"], []
-    while phases.count("Paused") < 2:
-        assert len(phases) < 30
-        time.sleep(2)
-        tenant.apply(body)
-        phases.append(tenant.get("dev")["status"]["phase"])
-    found = tenant.wait("dev", "Expired")
-    assert (found["metadata"]["uid"], found["metadata"]["generation"], phases[-2:]) == (
-        uid,
-        1,
-        ["Paused"] * 2,
-    )
-
-
 def test_stop_delete_and_delete_after(tenant):
-    ttls = {"stops": {"action": "Stop"}, "goes": {"action": "Delete"}, "lingers": {"deleteAfter": "3s"}}
+    ttls = {"stops": {"action": "Stop"}, "goes": {"action": "Delete"}, "lingers": {"deleteAfter": "2s"}}
     for name, ttl in ttls.items():
         tenant.sandbox(name, ttl=ttl).write("file", "kept")
     assert "deleted at" in condition(expire(tenant, "lingers"), "Ready")["message"]
-    tenant.kubectl("annotate", "sandbox", "goes", f"emberbox.dev/expires-at={datetime.now(UTC).isoformat()}")
+    now = datetime.now(timezone(timedelta(hours=-7))).isoformat()
+    tenant.kubectl("annotate", "sandbox", "goes", f"emberbox.dev/expires-at={now}")
     assert expire(tenant, "stops")["status"]["phase"] == "Stopped"
     tenant.sdk("stops").resume()
     assert (tenant.guest("stops").read("file"), seconds_left(tenant, "stops")) == ("kept", None)
@@ -90,8 +77,8 @@ def test_stop_delete_and_delete_after(tenant):
 
 def test_timeout_replaces_and_refresh_only_extends(tenant):
     tenant.sandbox("dev")
-    assert "has no deadline" in tenant.kubectl("sandbox", "refresh", "dev", "60")
-    assert "expires at 20" in tenant.kubectl("sandbox", "timeout", "dev", "900")
+    assert "has no deadline" in plugin.run(tenant, "refresh", "dev", "60")
+    assert "expires at 20" in plugin.run(tenant, "timeout", "dev", "900")
     dev = tenant.sdk("dev")
     for move, seconds, left in [
         (dev.refresh, 60, 900),
@@ -111,19 +98,6 @@ def test_timeout_replaces_and_refresh_only_extends(tenant):
         dev.set_timeout(60)
 
 
-def test_a_deadline_with_an_offset_and_one_that_is_long_past(tenant):
-    tenant.sandbox("dev")
-    for hours in (1, -24):
-        moment = (datetime.now(timezone(timedelta(hours=-7))) + timedelta(hours=hours)).isoformat(
-            "T", "seconds"
-        )
-        tenant.kubectl("annotate", "sandbox", "dev", "--overwrite", f"emberbox.dev/expires-at={moment}")
-        eventually(
-            lambda moment=moment: tenant.get("dev")["status"].get("deadline", {}).get("requested") == moment
-        )
-        assert seconds_left(tenant, "dev") == about(3600)
-
-
 def test_commands_keep_it_from_being_idle(tenant):
     tenant.sandbox("dev", ttl={"idle": "2s"})
     until = time.monotonic() + 3
@@ -139,7 +113,7 @@ def test_the_defaults_of_the_plugin_and_the_sdk_and_what_forks_get(tenant):
     small = {"image": BUSYBOX["image"], "config": tenant.config, **SMALL}
     dev, endless = Sandbox.create("dev", **small), Sandbox.create("endless", ttl=None, **small)
     assert (seconds_left(tenant, "dev"), seconds_left(tenant, "endless")) == (about(300), None)
-    written = tenant.kubectl("sandbox", "start", "a", "--image=a", "--dry-run=client", "-o", "json")
+    written = plugin.run(tenant, "start", "a", "--image=a", "--dry-run=client", "-o", "json")
     assert json.loads(written)["spec"]["ttl"] == {"defaultDuration": "300s"}
 
     tenant.patch("dev", ttl={"duration": "1h", "action": "Stop"})
@@ -211,36 +185,29 @@ def test_use_renews_a_namespace_s_default_and_no_deadline_that_was_chosen(tenant
     assert 2 < (expired_at - ended).total_seconds() < 6
 
 
-def test_a_client_that_waits_for_an_absent_node_keeps_a_default_deadline_off(cluster, tenant):
-    tenant.sandbox("dev", ttl={"defaultDuration": "1h"})
-    with agent_away(
-        next(node for node in cluster.nodes if node.name == tenant.get("dev")["status"]["nodeName"])
-    ):
-        tenant.wait("dev", "NodeUnreachable")
-        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-ttl=4s")
-        until = time.monotonic() + 6
-        while time.monotonic() < until:
-            with pytest.raises(EmberboxError):
-                Sandbox("dev", replace(tenant.config, wait=0)).run("true")
-            time.sleep(0.2)
-        assert "Expired" not in dict(tenant.events("dev"))
-
-
-def test_a_client_that_waits_out_maintenance_keeps_a_default_deadline_off(tenant):
-    tenant.sandbox("dev", ttl={"defaultDuration": "1h"})
-    node = tenant.get("dev")["status"]["nodeName"]
-    tenant.kubectl("annotate", "node", node, "emberbox.dev/maintenance=Pause")
+def test_a_client_that_waits_for_its_node_keeps_a_default_deadline_off(cluster, tenant):
+    absent, in_maintenance = cluster.nodes
+    for name, node in (("absent", absent), ("held", in_maintenance)):
+        tenant.sandbox(
+            name, ttl={"defaultDuration": "1h"}, nodeSelector={"kubernetes.io/hostname": node.name}
+        )
+    tenant.kubectl("annotate", "node", in_maintenance.name, "emberbox.dev/maintenance=Pause")
     try:
-        tenant.wait("dev", "NodeMaintenance")
-        tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-ttl=4s")
-        until = time.monotonic() + 6
-        while time.monotonic() < until:
-            with pytest.raises(ApiError, match="maintenance"):
-                tenant.sdk("dev").run("true")
-            time.sleep(0.2)
+        tenant.wait("held", "NodeMaintenance")
+        with agent_away(absent):
+            tenant.wait("absent", "NodeUnreachable")
+            tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-ttl=4s")
+            until = time.monotonic() + 6
+            while time.monotonic() < until:
+                with pytest.raises(EmberboxError):
+                    Sandbox("absent", replace(tenant.config, wait=0)).run("true")
+                with pytest.raises(ApiError, match="maintenance"):
+                    tenant.sdk("held").run("true")
+                time.sleep(0.2)
+            assert ["expiredAt" in each["status"]["deadline"] for each in tenant.list()] == [False, False]
+            assert ["Expired" in dict(tenant.events(name)) for name in ("absent", "held")] == [False, False]
     finally:
-        tenant.kubectl("annotate", "node", node, "emberbox.dev/maintenance-")
-    tenant.wait("dev", "Running")
+        tenant.kubectl("annotate", "node", in_maintenance.name, "emberbox.dev/maintenance-")
 
 
 def test_connect_wakes_it_and_leaves_it_five_minutes(tenant):
@@ -254,13 +221,13 @@ def test_connect_wakes_it_and_leaves_it_five_minutes(tenant):
 def test_the_time_of_a_resume_does_not_run_while_it_waits_for_room(tenant):
     tenant.sandbox("dev", state="Paused", ttl={"action": "Delete"})
     tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-cpu=0")
-    tenant.kubectl("sandbox", "resume", "dev", "--ttl=900", "--wait=0")
+    plugin.run(tenant, "resume", "dev", "--ttl=900", "--wait=0")
     eventually(lambda: tenant.wait("dev", "QuotaExceeded")["status"]["deadline"].get("wokenFor") == "900s")
     assert seconds_left(tenant, "dev") is None
     tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-cpu-")
     tenant.wait("dev", "Running")
     assert seconds_left(tenant, "dev") == about(900)
-    assert tenant.kubectl("sandbox", "timeout", "dev", "0").endswith(" expired\n")
+    assert plugin.run(tenant, "timeout", "dev", "0").endswith(" expired\n")
 
 
 def test_a_namespace_s_default_and_maximum(tenant):
@@ -280,17 +247,18 @@ def test_a_namespace_s_default_and_maximum(tenant):
 def test_deadlines_outlast_the_operator_which_has_a_default_of_its_own(cluster, tenant):
     for name in ("meanwhile", "later", "plain"):
         tenant.sandbox(name)
+    tenant.sdk("later").set_timeout(10)
     tenant.sdk("meanwhile").set_timeout(2)
-    tenant.sdk("later").set_timeout(20)
     due = datetime.fromisoformat(tenant.get("later")["status"]["expiresAt"])
     cluster.control_plane.operator.stop()
     try:
-        time.sleep(3)
+        eventually(lambda: seconds_left(tenant, "meanwhile") < 0)
         cluster.control_plane.start_operator("--default-ttl=2h")
         tenant.wait("meanwhile", "Expired")
+        operator_is_back = datetime.now(UTC)
         eventually(lambda: seconds_left(tenant, "plain") == about(7200))
         paused = condition(tenant.wait("later", "Expired"), "Running")["lastTransitionTime"]
-        assert 0 <= (datetime.fromisoformat(paused) - due).total_seconds() <= 3
+        assert due <= datetime.fromisoformat(paused) <= max(due, operator_is_back) + timedelta(seconds=3)
     finally:
         cluster.control_plane.operator.stop()
         cluster.control_plane.start_operator()

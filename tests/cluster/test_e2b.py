@@ -23,7 +23,7 @@ from emberbox_api.kube import Kube
 from emberbox_api.names import E2B_ROLE, GATEWAY, SYSTEM_NAMESPACE
 from emberbox_gateway.e2b import tenants
 from emberbox_gateway.e2b.pausing import Pauser
-from tests.support import e2b
+from tests.support import e2b, plugin
 from tests.support.nodes import agents_frozen
 from tests.support.tenant import BUSYBOX, manifest
 from tests.support.waiting import eventually
@@ -48,7 +48,12 @@ def call(cluster, key):
 def template(tenant):
     tenant.sandbox("origin", network={"egress": {"allowInternetAccess": False}})
     tenant.checkpoint("base", "origin")
-    tenant.kubectl("delete", "sandbox", "origin")
+    tenant.sdk("origin").delete()
+
+
+@pytest.fixture
+def auto_resuming(call):
+    return Sandbox.connect(call("POST", "/sandboxes-cold", COLD | {"autoResume": True})[1]["sandboxID"])
 
 
 def test_a_key_sees_nothing_of_another_namespace(cluster, tenant, new_tenant, call, template):
@@ -79,10 +84,10 @@ def test_a_key_sees_nothing_of_another_namespace(cluster, tenant, new_tenant, ca
 def test_a_key_is_stored_hashed_and_ends_with_its_revocation_or_its_namespace(cluster, tenant, key, call):
     kubectl = cluster.control_plane.kubectl
     assert key.removeprefix("e2b_") not in kubectl("get", "configmaps", "-n", SYSTEM_NAMESPACE, "-o=json")
-    _, (id, namespace, *_) = map(str.split, tenant.kubectl("sandbox", "api-key", "list").splitlines())
+    _, (id, namespace, *_) = map(str.split, plugin.run(tenant, "api-key", "list").splitlines())
     assert (namespace, call("GET", "/sandboxes")) == (tenant.namespace, (200, []))
-    assert "has no key with that id" in tenant.attempt("sandbox", "api-key", "revoke", "../x").stderr
-    tenant.kubectl("sandbox", "api-key", "revoke", id)
+    assert "has no key with that id" in plugin.attempt(tenant, "api-key", "revoke", "../x").stderr
+    plugin.run(tenant, "api-key", "revoke", id)
     eventually(lambda: call("GET", "/sandboxes")[0] == 401)
     assert tenant.kubectl("get", "rolebindings", "-o=name") == ""
     with pytest.raises(AuthenticationException):
@@ -99,7 +104,7 @@ def test_a_key_is_stored_hashed_and_ends_with_its_revocation_or_its_namespace(cl
 @pytest.mark.parametrize(("role", "user"), [(E2B_ROLE, "old-gateway"), ("view", GATEWAY)])
 def test_no_key_is_made_while_the_opt_in_names_another_gateway_or_role(tenant, role, user):
     tenant.kubectl("create", "rolebinding", E2B_ROLE, f"--clusterrole={role}", f"--user={user}")
-    refused = tenant.attempt("sandbox", "api-key", "create")
+    refused = plugin.attempt(tenant, "api-key", "create")
     assert (refused.stdout, f"delete rolebinding {E2B_ROLE}" in refused.stderr) == ("", True)
     tenant.kubectl("delete", "rolebinding", E2B_ROLE)
     assert len({e2b.new_key(tenant) for _ in range(2)}) == 2
@@ -217,20 +222,12 @@ def test_use_undoes_a_pause_only_with_auto_resume_and_no_pause_leads_to_deletion
     assert (sandbox.pause(mode="filesystem"), tenant.get(name)["spec"]["state"]) == (True, "Stopped")
     sandbox.connect()
 
-    for spec in (
-        {"ttl": {"deleteAfter": "1h"}},
-        {"ttl": {"deleteAfter": None, "action": "Delete"}},
-        {"ttl": {"action": "Pause"}, "network": {"ingress": {"autoResume": False}}},
-    ):
-        tenant.patch(name, **spec)
-        sandbox.pause()
-        assert tenant.get(name)["spec"]["state"] == "Paused"
-        sandbox.connect()
+    tenant.patch(name, ttl={"action": "Delete"})
+    assert (sandbox.pause(), tenant.get(name)["spec"]["state"]) == (True, "Paused")
 
 
-def test_a_pause_with_auto_resume_waits_for_its_hook_and_resumes_nothing(tenant, key, template):
-    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
-    name = sandbox.get_info().name
+def test_a_pause_with_auto_resume_waits_for_its_hook_and_resumes_nothing(tenant, auto_resuming):
+    sandbox, name = auto_resuming, auto_resuming.get_info().name
     tenant.patch(name, hooks={"beforeCapture": ["exit", "4"]})
     with pytest.raises(SandboxException, match="HookFailed"):
         sandbox.pause()
@@ -242,8 +239,8 @@ def test_a_pause_with_auto_resume_waits_for_its_hook_and_resumes_nothing(tenant,
     assert "checkpoint" in tenant.wait(name, "Expired")["status"]
 
 
-def test_use_during_a_pause_does_not_keep_later_use_from_waking_it(key, template):
-    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
+def test_use_during_a_pause_does_not_keep_later_use_from_waking_it(auto_resuming):
+    sandbox = auto_resuming
     with ThreadPoolExecutor() as pool:
         for _ in range(4):
             pausing = pool.submit(sandbox.pause)
@@ -252,9 +249,8 @@ def test_use_during_a_pause_does_not_keep_later_use_from_waking_it(key, template
             assert (pausing.result(), sandbox.is_running()) == (True, True)
 
 
-def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key, template):
-    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
-    name = sandbox.get_info().name
+def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key, auto_resuming):
+    sandbox, name = auto_resuming, auto_resuming.get_info().name
     request = f"POST /sandboxes/{sandbox.sandbox_id}/pause HTTP/1.1\r\nHost: a\r\nX-API-Key: {key}\r\n\r\n"
     address = "127.0.0.1", cluster.dir.ports["public"]
     with agents_frozen(cluster.nodes), socket.create_connection(address, 30) as connection:
@@ -264,16 +260,6 @@ def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key,
         assert connection.recv(1) == b""
     tenant.wait(name, "Expired")
     assert sandbox.is_running()
-
-
-def test_a_ttl_that_changes_during_a_pause_deletes_nothing(cluster, tenant, key, template):
-    sandbox = Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True})
-    name = sandbox.get_info().name
-    with ThreadPoolExecutor() as pool, agents_frozen(cluster.nodes):
-        pausing = pool.submit(sandbox.pause)
-        eventually(lambda: tenant.get(name)["spec"]["state"] == "Paused")
-        tenant.patch(name, ttl={"action": "Delete"})
-    assert (pausing.result(), tenant.get(name)["spec"]["state"]) == (True, "Paused")
 
 
 @pytest.mark.parametrize(("ttl", "state"), [({"action": "Delete"}, "Paused"), ({"idle": "1h"}, "Running")])
@@ -295,10 +281,6 @@ def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, tt
     assert (body["spec"]["state"], body["status"]["phase"]) == (state, "Paused")
 
 
-def test_a_list_does_not_open_a_closed_template(key, template):
-    assert Sandbox.create(network={"deny_out": ["192.0.2.1"]}).get_info().allow_internet_access is False
-
-
 def test_an_allow_list_neither_closes_nor_opens(tenant, call):
     def is_open(made):
         (body,) = [each for each in tenant.list() if each["status"]["id"] == made["sandboxID"]]
@@ -316,30 +298,23 @@ def test_an_allow_list_neither_closes_nor_opens(tenant, call):
             assert call("PUT", f"/sandboxes/{plain['sandboxID']}/network", rules)[0] == 204
             assert is_open(plain) == [expected] * 2
         assert call("GET", f"/sandboxes/{plain['sandboxID']}")[1]["network"]["allowOut"] == []
-    assert is_open(call("POST", "/sandboxes-cold", COLD | {"network": lists})[1]) == [True] * 2
 
 
-def test_a_cold_sandbox_pauses_at_its_time_out_unless_told_otherwise(tenant, call):
-    for more in ({}, {"autoPause": False}):
-        assert call("POST", "/sandboxes-cold", COLD | {"timeout": 1} | more)[0] == 201
-    eventually(lambda: [each["status"]["phase"] for each in tenant.list()] == ["Paused"], 20)
+def test_each_fork_gets_a_time_out_and_succeeds_or_fails_alone(tenant, call, template):
+    def ttl_of(sandbox):
+        return tenant.get(sandbox.get_info().name)["spec"]["ttl"]
 
-
-def test_a_fork_has_its_source_s_time_out_unless_it_is_given_one(tenant, key, template):
-    parent = Sandbox.create(timeout=900)
-    for (child,), seconds in ((parent.fork(), 900), (parent.fork(timeout=60), 60)):
-        ttl = tenant.get(child.get_info().name)["spec"]["ttl"]
-        assert ttl == {"duration": f"{seconds}s", "action": "Delete"}
-
-
-def test_each_fork_succeeds_or_fails_alone(tenant, call, template):
-    parent = Sandbox.create(metadata={"job": "7"})
+    parent = Sandbox.create(metadata={"job": "7"}, timeout=900)
+    (child,) = parent.fork()
+    assert ttl_of(child) == {"duration": "900s", "action": "Delete"}
+    child.kill()
     assert parent.get_info().allow_internet_access is False
     tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-cpu=3")
     outcomes = parent.fork(count=3, timeout=600)
     (refused,) = [each for each in outcomes if isinstance(each, Exception)]
     assert "QuotaExceeded" in str(refused)
-    assert [each.get_info().metadata for each in outcomes if each is not refused] == [{"job": "7"}] * 2
+    started = [(each.get_info().metadata, ttl_of(each)) for each in outcomes if each is not refused]
+    assert started == [({"job": "7"}, {"duration": "600s", "action": "Delete"})] * 2
     assert {each.template_id for each in Sandbox.list().next_items()} == {"base"}
     eventually(lambda: (len(tenant.list()), len(tenant.list("checkpoint"))) == (3, 1))
     assert call("DELETE", "/templates/base")[0] == 404

@@ -12,6 +12,7 @@ from emberbox import ApiError, Sandbox, StreamError
 from emberbox.blocking import _wait_for
 from emberbox_api.kube import resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
+from tests.support import plugin
 
 
 def as_user(cluster, tenant, user):
@@ -83,5 +84,5 @@ def test_only_the_front_proxy_can_name_a_user(cluster, tenant):
 def test_node_commands_are_for_administrators(cluster, tenant, command, verb):
     tenant.grant("owner", "*", "*")
     kubeconfig = cluster.control_plane.kubeconfig_for("owner")
-    result = tenant.attempt("sandbox", command, "--node=node-1", f"--kubeconfig={kubeconfig}")
+    result = plugin.attempt(tenant, command, "--node=node-1", f"--kubeconfig={kubeconfig}")
     assert (result.returncode, f'cannot {verb} resource "nodes/{command}"' in result.stderr) == (1, True)

@@ -1,4 +1,4 @@
-"""`kubectl sandbox`, run through kubectl."""
+"""`kubectl sandbox`. A few commands go through kubectl, and the rest run in the test's own process."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from tests.support import plugin
 from tests.support.tenant import BUSYBOX, manifest
 from tests.support.terminal import Terminal
 from tests.support.waiting import eventually
@@ -19,7 +20,7 @@ def test_each_command_returns_when_it_is_done(tenant):
         assert tenant.kubectl("sandbox", command, "dev") == f"sandbox.emberbox.dev/dev {phase.lower()}\n"
         assert tenant.get("dev")["status"]["phase"] == phase
 
-    forked = tenant.attempt("sandbox", "fork", "dev", "--as", "child")
+    forked = plugin.attempt(tenant, "fork", "dev", "--as", "child")
     assert (forked.stdout, "credential" in forked.stderr) == (
         "sandbox.emberbox.dev/child forked from dev\n",
         True,
@@ -27,13 +28,13 @@ def test_each_command_returns_when_it_is_done(tenant):
     assert tenant.kubectl("sandbox", "exec", "child", "--", "cat", "/dev/shm/value") == "kept\n"
     assert "ownerReferences" not in tenant.get("child")["metadata"]
 
-    checkpoint = tenant.kubectl("sandbox", "checkpoint", "dev").split()[0].partition("/")[2]
+    checkpoint = plugin.run(tenant, "checkpoint", "dev").split()[0].partition("/")[2]
     assert checkpoint.startswith("dev-")
     assert tenant.get(checkpoint, "checkpoint")["status"]["phase"] == "Ready"
 
-    tenant.kubectl("sandbox", "stop", "sandbox.emberbox.dev/child")
+    plugin.run(tenant, "stop", "sandbox.emberbox.dev/child")
     assert tenant.get("child")["status"]["phase"] == "Stopped"
-    tenant.kubectl("sandbox", "delete", "sandbox/dev", "child")
+    plugin.run(tenant, "delete", "sandbox/dev", "child")
     assert tenant.kubectl("get", "sandboxes", "-o", "name") == ""
 
 
@@ -62,9 +63,11 @@ MISTAKES = [
 def test_a_mistake_gets_one_line_that_names_it(tenant):
     tenant.sandbox("dev", state="Stopped")
     for arguments, cause in MISTAKES:
-        result = tenant.attempt("sandbox", *arguments)
+        result = plugin.attempt(tenant, *arguments)
         assert (result.returncode, result.stderr[:7], result.stderr.count("\n")) == (1, "error: ", 1), result
         assert cause in result.stderr
+    through_kubectl = tenant.attempt("sandbox", *arguments)
+    assert (through_kubectl.returncode, through_kubectl.stderr) == (1, result.stderr)
 
 
 def test_a_wait_shows_the_reason_and_has_an_end(cluster, tenant, busybox_layout):
@@ -72,31 +75,31 @@ def test_a_wait_shows_the_reason_and_has_an_end(cluster, tenant, busybox_layout)
         manifest("Sandbox", "dev", source=BUSYBOX, readinessProbe={"exec": {"command": ["exit", "3"]}})
     )
     tenant.wait("dev", "ProbePending")
-    result = tenant.attempt("sandbox", "resume", "dev", "--wait=1")
+    result = plugin.attempt(tenant, "resume", "dev", "--wait=1")
     assert result.returncode == 1
     assert result.stderr.startswith("dev: ProbePending: ")
     assert "stopped waiting for Sandbox dev after 1 s (ProbePending" in result.stderr
 
-    result = tenant.attempt("sandbox", "start", "other", f"--image=emberbox.local/{tenant.namespace}")
+    result = plugin.attempt(tenant, "start", "other", f"--image=emberbox.local/{tenant.namespace}")
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("error: Sandbox other: ImagePullFailed: Cannot pull")
     cluster.registry.push(tenant.namespace, busybox_layout)
-    tenant.kubectl("sandbox", "start", "other", "-d")
+    plugin.run(tenant, "start", "other", "-d")
 
 
 def test_start_creates_a_sandbox_or_starts_the_one_that_exists(tenant):
     flags = ("--image=emberbox.local/busybox", "--memory=128Mi", "--disk=64Mi", "-e", "A=b=c")
-    assert tenant.kubectl("sandbox", "start", "dev", *flags, "-d") == "sandbox.emberbox.dev/dev running\n"
-    tenant.kubectl("sandbox", "stop", "dev")
-    started = json.loads(tenant.kubectl("sandbox", "start", "dev", "-e", "B=2", "-o", "json"))
+    assert plugin.run(tenant, "start", "dev", *flags, "-d") == "sandbox.emberbox.dev/dev running\n"
+    plugin.run(tenant, "stop", "dev")
+    started = json.loads(plugin.run(tenant, "start", "dev", "-e", "B=2", "-o", "json"))
     assert (started["status"]["phase"], started["status"]["resources"]["memory"]) == ("Running", "128Mi")
     assert [tenant.guest("dev").sh(f"printenv {name}") for name in "AB"] == ["b=c", "2"]
-    assert "with another source" in tenant.attempt("sandbox", "start", "dev", "--from=base").stderr
+    assert "with another source" in plugin.attempt(tenant, "start", "dev", "--from=base").stderr
 
 
 def test_a_dry_run_changes_nothing_and_its_manifest_can_be_applied(tenant):
     flags = ("--image=emberbox.local/busybox", "--cpu=2", "--label=a=b", "--dry-run=client", "-o", "yaml")
-    text = tenant.kubectl("sandbox", "start", "dev", *flags, "--kubeconfig=/absent", "--", "exit", "0")
+    text = plugin.run(tenant, "start", "dev", *flags, "--kubeconfig=/absent", "--", "exit", "0")
     assert yaml.safe_load(text)["spec"] == {
         "source": BUSYBOX,
         "resources": {"cpu": 2},
@@ -107,7 +110,7 @@ def test_a_dry_run_changes_nothing_and_its_manifest_can_be_applied(tenant):
     tenant.wait("dev", "Running")
     for verb, *rest in (["pause"], ["rm"], ["fork", "--as=child"], ["checkpoint"]):
         for side in ("client", "server"):
-            assert "dry run)" in tenant.kubectl("sandbox", verb, "dev", *rest, f"--dry-run={side}")
+            assert "dry run)" in plugin.run(tenant, verb, "dev", *rest, f"--dry-run={side}")
     assert tenant.kubectl("get", "emberbox", "-o", "name") == "sandbox.emberbox.dev/dev\n"
     assert tenant.get("dev")["metadata"]["generation"] == 1
 
@@ -118,18 +121,18 @@ def test_list_is_a_table_on_a_terminal_and_json_in_a_pipe(tenant, new_tenant):
         owner.sandbox(name)
     tenant.kubectl("label", "sandbox", "one", label)
     neighbour.kubectl("label", "sandbox", "three", label)
-    assert [each["metadata"]["name"] for each in json.loads(tenant.kubectl("sandbox", "list"))["items"]] == [
+    assert [each["metadata"]["name"] for each in json.loads(plugin.run(tenant, "list"))["items"]] == [
         "one",
         "two",
     ]
-    assert tenant.kubectl("sandbox", "ls", "-l", label, "-o", "name") == "sandbox.emberbox.dev/one\n"
+    assert plugin.run(tenant, "ls", "-l", label, "-o", "name") == "sandbox.emberbox.dev/one\n"
 
-    assert tenant.kubectl("sandbox", "suspend", "-A", "-l", label).count(" paused\n") == 2
+    assert plugin.run(tenant, "suspend", "-A", "-l", label).count(" paused\n") == 2
     with Terminal(tenant, "ls", "-A", "-l", label) as terminal:
         header, *rows = (line.split() for line in terminal.finish().splitlines())
     assert header[:3] == ["NAMESPACE", "NAME", "PHASE"]
     assert sorted(row[1:3] for row in rows) == [["one", "Paused"], ["three", "Paused"]]
-    tenant.kubectl("sandbox", "rm", "-A", "-l", label)
+    plugin.run(tenant, "rm", "-A", "-l", label)
     assert tenant.kubectl("get", "sandboxes", "-o", "name") == "sandbox.emberbox.dev/two\n"
 
 
@@ -138,10 +141,10 @@ def test_tree_draws_who_was_forked_from_whom(tenant):
     tenant.checkpoint("base", "root")
     tenant.sandbox("restored", {"checkpoint": "base"})
     tenant.sandbox("leaf", {"sandbox": "restored"}, state="Paused")
-    twins = tenant.kubectl("sandbox", "fork", "leaf", "--count=2", "-o", "name").split()
+    twins = plugin.run(tenant, "fork", "leaf", "--count=2", "-o", "name").split()
     eventually(lambda: tenant.kubectl("get", "checkpoints", "-o", "name").count("\n") == 1)
     tenant.apply(*(manifest("Sandbox", a, source={"sandbox": b}) for a, b in ("xy", "yx")))
-    lines = tenant.kubectl("sandbox", "tree").splitlines()
+    lines = plugin.run(tenant, "tree").splitlines()
     assert lines[:4] == [
         "root (Running, from image emberbox.local/busybox)",
         "└── checkpoint/base (Ready)",
@@ -173,7 +176,7 @@ def test_preflight_lists_all_memory_that_depends_on_a_node(tenant):
     tenant.sandbox("stopped", {"sandbox": "running"}, state="Stopped")
     node = tenant.get("running")["status"]["nodeName"]
     version = {"node-1": "1.12.1", "node-2": "1.16.1"}[node]
-    lines = tenant.kubectl("sandbox", "preflight").splitlines()
+    lines = plugin.run(tenant, "preflight").splitlines()
     assert [line.split() for line in lines[1:-2]] == [
         [node, "Checkpoint", tenant.namespace, "kept", "Ready", version],
         [node, "Sandbox", tenant.namespace, "paused", "Paused", version],

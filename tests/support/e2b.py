@@ -4,9 +4,11 @@ import json
 import urllib.error
 import urllib.request
 
+from tests.support import plugin
+
 
 def new_key(tenant):
-    return tenant.kubectl("sandbox", "api-key", "create").strip()
+    return plugin.run(tenant, "api-key", "create").strip()
 
 
 def point_at(monkeypatch, cluster, key):
