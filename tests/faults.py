@@ -10,7 +10,7 @@ from tests.support.waiting import eventually
 
 MODES = ["kill", "ENOSPC", "EIO"]
 # With those modes in turn: a death just after the snapshot and just after the load, and a failing commit.
-LANDMARKS = [
+CRITICAL_STEPS = [
     "answer to PUT /snapshot/create",
     "PUT /snapshot/create",
     "os.rename in publish",
@@ -83,7 +83,7 @@ def sweep(agent, modes, one_round, numbers=None):
     return broken
 
 
-def sweep_pause_and_resume(agent, modes, only_landmarks=False):
+def sweep_pause_and_resume(agent, modes, only_critical=False):
     subject = Subject(agent)
 
     def one_round(fault):
@@ -96,15 +96,15 @@ def sweep_pause_and_resume(agent, modes, only_landmarks=False):
         subject.assert_whole()
         assert_only(agent.node, running=1, checkpoints=1)
 
-    if only_landmarks:
-        return sweep(agent, modes, one_round, _numbers_of_landmarks(agent, one_round))
+    if only_critical:
+        return sweep(agent, modes, one_round, _numbers_of_critical_steps(agent, one_round))
     broken = sweep(agent, modes, one_round)
-    for landmark in (*LANDMARKS, "fsync", "clone"):
-        assert any(step.startswith(landmark) for step in broken), broken
+    for expected in (*CRITICAL_STEPS, "fsync", "clone"):
+        assert any(step.startswith(expected) for step in broken), broken
     return broken
 
 
-def _numbers_of_landmarks(agent, one_round):
+def _numbers_of_critical_steps(agent, one_round):
     """From a round in which nothing breaks."""
     taken = []
 
@@ -116,4 +116,4 @@ def _numbers_of_landmarks(agent, one_round):
 
     one_round(counting)
     numbered = [each for steps in taken for each in enumerate(steps, start=1)]
-    return [max(number for number, step in numbered if step.startswith(each)) for each in LANDMARKS]
+    return [max(number for number, step in numbered if step.startswith(each)) for each in CRITICAL_STEPS]

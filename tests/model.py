@@ -9,7 +9,7 @@ from tests.support.nodes import leftovers
 from tests.support.waiting import eventually
 
 OPERATIONS = ["create", "change", "pause", "run", "stop", "fork", "checkpoint", "restore", "delete"]
-MISHAPS = [None, "kill", "ENOSPC", "EIO", "power"]
+FAULTS = [None, "kill", "ENOSPC", "EIO", "power"]
 _NAMES = ("a", "b", "c")
 _MOST = 3
 _GOALS = {"pause": State.PAUSED, "run": State.RUNNING}
@@ -27,25 +27,25 @@ class Model:
         self.agent = agent
         self.sandboxes, self.pins = {}, {}
         self.changes = 0
-        self.struck = Counter()
+        self.injected = Counter()
 
-    def apply(self, operation, pick, mishap, step):
-        """`pick` chooses the subject, and `mishap` strikes at `step`. Say whether it was possible."""
+    def apply(self, operation, pick, fault, step):
+        """`pick` chooses the subject, and `fault` is injected at `step`. Say whether it was possible."""
         candidates = self._candidates(operation)
         if not candidates:
             return False
         uid = candidates[pick % len(candidates)]
         perform = getattr(self, f"_{operation}")
-        if mishap == "power" and operation in _GOALS:
+        if fault == "power" and operation in _GOALS:
             self._lose_power(during=(uid, _GOALS[operation], step))
-        elif mishap in (None, "power") or operation == "change":
+        elif fault in (None, "power") or operation == "change":
             perform(uid)
-            if mishap == "power":
+            if fault == "power":
                 self._lose_power()
         else:
-            with self.agent.fault(mishap, step) as steps:
+            with self.agent.fault(fault, step) as steps:
                 perform(uid)
-            self.struck[mishap] += len(steps) >= step
+            self.injected[fault] += len(steps) >= step
         self.check()
         return True
 
@@ -146,7 +146,7 @@ class Model:
         node.run(f"kill -KILL {pid} 2>/dev/null || true")
         eventually(lambda: node.run(f"test -e /proc/{pid} || echo gone"), agent.timeout)
         node.cut_power()
-        self.struck["power"] += 1
+        self.injected["power"] += 1
 
         for each, contents in self.sandboxes.items():
             agent.put(agent.desired[each])

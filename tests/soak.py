@@ -5,7 +5,7 @@ import os
 import random
 from collections import Counter
 
-from tests.model import MISHAPS, OPERATIONS, Model
+from tests.model import FAULTS, OPERATIONS, Model
 from tests.support.supervised import real_agent
 
 SEED = int(os.environ.get("SOAK_SEED", "1"))
@@ -18,11 +18,11 @@ def test_soak(workspace):
         model = Model(agent)
         while done.total() < COUNT:
             (operation,) = dice.choices(OPERATIONS, weights=(1, 6, 6, 8, 1, 3, 2, 2, 3))
-            (mishap,) = dice.choices(MISHAPS, weights=(60, 15, 10, 10, 5))
-            move = operation, dice.randrange(6), mishap, dice.randint(1, 45)
+            (fault,) = dice.choices(FAULTS, weights=(60, 15, 10, 10, 5))
+            move = operation, dice.randrange(6), fault, dice.randint(1, 45)
             if model.apply(*move):
                 done[operation] += 1
                 print(done.total(), *move, flush=True)
         model.finish()
-    print(f"seed {SEED}: {dict(done)}; mishaps that struck: {dict(model.struck)}")
-    assert model.struck["power"] > 0
+    print(f"seed {SEED}: {dict(done)}; faults injected: {dict(model.injected)}")
+    assert model.injected["power"] > 0

@@ -1,7 +1,10 @@
 """The real agent, called directly, on the Firecracker double."""
 
+import shutil
+
 import pytest
 
+from emberbox_api.sandbox import State
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
@@ -53,6 +56,27 @@ def agent(_supervised):
     yield agent
     agent.delete(*agent.desired)
     assert leftovers(node) == []
+
+
+@pytest.fixture(scope="package")
+def _image_files(workspace):
+    return workspace / "pulled-image"
+
+
+@pytest.fixture
+def pulled_image(agent, _image_files):
+    """Puts the image into the store, for tests that are not about pulls. Only the first test pulls it."""
+    if _image_files.exists():
+        _copy_images(_image_files, agent.node.store)
+    else:
+        agent.delete(agent.sandbox(State.STOPPED))
+        _copy_images(agent.node.store, _image_files)
+
+
+def _copy_images(source, target):
+    for file in (*source.glob("images/*"), *source.glob("blobs/*/rootfs")):
+        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from emberbox_node.client import AgentCallError
 from tests.doubles.node import write_script
 from tests.support.nodes import leftovers
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pulled_image")]
 
 
 def record_path(node, uid):

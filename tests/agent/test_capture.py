@@ -11,6 +11,8 @@ from emberbox_api.sandbox import OnMemoryLoss, State
 from tests.doubles.node import TIMEOUTS
 from tests.support import nodes
 
+pytestmark = pytest.mark.usefixtures("pulled_image")
+
 
 def snapshot_type(node, seen):
     return nodes.manifest(node, seen.checkpoint.id)["snapshotType"]

@@ -6,16 +6,21 @@ from emberbox_api.sandbox import State
 from tests.faults import MODES, Subject, assert_only, sweep, sweep_pause_and_resume
 
 pytestmark = pytest.mark.slow
+
+
+def in_long_run(*modes):
+    return [pytest.param([mode], marks=pytest.mark.long) for mode in modes]
+
+
+# `make test` breaks each step in one way, and `make test-long` in all three.
 in_each_way = pytest.mark.parametrize(
-    "modes",
-    [["kill"], ["ENOSPC", "EIO"], pytest.param(["EIO", "ENOSPC"], marks=pytest.mark.long)],
-    ids="-".join,
+    "modes", [["kill", "ENOSPC", "kill", "EIO"], *in_long_run(*MODES)], ids="-".join
 )
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_pause_and_resume(agent, mode):
-    sweep_pause_and_resume(agent, [mode])
+@pytest.mark.parametrize("modes", [["kill"], ["ENOSPC", "EIO"], *in_long_run("ENOSPC", "EIO")], ids="-".join)
+def test_pause_and_resume(agent, modes):
+    sweep_pause_and_resume(agent, modes)
 
 
 @in_each_way

@@ -10,7 +10,7 @@ import pytest
 from emberbox_api.sandbox import OnMemoryLoss, State
 from tests.support import nodes
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pulled_image")]
 
 FILES = ["manifest.json", "state", "memory", "memory.sums", "disk", "disk.sums"]
 BLOBS = ["rootfs", "firecracker", "jailer", "vmlinux"]

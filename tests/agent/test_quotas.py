@@ -11,6 +11,8 @@ from emberbox_api.sandbox import State
 from emberbox_node.wire import RequestedSize
 from tests.doubles.node import TIMEOUTS
 
+pytestmark = pytest.mark.usefixtures("pulled_image")
+
 # So that only being woken, and no timer, can explain a refusal that clears.
 NO_RETRIES = TIMEOUTS | {"firstRetry": 600, "longestRetry": 600}
 

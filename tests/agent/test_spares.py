@@ -1,5 +1,6 @@
 """VMMs that are started ahead of time."""
 
+import itertools
 import os
 import signal
 
@@ -40,20 +41,34 @@ def test_a_pause_and_a_resume_spawn_no_process(agent, node, renew):
     assert vmm in node.vmm_pids()
 
 
-@pytest.mark.parametrize("mode", ["kill", pytest.param("EIO", marks=pytest.mark.long)])
-def test_a_resume_into_a_spare_can_break_at_any_step(agent, node, renew, mode):
+def resume_into_spare(subject, renew, mode, number):
+    """Break the resume at that step, check what comes of it, and return its steps."""
+    agent, node = subject.agent, subject.agent.node
+    subject.advance()
+    agent.change(subject.uid, State.PAUSED)
+    renew()
+    with agent.fault(mode, number) as steps:
+        agent.change(subject.uid, State.RUNNING)
+    subject.assert_whole()
+    assert len(list(node.store.glob("jails/firecracker/*"))) - len(spares(node)) == 1
+    return steps
+
+
+def test_the_agent_can_die_just_before_and_just_after_it_claims_a_spare(agent, renew):
     subject = Subject(agent)
-    for number in range(1, 100):
-        subject.advance()
-        agent.change(subject.uid, State.PAUSED)
-        renew()
-        with agent.fault(mode, number) as steps:
-            agent.change(subject.uid, State.RUNNING)
-        subject.assert_whole()
-        assert len(list(node.store.glob("jails/firecracker/*"))) - len(spares(node)) == 1
-        if len(steps) < number:
+    steps = resume_into_spare(subject, renew, "kill", 0)
+    claiming = [number for number, step in enumerate(steps, start=1) if "in claim" in step]
+    for number in range(claiming[0], claiming[-1] + 2):
+        resume_into_spare(subject, renew, "kill", number)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["kill", "EIO"])
+def test_a_resume_into_a_spare_can_break_at_any_step(agent, renew, mode):
+    subject = Subject(agent)
+    for number in itertools.count(1):
+        if len(resume_into_spare(subject, renew, mode, number)) < number:
             break
-    assert any("in claim" in step for step in steps)
 
 
 def test_a_spare_that_has_died_is_passed_over_and_none_outlasts_a_sigterm(agent, node, renew):
