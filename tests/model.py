@@ -146,6 +146,8 @@ class Model:
         node.run(f"kill -KILL {pid} 2>/dev/null || true")
         eventually(lambda: node.run(f"test -e /proc/{pid} || echo gone"), agent.timeout)
         node.cut_power()
+        # Or the next fault could strike the agent while it starts.
+        agent.wait_until_up()
         self.injected["power"] += 1
 
         for each, contents in self.sandboxes.items():

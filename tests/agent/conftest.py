@@ -75,7 +75,7 @@ def pulled_image(agent, _image_files):
 
 def _copy_images(source, target):
     for file in (*source.glob("images/*"), *source.glob("blobs/*/rootfs")):
-        (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        (copy := target / file.relative_to(source)).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         shutil.copy(file, copy)
 
 
