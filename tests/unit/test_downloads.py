@@ -115,3 +115,21 @@ def test_a_tree_has_a_depth_limit(tmp_path):
     with pytest.raises(TransferError, match="malformed"):
         download(tmp_path, Entry(Kind.DIRECTORY, b"a", 0o755).pack() * 5000)
     assert list(tmp_path.iterdir()) == []
+
+
+def read_file(*script):
+    async def read():
+        return [piece async for piece in await transfer.read_file(Playback(*script), "/path", print)]
+
+    return asyncio.run(read())
+
+
+def test_a_file_is_read_only_if_it_is_one_and_all_of_it_comes():
+    assert read_file(leaf(b"", b"content")) == [b"content"]
+    for script, cause in [
+        ([directory(b"")], "/path is a directory"),
+        ([leaf(b"", b"content")[:-6]], "broke off"),
+        ([leaf(b""), b"/path: Input/output error", 5], "Input/output error"),
+    ]:
+        with pytest.raises(TransferError, match=cause):
+            read_file(*script)

@@ -49,7 +49,7 @@ async def gc(
 
 @command("preflight", without=("wait", "namespace"))
 async def preflight(config: Config, nodes: Nodes = None) -> None:
-    """List the sandboxes and Checkpoints whose memory depends on the host's kernel and CPU."""
+    """List the memory that depends on a node's kernel and CPU."""
     from emberbox_api.maintenance import PreflightReport
 
     answers, errors = await _call_nodes(config, nodes, "GET", "preflight")
