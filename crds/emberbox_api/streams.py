@@ -139,9 +139,8 @@ class OpenRequest(_Request):
     run: Run | None = None
     signal: _Signal | None = None
     processes: bool | None = None
-    # These two names are fixed by the wire format.
-    nudge: ProcessControl | None = None
-    errand: FileOp | None = None
+    control: ProcessControl | None = Field(default=None, alias="nudge")
+    file_op: FileOp | None = Field(default=None, alias="errand")
     upload: Transfer | None = None
     download: Transfer | None = None
     port: Port | None = None

@@ -71,7 +71,8 @@ class Renewer:
                     sandbox = await deadline.annotate(self._kube, namespace, name, uid, usage.patch)
                     usage.checked(sandbox, datetime.now(UTC))
                 except (KubeError, HttpError) as error:
-                    if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                    is_gone = error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+                    if is_gone or not usage.needs_renewal(datetime.now(UTC)):
                         return
                     log.warning("cannot renew the deadline of %s/%s: %s", namespace, name, error)
                     await asyncio.sleep(_RETRY_SECONDS)

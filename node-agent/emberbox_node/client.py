@@ -54,11 +54,11 @@ class AgentClient:
         """Return once the agent has stored the desired state. It converges afterwards."""
         await self._request("PUT", f"/{kind.plural}/{desired.uid}", desired.to_json())
 
-    async def give(self, uid: str, secrets: Secrets) -> None:
+    async def put_secrets(self, uid: str, secrets: Secrets) -> None:
         """Send the values from Secrets and ConfigMaps that a sandbox is waiting for."""
         await self._request("PUT", f"/sandboxes/{uid}/secrets", secrets.to_json())
 
-    async def deny(self, addresses: ClusterAddresses) -> None:
+    async def put_cluster_addresses(self, addresses: ClusterAddresses) -> None:
         """Add the cluster's addresses to the deny list. Running VMs may follow just after this returns."""
         await self._request("PUT", "/cluster-addresses", addresses.to_json())
 

@@ -114,6 +114,10 @@ class DesiredSandbox(Desired):
     networked: bool = True
     """An agent of release 0.1.0 closes egress unless it is sent this. Later ones ignore it."""
 
+    @property
+    def is_build(self) -> bool:
+        return self.setup is not None
+
     def size_at_boot(self, present: Size | None) -> Size:
         return self.size.at_boot(present, from_image=bool(self.source.image))
 

@@ -1,10 +1,13 @@
 """The store's checkpoints, with no sandbox, no worker and no VM."""
 
 import asyncio
+import errno
 import hashlib
 import secrets
+import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -104,6 +107,30 @@ def test_the_collector_takes_an_unheld_one_and_keeps_the_blobs_of_a_held_one(sto
     plan.apply()
     assert store.checkpoints.ids() == {held.id}
     store.checkpoints.open(held.id).verify()
+
+
+def test_removal_follows_no_symlink_and_copes_with_any_file(store, tmp_path):
+    linked, odd = (store.checkpoints.directory(publish(store, holder).id) for holder in ("linked", "odd"))
+    linked.symlink_to(elsewhere := linked.rename(tmp_path / "elsewhere"))
+    with pytest.raises(OSError, match="symbolic link"):
+        release(store, "linked")
+    (odd / "state").unlink()
+    (odd / "state/inside").mkdir(parents=True)
+    release(store, "odd")
+    assert (len(list(elsewhere.iterdir())), odd.exists()) == (6, False)
+
+
+def test_a_migration_that_fails_or_finds_both_names_loses_nothing(store):
+    ref = publish(store, "maker")
+    old_ref = ref.model_copy(update={"summary": ref.summary.model_copy(update={"id": "maker-1"})})
+    old = store.checkpoints.directory(ref.id).rename(store.checkpoints.directory("maker-1"))
+    full = mock.patch.object(Path, "replace", side_effect=OSError(errno.ENOSPC, "No space"))
+    with full, pytest.raises(records.UnreadableError, match="cannot be renamed"):
+        store.checkpoints.migrate(old_ref)
+    assert store.checkpoints.migrate(old_ref) == ref
+    shutil.copytree(store.checkpoints.directory(ref.id), old)
+    assert store.checkpoints.migrate(old_ref) == ref
+    store.checkpoints.open(ref.id).verify()
 
 
 class Peer:

@@ -384,3 +384,13 @@ def test_one_module_knows_the_names_of_the_annotations():
 def test_what_is_not_a_duration(text):
     with pytest.raises(ValueError, match="such as 90s"):
         to_timedelta(text)
+
+
+@pytest.mark.parametrize(("ttl", "is_retried"), [(None, False), (MINUTE, False), (DEFAULT_MINUTE, True)])
+def test_a_failed_check_is_retried_only_if_a_renewal_is_owed(ttl, is_retried):
+    life = Life(ttl)
+    life.at(0)
+    usage = Usage(life.sandbox, moment(5))
+    usage.begin(life.sandbox, moment(5))
+    usage.end(moment(6))
+    assert usage.needs_renewal(moment(30)) is is_retried

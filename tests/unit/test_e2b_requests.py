@@ -2,6 +2,7 @@
 
 import pytest
 
+from emberbox_api.streams import OpenRequest
 from emberbox_gateway.e2b.requests import FromImage, FromTemplate
 
 TEMPLATE, IMAGE = {"checkpoint": "base"}, {"image": "busybox"}
@@ -42,3 +43,8 @@ def test_what_happens_at_the_time_out(source, fields, duration, action):
 )
 def test_only_allow_internet_access_opens_or_closes_the_network(source, source_is_open, fields, egress):
     assert spec(source, fields, source_is_open)["network"].get("egress") == egress
+
+
+def test_released_agents_still_understand_process_controls_and_file_operations():
+    request = OpenRequest(id="0" * 12, control={"pid": 1}, file_op={"verb": "describe", "path": "/"})
+    assert {"nudge", "errand"} <= request.to_json().keys()

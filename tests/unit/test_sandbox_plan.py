@@ -156,7 +156,7 @@ def test_what_the_operator_is_told(wanted, record, live, phase, reason, settled,
 
 
 def test_a_capture_that_began_and_did_not_end_leaves_no_baseline():
-    begun = RESUMING.capturing(reserved_bytes=5)
+    begun = RESUMING.capture_begun(reserved_bytes=5)
     assert (begun.baseline_known, begun.maps_checkpoint, begun.reserved_bytes) == (False, True, 5)
     ended = begun.captured(CHECKPOINT)
     assert (ended.baseline_known, ended.maps_checkpoint, ended.reserved_bytes) == (True, False, 0)

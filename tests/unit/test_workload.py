@@ -76,5 +76,5 @@ def test_some_edits_wait_for_a_cold_boot(edit, deferred):
 
 def test_hooks_follow_the_spec_at_once_and_are_otherwise_inherited():
     inherited, own = Workload(hooks=Hooks(after_restore=["old"])), Hooks(after_restore=["new"])
-    assert spec.at_present(INHERITED, inherited, GuestSpec()).hooks == inherited.hooks
-    assert spec.at_present(INHERITED, inherited, GuestSpec(hooks=own)).hooks == own
+    assert spec.with_live_fields(INHERITED, inherited, GuestSpec()).hooks == inherited.hooks
+    assert spec.with_live_fields(INHERITED, inherited, GuestSpec(hooks=own)).hooks == own

@@ -51,7 +51,11 @@ class Usage:
         self.check_at = _next_check(sandbox, now)
 
     def is_settled(self, now: datetime) -> bool:
-        return self._is_checked and not self._users and not self._earned(self._sandbox, now)
+        return self._is_checked and not self.needs_renewal(now)
+
+    def needs_renewal(self, now: datetime) -> bool:
+        """Whether it may, as far as the last version seen of the sandbox shows."""
+        return bool(self._users or self._earned(self._sandbox, now))
 
     def _earned(self, sandbox: Sandbox, now: datetime) -> datetime | None:
         """Return the deadline that the uses have earned, if it is later than the sandbox's."""

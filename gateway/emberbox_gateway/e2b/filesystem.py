@@ -89,7 +89,7 @@ async def remove(session: GuestSession, call: Call) -> None:
 
 async def watch(session: GuestSession, call: Call) -> None:
     message = await call.message(_Path)
-    opening = session.files("errand", verb=Verb.WATCH, path=message.or_default, depth=int(message.recursive))
+    opening = session.files("file_op", verb=Verb.WATCH, path=message.or_default, depth=int(message.recursive))
     async with await opening as connection:
         changes = read_records(connection, _EVENT_WIDTH)
         while change := await call.with_keepalive({"keepalive": {}}, anext(changes, None)):

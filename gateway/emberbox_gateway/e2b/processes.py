@@ -160,7 +160,7 @@ async def _write(session: GuestSession, pid: int, given: _Bytes) -> None:
 
 
 async def _control(session: GuestSession, pid: int, **fields: Any) -> None:
-    async with await session.process(nudge={"pid": pid, **fields}) as connection:
+    async with await session.process(control={"pid": pid, **fields}) as connection:
         _last(connection.processes, pid)
 
 

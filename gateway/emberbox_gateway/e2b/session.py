@@ -33,7 +33,7 @@ class GuestSession:
         self, verb: Verb, parse: Callable[..., Record], width: int, **fields: Any
     ) -> list[Record]:
         """Run a file operation, and return its records. `parse` gets the `width` fields of each."""
-        async with await self.files("errand", verb=verb, **fields) as connection:
+        async with await self.files("file_op", verb=verb, **fields) as connection:
             parsed, size = [], 0
             async for record in read_records(connection, width):
                 if (size := size + sum(map(len, record)) + width) > _ANSWER_LIMIT:

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest import protocol
-from emberbox_agent.guest.protocol import Feature, Op
+from emberbox_agent.guest.protocol import InitFeature, Op
 from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
@@ -55,7 +55,7 @@ class Channel:
         """Rises at each `hold`. A connection from an earlier epoch is dead."""
         self._closed_because: str | None = None
         self._closed = asyncio.Event()
-        self._features: dict[Feature, bool] = {}
+        self._features: dict[InitFeature, bool] = {}
 
     def suspend(self) -> None:
         self._usable.clear()
@@ -80,7 +80,7 @@ class Channel:
         assert self._closed_because
         raise GuestError(self._closed_because)
 
-    async def has(self, feature: Feature) -> bool:
+    async def has(self, feature: InitFeature) -> bool:
         """Whether the init has this feature. One from an earlier release's checkpoint may not."""
         if feature not in self._features:
             try:

@@ -11,7 +11,7 @@ from typing import NoReturn
 from emberbox_agent.guest import protocol, tools
 from emberbox_agent.guest.channel import Channel, GuestError, RefusedError
 from emberbox_agent.guest.program import Program, split_long_script
-from emberbox_agent.guest.protocol import Feature, Op, SpawnFlag, StateFlag, Until
+from emberbox_agent.guest.protocol import InitFeature, Op, SpawnFlag, StateFlag, Until
 from emberbox_api.streams import OFFSET_LIMIT, TIMED_OUT, Ended, TerminalSize
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Process:
     async def start(self, program: Program, flags: SpawnFlag, owned: bool = False) -> None:
         """Start the program, unless this id is already in use. `owned` is only stored, for `list_all`."""
         argv = split_long_script(program.argv)
-        if not (program.stdin or program.terminal or await self._channel.has(Feature.NULL_INPUT)):
+        if not (program.stdin or program.terminal or await self._channel.has(InitFeature.NULL_INPUT)):
             argv = await self._with_null_input(argv)
         account, size = program.account, program.terminal or TerminalSize(rows=0, columns=0)
         variables = {"PATH": _DEFAULT_PATH, "HOME": account.home}

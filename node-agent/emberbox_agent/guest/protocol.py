@@ -27,7 +27,7 @@ class Op(IntEnum):
     HAS = 14
 
 
-class Feature(IntEnum):
+class InitFeature(IntEnum):
     NULL_INPUT = 1
 
 

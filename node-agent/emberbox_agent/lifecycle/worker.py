@@ -3,8 +3,8 @@
 Each worker has one task, which no request cancels. It takes one step at a time, under the worker's lock.
 Another worker takes that lock only to capture a running guest for a copy.
 
-Saving the record commits a step. If the step fails before that, `clean_up` undoes what it did. If the agent
-crashes, `recovery.py` does.
+Saving the record commits a step. If the step fails before that, `clean_up` undoes what it did. After a crash,
+`recovery.py` removes what no record names, and the new worker's first `clean_up` does the rest.
 """
 
 import asyncio

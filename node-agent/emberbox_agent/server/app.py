@@ -41,9 +41,9 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
     for caller, method, path, handler in (
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
-        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _give),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
-        (OPERATOR, "PUT", "/v1/cluster-addresses", _deny),
+        (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
         (OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
@@ -92,7 +92,7 @@ def _put(model: type[Desired]) -> Handler:
     return put
 
 
-async def _give(request: web.Request) -> web.StreamResponse:
+async def _put_secrets(request: web.Request) -> web.StreamResponse:
     secrets = Secrets.model_validate_json(await request.read())
     sandbox = request.app[_NODE].find(request.match_info["uid"])
     if isinstance(sandbox, SandboxWorker):
@@ -100,7 +100,7 @@ async def _give(request: web.Request) -> web.StreamResponse:
     return web.json_response({})
 
 
-async def _deny(request: web.Request) -> web.StreamResponse:
+async def _put_cluster_addresses(request: web.Request) -> web.StreamResponse:
     await request.app[_DENY_LIST].set_cluster(ClusterAddresses.model_validate_json(await request.read()))
     return web.json_response({})
 

@@ -40,8 +40,8 @@ from emberbox_api.streams import (
 
 _OPENING_SECONDS = 60
 _REQUESTS = {
-    Subresource.EXEC: {"run", "signal", "processes", "nudge"},
-    Subresource.FILES: {"upload", "download", "errand"},
+    Subresource.EXEC: {"run", "signal", "processes", "control"},
+    Subresource.FILES: {"upload", "download", "file_op"},
     Subresource.PORT_FORWARD: {"port"},
     Subresource.LOG: {"log"},
 }
@@ -130,8 +130,8 @@ class _Request:
         id = _PURPOSES[subresource].id(int(opening.id, 16))
         if opening.processes:
             await notify(self._socket, Notice(processes=await self._processes(), ended=Ended()))
-        elif opening.nudge:
-            await notify(self._socket, Notice(processes=await self._nudge(opening.nudge), ended=Ended()))
+        elif opening.control:
+            await notify(self._socket, Notice(processes=await self._control(opening.control), ended=Ended()))
         elif opening.signal:
             await Process(self._vm.channel, id).signal(opening.signal)
             await notify(self._socket, Notice(ended=Ended()))
@@ -159,18 +159,20 @@ class _Request:
                 return each
         raise GuestError(_REFUSALS[errno.ESRCH])
 
-    async def _nudge(self, nudge: ProcessControl) -> list[ProcessInfo]:
-        found = [each for each in await self._processes() if each.pid == nudge.pid and each.exit_code is None]
+    async def _control(self, control: ProcessControl) -> list[ProcessInfo]:
+        found = [
+            each for each in await self._processes() if each.pid == control.pid and each.exit_code is None
+        ]
         for each in found:
-            nudged = Process(self._vm.channel, Purpose.EXEC.id(int(each.id, 16)))
-            if nudge.input or nudge.close_stdin:
-                async with self._vm.readers.write_lock(nudged.id):
-                    offset = (await self._listed(nudged.id)).input_offset
-                    await nudged.write(offset, nudge.input, nudge.close_stdin)
-            if nudge.resize:
-                await nudged.resize(nudge.resize)
-            if nudge.signal:
-                await nudged.signal(nudge.signal)
+            target = Process(self._vm.channel, Purpose.EXEC.id(int(each.id, 16)))
+            if control.input or control.close_stdin:
+                async with self._vm.readers.write_lock(target.id):
+                    offset = (await self._listed(target.id)).input_offset
+                    await target.write(offset, control.input, control.close_stdin)
+            if control.resize:
+                await target.resize(control.resize)
+            if control.signal:
+                await target.signal(control.signal)
         return found
 
     async def _program(self) -> Program | None:
@@ -183,8 +185,8 @@ class _Request:
             return await tools.program(channel, "unpack", path, owner.uid, owner.gid)
         if opening.download:
             return await tools.program(channel, "pack", (await self._locate(opening.download))[0])
-        if opening.errand:
-            return await self._errand(opening.errand)
+        if opening.file_op:
+            return await self._file_op(opening.file_op)
         if opening.port:
             return await self._runner.dialler("connect", opening.port)
         return None
@@ -204,15 +206,13 @@ class _Request:
             timeout_seconds=run.timeout_seconds,
         )
 
-    async def _errand(self, errand: FileOp) -> Program:
-        other = errand.watcher or ""
-        if errand.destination:
-            other = (await self._locate(errand.model_copy(update={"path": errand.destination})))[0]
-        path, owner = await self._locate(errand)
+    async def _file_op(self, op: FileOp) -> Program:
+        other = op.watcher or ""
+        if op.destination:
+            other = (await self._locate(op.model_copy(update={"path": op.destination})))[0]
+        path, owner = await self._locate(op)
         path, other = (each.rstrip("/") or each for each in (path, other))
-        return await tools.program(
-            self._vm.channel, errand.verb, path, other, errand.depth, owner.uid, owner.gid
-        )
+        return await tools.program(self._vm.channel, op.verb, path, other, op.depth, owner.uid, owner.gid)
 
     async def _locate(self, transfer: Transfer) -> tuple[str, accounts.Account]:
         account = await accounts.look_up(self._vm.channel, transfer.user or self._workload.user)

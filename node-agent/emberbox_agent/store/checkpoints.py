@@ -6,6 +6,7 @@ are kept in memory, and changed only in the event loop: after a restart each hol
 
 import asyncio
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from emberbox_agent.store import durable, records
@@ -99,13 +100,22 @@ class Checkpoints:
 
     def remove(self, id: str) -> None:
         """The manifest goes last, for `is_garbage`. A VM keeps the memory that it maps until it exits."""
+        directory = self.directory(id)
         for name in (*DATA_FILES, MANIFEST):
-            self._verified.forget(self.directory(id) / name)
-            (self.directory(id) / name).unlink(missing_ok=True)
-        durable.remove(self.directory(id))
+            self._verified.forget(directory / name)
+            if not directory.is_symlink():
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    (directory / name).unlink()
+        durable.remove(directory)
 
     def migrate(self, ref: CheckpointRef) -> CheckpointRef:
         """Give its id to a checkpoint that release 0.1.0 named after its sandbox. Safe to repeat."""
-        if (old := self.directory(ref.summary.id)).name != ref.id and old.exists():
-            durable.publish(old, self.directory(ref.id))
+        old, new = self.directory(ref.summary.id), self.directory(ref.id)
+        try:
+            if old != new and old.exists() and not new.exists():
+                durable.publish(old, new)
+        except OSError as error:
+            raise UnreadableError(
+                old, f"cannot be renamed ({error.strerror}): fix that, and restart the node agent"
+            ) from error
         return ref.model_copy(update={"summary": ref.summary.model_copy(update={"id": ref.id})})

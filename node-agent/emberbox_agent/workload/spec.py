@@ -47,7 +47,7 @@ def at_start(inherited: Workload, spec: GuestSpec, image: Image, values: Mapping
     return Workload(user=user, working_dir=directory, env=env, commands=commands)
 
 
-def at_present(started: Workload, inherited: Workload, spec: GuestSpec) -> Workload:
+def with_live_fields(started: Workload, inherited: Workload, spec: GuestSpec) -> Workload:
     """The workload as it was started, with the fields that follow the spec at once."""
     return started.model_copy(
         update={

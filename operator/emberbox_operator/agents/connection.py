@@ -56,7 +56,7 @@ class AgentConnection:
         async with self._addresses_lock:
             public = self._addresses.public
             if Feature.CLUSTER_DENY in self.features and self._sent_addresses is not public:
-                await self.client.deny(public)
+                await self.client.put_cluster_addresses(public)
                 self._sent_addresses = public
 
     def close(self) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Collection
 
-from emberbox_api.network import Egress
+from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import ClusterAddresses, Feature
 
 _PURPOSES = {Feature.CLUSTER_DENY: "keep sandboxes from the cluster's public addresses"}
 
 
-def needed(egress: Egress | None, cluster: ClusterAddresses) -> list[Feature]:
+def needed(guest: GuestSpec, cluster: ClusterAddresses) -> list[Feature]:
+    """`guest.network` must include the rules that the sandbox inherits."""
+    egress = guest.network.egress if guest.network else None
     has_way_out = not egress or egress.allow_internet_access or egress.allow_out
-    return [Feature.CLUSTER_DENY] if cluster.ranges and has_way_out else []
+    needs = {Feature.CLUSTER_DENY: cluster.ranges and has_way_out}
+    return [feature for feature, is_needed in needs.items() if is_needed]
 
 
 def why_too_old(needs: Collection[Feature], offered: Collection[str]) -> str | None:

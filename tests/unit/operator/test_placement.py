@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL
-from emberbox_api.network import CLOSED, OPEN, Egress
+from emberbox_api.network import CLOSED, OPEN, Egress, Network
+from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import ClusterAddresses, Feature, Report
 from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.scheduling import features, placement
@@ -128,7 +129,8 @@ def test_what_keeps_a_copy_off_its_source_s_node(source_node, spec, cause):
     ],
 )
 def test_only_a_way_out_to_a_public_cluster_needs_a_newer_agent(egress, public, needs):
-    assert features.needed(egress, ClusterAddresses(ranges=public)) == [Feature.CLUSTER_DENY] * needs
+    guest = GuestSpec(network=Network(egress=egress))
+    assert features.needed(guest, ClusterAddresses(ranges=public)) == [Feature.CLUSTER_DENY] * needs
 
 
 def test_a_stopped_sandbox_reserves_only_its_disk():

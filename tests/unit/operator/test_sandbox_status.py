@@ -7,7 +7,7 @@ import pytest
 from emberbox_api.names import OVERRULE_NODE_ANNOTATION, Maintenance
 from emberbox_operator.controllers.common import rollback
 from emberbox_operator.controllers.common.conditions import ready_events
-from emberbox_operator.controllers.common.desired import has_reached_node
+from emberbox_operator.controllers.common.desired import has_reached_node, with_stamp
 from emberbox_operator.controllers.common.observation import Observation
 from emberbox_operator.controllers.sandbox import run_policy, status
 from emberbox_operator.controllers.sandbox.desired import desired_state
@@ -231,8 +231,12 @@ def test_details_of_a_creation_wait_for_its_last_write(changes, is_deferred):
     assert status.can_be_deferred(creating, creating.model_copy(update=changes)) == is_deferred
 
 
+def request(subject, features=("stamps",)):
+    return with_stamp(desired_state(subject, None, None), subject, features)
+
+
 def echo(subject):
-    desired = desired_state(subject, None, None)
+    desired = request(subject)
     return observed(revision=desired.revision, stamp=desired.stamp)
 
 
@@ -256,7 +260,7 @@ def echo(subject):
 )
 def test_whether_the_node_is_behind_level_or_ahead(on_node, in_etcd, has_reached, is_ahead):
     subject, report = sandbox(**in_etcd), echo(sandbox(**on_node))
-    assert has_reached_node(desired_state(subject, None, None), report, keeps_stamps=True) == has_reached
+    assert has_reached_node(request(subject), report, keeps_stamps=True) == has_reached
     assert rollback.is_node_ahead(subject, report) == is_ahead
 
 
@@ -267,3 +271,8 @@ def test_only_the_node_s_own_token_overrules_it(is_right):
     annotations = {OVERRULE_NODE_ANNOTATION: token if is_right else "other"}
     new = rollback.next_status(sandbox({"nodeAhead": token}, {"annotations": annotations}), report)
     assert (new.node_ahead, new.revision_offset) == ((None, 5) if is_right else (token, None))
+
+
+def test_an_agent_that_has_gained_a_feature_is_sent_the_state_again():
+    subject = sandbox()
+    assert not has_reached_node(request(subject, ["stamps", "new"]), echo(subject), keeps_stamps=True)

@@ -32,7 +32,7 @@ async def capture_live(sandbox: SandboxWorker) -> Content:
     await reserve_room(sandbox, is_pause=False)
     await prepare_guest(sandbox)
     async with capturing(sandbox) as capture:
-        await sandbox.commit(sandbox.record.capturing(sandbox.reserved_bytes))
+        await sandbox.commit(sandbox.record.capture_begun(sandbox.reserved_bytes))
         async with capture.snapshot() as snapshot:
             await capture.clone_disk()
             await vm.thaw()

@@ -51,7 +51,7 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
     if goal is State.STOPPED:
         return None
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
-        return Step.SET_UP if desired.setup is None else Step.BUILD
+        return Step.BUILD if desired.is_build else Step.SET_UP
     probe = desired.guest.readiness_probe or record.inherited.readiness_probe
     must_be_ready = goal is State.RUNNING or record.pause_when_ready
     return Step.PROBE if must_be_ready and probe and probe != record.passed_probe else None
@@ -68,7 +68,7 @@ def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) 
 
 def workload(desired: DesiredSandbox, record: SandboxRecord) -> Workload:
     started = record.machine.workload if record.machine else Workload()
-    return spec.at_present(started, record.inherited, desired.guest)
+    return spec.with_live_fields(started, record.inherited, desired.guest)
 
 
 def limits(desired: DesiredSandbox, record: SandboxRecord) -> Limits:

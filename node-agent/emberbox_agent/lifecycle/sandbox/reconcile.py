@@ -62,7 +62,8 @@ async def _take(sandbox: SandboxWorker, step: Step) -> None:
     sandbox.step = step
     try:
         with metrics.operation(name), sandbox.progress.waiting_for(waits_for):
-            await build.require_viable(sandbox, step)
+            if sandbox.desired.is_build:
+                await build.require_viable(sandbox, step)
             await function(sandbox)
             with metrics.stage("cleanup"):
                 await sandbox.clean_up()

@@ -91,7 +91,7 @@ class SandboxRecord(Record):
         running = self._move({Stage.COPIED, Stage.PAUSED}, Stage.RUNNING, vm=vm, pending_setup=pending_setup)
         return running._with(maps_checkpoint=True, baseline_known=True)
 
-    def capturing(self, reserved_bytes: int) -> Self:
+    def capture_begun(self, reserved_bytes: int) -> Self:
         """Any snapshot clears Firecracker's log of dirty pages, even one that is never published."""
         return self._move({Stage.RUNNING}, Stage.RUNNING, baseline_known=False, reserved_bytes=reserved_bytes)
 

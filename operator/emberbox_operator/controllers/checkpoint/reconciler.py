@@ -14,7 +14,7 @@ from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.checkpoint import build, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
 from emberbox_operator.controllers.common import source
-from emberbox_operator.controllers.common.desired import common_state, with_stamp
+from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.runtime.errors import StallError, WaitError
@@ -78,7 +78,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         await self.write_status(status.next_status(self.obj, self.seen, datetime.now(UTC)))
 
     def desired(self) -> Desired:
-        return with_stamp(common_state(self.obj, self.seen.parent), self.obj)
+        return common_state(self.obj, self.seen.parent)
 
     def find_in(self, inventory: Inventory) -> ObservedCheckpoint | None:
         return inventory.checkpoints.get(self.uid)

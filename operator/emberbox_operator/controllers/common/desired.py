@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
@@ -33,13 +34,17 @@ def common_state(obj: Placed, parent: Placed | None, image: str | None = None) -
     )
 
 
-def with_stamp(desired: Desired, obj: Placed) -> Desired:
-    """Add digests of what the state was made from. The agent echoes them, so content can be compared."""
+def with_stamp(desired: Desired, obj: Placed, features: Collection[str]) -> Desired:
+    """Add digests of what the state was made from. The agent echoes them, so content can be compared.
+
+    An agent drops the fields that it does not know. So its `features` count too, and an upgraded one is sent
+    the state again.
+    """
     stamp = Stamp(
         generation=obj.metadata.generation,
         spec=spec_digest(obj),
         extensions=extensions_of(obj),
-        request=digest(desired.to_json() | {"source": None}),
+        request=digest(desired.to_json() | {"source": None, "features": sorted(features)}),
     )
     return desired.model_copy(update={"stamp": stamp})
 

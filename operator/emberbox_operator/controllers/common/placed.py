@@ -12,7 +12,7 @@ from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.common import objects, rollback, source
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.desired import has_reached_node
+from emberbox_operator.controllers.common.desired import has_reached_node, with_stamp
 from emberbox_operator.controllers.common.objects import Placed, node_of, uid_on_node
 from emberbox_operator.controllers.common.observation import Observation, Reported
 from emberbox_operator.controllers.common.reconciler import Reconciler
@@ -120,11 +120,13 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
 
     def is_dispatched(self, agent: AgentConnection) -> bool:
         observed = self.seen.observed
-        return bool(observed and has_reached_node(self.desired(), observed, Feature.STAMPS in agent.features))
+        return bool(
+            observed and has_reached_node(self._request(agent), observed, Feature.STAMPS in agent.features)
+        )
 
     async def dispatch(self, agent: AgentConnection) -> None:
-        """Send the desired state, and wait for the agent's report of it."""
-        await agent.send(self.obj.kind, self.desired())
+        """Send the desired state, and end this reconcile. The agent's report starts the next."""
+        await agent.send(self.obj.kind, self._request(agent))
         raise WaitError
 
     async def delete_expired(self) -> None:
@@ -143,6 +145,9 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             self._observe()
             await self.update_status()
             raise WaitError
+
+    def _request(self, agent: AgentConnection) -> Desired:
+        return with_stamp(self.desired(), self.obj, agent.features)
 
     def _observe(self, error: ReconcileError | None = None) -> None:
         agent = self.ctx.nodes.reachable(node := node_of(self.obj))

@@ -7,7 +7,7 @@ from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import Desired, DesiredSandbox
-from emberbox_operator.controllers.common.desired import common_state, with_stamp
+from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.inheritance import desired_network
 from emberbox_operator.controllers.common.objects import Placed
 from emberbox_operator.scheduling.sizes import requested_size
@@ -20,7 +20,7 @@ def desired_state(sandbox: Sandbox, parent: Placed | None, template: Template | 
     size = requested_size(sandbox)
     if capped_at := sandbox.status.disk_capped_at:
         size = size.model_copy(update={"disk_mib": to_mib(capped_at)})
-    desired = DesiredSandbox(
+    return DesiredSandbox(
         **dict(common_state(sandbox, parent, spec.source.image)),
         state=State.STOPPED if hold and hold.state is State.STOPPED else spec.state,
         size=size,
@@ -33,4 +33,3 @@ def desired_state(sandbox: Sandbox, parent: Placed | None, template: Template | 
         setup=(template.setup or []) if template else None,
         setup_egress=template.setup_egress.resolved() if template and template.setup_egress else None,
     )
-    return with_stamp(desired, sandbox)

@@ -62,13 +62,14 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
 
     async def send_secrets(self, agent: AgentConnection) -> None:
         if (observed := self.seen.observed) and observed.needs:
-            await agent.client.give(self.uid, await secrets.resolve(self.ctx.kube, self.obj, observed))
+            await agent.client.put_secrets(self.uid, await secrets.resolve(self.ctx.kube, self.obj, observed))
 
     def check_agent_features(self, agent: AgentConnection) -> None:
         """Say so if the sandbox runs under an agent that cannot enforce all of its rules."""
         observed = self.seen.observed
         if observed and observed.settled and observed.has_vm and observed.network:
-            needs = features.needed(observed.network.egress, self.ctx.nodes.addresses.public)
+            guest = self.obj.spec.model_copy(update={"network": observed.network})
+            needs = features.needed(guest, self.ctx.nodes.addresses.public)
             if why := features.why_too_old(needs, agent.features):
                 raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
 

@@ -1,5 +1,6 @@
 """Finds a node for a sandbox that has none. The choice itself is made by `scheduling/placement.py`."""
 
+from emberbox_api.network import Network
 from emberbox_api.sandbox import Sandbox
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.inheritance import egress_as_copy_of, own_egress
@@ -23,7 +24,8 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str | 
     """Return the best node for a sandbox from an image, and the source's node for a copy."""
     egress = egress_as_copy_of(sandbox, parent) if parent else own_egress(sandbox)
     size = largest_size(sandbox, parent.status.resources if parent else None)
-    request = placement.Request(sandbox.spec, size, features.needed(egress, ctx.nodes.addresses.public))
+    guest = sandbox.spec.model_copy(update={"network": Network(egress=egress)})
+    request = placement.Request(sandbox.spec, size, features.needed(guest, ctx.nodes.addresses.public))
     if not parent:
         return _reserve_best_node(ctx, sandbox, request)
     if node := node_of(parent):

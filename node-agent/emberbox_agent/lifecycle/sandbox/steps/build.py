@@ -17,15 +17,11 @@ async def build(sandbox: SandboxWorker) -> None:
         await setup.write_files(sandbox)
         for number in range(sandbox.record.scripts_done, len(scripts)):
             await _run_script(sandbox, number, scripts)
-        # `setupEgress` ends with the last script, before the command starts.
-        await sandbox.running_vm.apply_limits(sandbox.limits)
         await setup.start_workload(sandbox)
 
 
 async def require_viable(sandbox: SandboxWorker, step: Step) -> None:
     """Fail a build that can no longer succeed, where an ordinary sandbox would take this step."""
-    if sandbox.desired.setup is None:
-        return
     if step is Step.BOOT and sandbox.record.stage is not Stage.PREPARED:
         raise StalledError(Reason.VM_LOST, "The build was stopped, and what it had set up in memory is gone.")
     exit_code = sandbox.record.exit_code

@@ -38,6 +38,8 @@ async def write_files(sandbox: SandboxWorker) -> None:
 
 
 async def start_workload(sandbox: SandboxWorker) -> None:
+    # The rules may have changed since the step began, as they do when a template's last script ends.
+    await sandbox.running_vm.apply_limits(sandbox.limits)
     start, hooks = sandbox.record.pending_setup, sandbox.workload.hooks
     if hooks and hooks.after_restore and start in (Start.COPY, Start.RESUME):
         hook = sandbox.after_restore.start(sandbox.runner, hooks.after_restore, hooks.timeout_seconds)
