@@ -23,6 +23,8 @@ if [ $# -eq 0 ]; then
 fi
 
 export PATH=/usr/sbin:/usr/bin HOME=/root LANG=C.UTF-8
+# QEMU emulates vector instructions slowly. Told that there are none, OpenSSL hashes three times as fast.
+export OPENSSL_ia32cap='~0x1000020000000000:0'
 mount -t devtmpfs dev /dev
 ln -s /proc/self/fd/0 /dev/stdin
 mount -t sysfs sys /sys
