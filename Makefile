@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=load --maxschedchunk=1
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 
 # Without bytecode, each of the many programs that the tests start would compile its sources first.
 unexport PYTHONDONTWRITEBYTECODE

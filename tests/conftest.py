@@ -26,6 +26,21 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Run the slowest first, so that the workers end together. Only one of them starts the VM cluster."""
+    order = ["vm", "cluster", "agent"]
+    shared = {item for item in items if item.path.parent.name == "vm" and "cluster" in item.fixturenames}
+    for item in shared:
+        item.add_marker(pytest.mark.xdist_group("vm"))
+
+    def rank(item):
+        package = item.path.parent.name
+        return order.index(package) if package in order else len(order), item not in shared
+
+    items.sort(key=rank)
+
+
 @pytest.fixture(scope="session")
 def workspace():
     """Not under /tmp, which is often in RAM, and not kept, since nodes' disks are large."""

@@ -10,7 +10,7 @@ import pytest
 from emberbox_agent.network import proxy, resolver, rulesets
 from emberbox_agent.network.namespace import TAP_ADDRESS
 from tests.doubles.internet import RESOLVER
-from tests.support.greetings import ACCESS_DENIED, client_hello, get
+from tests.support.client_bytes import ACCESS_DENIED, client_hello, get
 from tests.support.waiting import eventually
 
 A, B, INSIDE, NODE = "203.0.113.10", "203.0.113.20", "198.51.100.7", "192.0.2.1"

@@ -50,7 +50,7 @@ class Agent:
     def call(self, coroutine):
         return self._runner.run(coroutine)
 
-    def insist(self, request):
+    def retry(self, request):
         """Repeat a request until the agent takes it, as the operator does."""
         deadline = time.monotonic() + self.timeout
         while True:
@@ -64,7 +64,7 @@ class Agent:
     def put(self, desired):
         self.desired[desired.uid] = desired
         kind = Kind.SANDBOX if isinstance(desired, DesiredSandbox) else Kind.CHECKPOINT
-        self.insist(lambda: self.operator.put(kind, desired))
+        self.retry(lambda: self.operator.put(kind, desired))
         return desired.uid
 
     def request_sandbox(self, state=State.RUNNING, namespace="default", guest=None, **source):
@@ -89,7 +89,7 @@ class Agent:
 
     def delete(self, *uids):
         for uid in uids:
-            eventually(lambda uid=uid: self.insist(lambda: self.operator.delete(uid)), self.timeout)
+            eventually(lambda uid=uid: self.retry(lambda: self.operator.delete(uid)), self.timeout)
             del self.desired[uid]
 
     def settle(self, uid):
@@ -99,7 +99,7 @@ class Agent:
         return self.wait(uid, lambda seen: seen.problem and seen.problem.reason == reason)
 
     def wait(self, uid, wanted=lambda seen: True):
-        return self.insist(lambda: self._follow(uid, wanted))
+        return self.retry(lambda: self._follow(uid, wanted))
 
     def guest(self, uid):
         sandbox = _DirectSandbox(self.gateway, uid)
@@ -137,7 +137,7 @@ class Agent:
             async with aclosing(self.operator.watch()) as reports:
                 return await anext(reports)
 
-        return self.insist(first_report)
+        return self.retry(first_report)
 
     @contextmanager
     def fault(self, mode, number):

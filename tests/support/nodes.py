@@ -4,10 +4,13 @@ import json
 import shlex
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes.native import NativeNode
 
+EMULATED_CONTROL = Path("/run")
+"""The control directory of `doubles/supervisor.py`, on an emulated node."""
 PACEMAKER_INTERRUPTS = "grep $(basename /sys/bus/virtio/drivers/virtio_rng/virtio*)-input /proc/interrupts"
 
 
@@ -36,33 +39,35 @@ def agent_pid(node):
     """A native agent is the last of the processes that its command line led to."""
     if isinstance(node, NativeNode):
         return int(node.run(f"pgrep -nf -- '-m [e]mberbox_agent {node.directory}/'"))
-    return int(node.run("cat /run/agent.pid"))
-
-
-def restart_agent(node):
-    if isinstance(node, NativeNode):
-        node.daemon.stop(signal.SIGKILL)
-        node.start(firecracker.find().directory, debian.files())
-    else:
-        node.run(f"kill -KILL {agent_pid(node)}")
-    node.wait_for_agent()
+    return int(node.run(f"cat {EMULATED_CONTROL}/pid 2>/dev/null || cat /run/agent.pid"))
 
 
 @contextmanager
 def agent_away(node):
-    """For a node whose agent runs under `doubles/supervisor.py`."""
-    (node.control / "hold").touch()
-    node.run(f"kill -KILL $(cat {node.control}/pid)")
+    """The agent is killed before the block, and a new one answers after it."""
+    is_native, control = isinstance(node, NativeNode), getattr(node, "control", EMULATED_CONTROL)
+    if is_native:
+        node.daemon.stop(signal.SIGKILL)
+    else:
+        node.run(f"touch {control}/hold; kill -KILL $(cat {control}/pid)")
     try:
         yield
     finally:
-        (node.control / "hold").unlink()
+        if is_native:
+            node.start(firecracker.find().directory, debian.files())
+        else:
+            node.run(f"rm {control}/hold")
         node.wait_for_agent()
+
+
+def restart_agent(node):
+    with agent_away(node):
+        pass
 
 
 @contextmanager
 def agents_frozen(nodes):
-    """Likewise. What they are asked meanwhile is answered late."""
+    """For agents under `doubles/supervisor.py`. What they are asked within the block is answered after it."""
     for node in nodes:
         node.run(f"kill -STOP $(cat {node.control}/pid)")
     try:

@@ -1,3 +1,5 @@
+"""A real registry that serves BusyBox."""
+
 import hashlib
 
 from emberbox_local import system

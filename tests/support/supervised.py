@@ -13,41 +13,48 @@ from emberbox_local.downloads import debian, firecracker
 from emberbox_local.nodes import emulated, native, node
 from emberbox_local.registry import Registry
 from tests.support.agent import Agent
-from tests.support.nodes import PACEMAKER_INTERRUPTS
+from tests.support.nodes import EMULATED_CONTROL, PACEMAKER_INTERRUPTS
 from tests.support.registry import start_with_busybox
 
 SUPERVISOR = Path(__file__).resolve().parents[1] / "doubles/supervisor.py"
+
+
+@contextmanager
+def under_supervisor(module, control, also_share=()):
+    """Nodes of this module's kind that start within the block run their agent under the supervisor."""
+
+    def command(config):
+        *python, _, _, _ = node.agent_command(config)
+        return [*python, str(SUPERVISOR), str(control), str(config)]
+
+    shared = [*node.python_path(), SUPERVISOR.parent, *also_share]
+    with (
+        mock.patch.object(module, "agent_command", command),
+        mock.patch.object(emulated, "python_path", return_value=shared),
+    ):
+        yield
 
 
 class Supervised:
     also_share = ()
 
     def boot(self):
-        def command(config):
-            *python, _, _, _ = node.agent_command(config)
-            return [*python, str(SUPERVISOR), str(self.control), str(config)]
-
-        with (
-            mock.patch.object(native, "agent_command", command),
-            mock.patch.object(emulated, "agent_command", command),
-            mock.patch.object(
-                emulated,
-                "python_path",
-                return_value=[*node.python_path(), SUPERVISOR.parent, *self.also_share],
-            ),
-        ):
+        with under_supervisor(self.module, self.control, self.also_share):
             self.start(firecracker.find().directory, debian.files())
         self.wait_for_agent()
 
 
 class SupervisedNative(Supervised, native.NativeNode):
+    module = native
+
     @property
     def control(self):
         return self.directory
 
 
 class SupervisedEmulated(Supervised, emulated.EmulatedNode):
-    control = Path("/run")
+    module = emulated
+    control = EMULATED_CONTROL
 
     def cut_power(self):
         """What the node had not flushed to its disk is lost with its RAM."""

@@ -1,3 +1,5 @@
+"""Polling until something is true."""
+
 import time
 
 

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 TIMEOUT = 300
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="package", autouse=True)
 def _refuse_emulation_if_asked(request):
     if request.config.getoption("--require-kvm"):
         if why := system.why_not_native():
@@ -22,7 +22,7 @@ def _refuse_emulation_if_asked(request):
         request.getfixturevalue("cluster")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def cluster(workspace, request):
     with running_cluster(workspace / "real") as cluster:
         version = cluster.nodes[0].run(f"{firecracker.find().directory}/firecracker --version").split()[1]
@@ -40,12 +40,12 @@ def node(cluster, record_property):
     return cluster.nodes[0]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def new_tenant(cluster):
     return lambda: Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def home_tenant(new_tenant):
     """One namespace for most tests, since a checkpoint cannot be used from another."""
     tenant = new_tenant()
@@ -55,13 +55,17 @@ def home_tenant(new_tenant):
     return tenant
 
 
-@pytest.fixture
+@pytest.fixture(scope="package")
 def source(home_tenant):
+    """A restore costs an emulated node a small part of what a cold boot does."""
     return {"checkpoint": "template"}
 
 
-@pytest.fixture
-def is_clean(cluster, node, home_tenant):
+@pytest.fixture(scope="package")
+def is_clean(cluster, home_tenant):
+    """A function that asserts that the node holds the template and nothing else."""
+    (node,) = cluster.nodes
+
     def look():
         names = node.run("ls /sys/class/net; cut -d' ' -f2 /proc/mounts").split()
         uplinks = [name for name in names if name.startswith("ebx")]
@@ -79,9 +83,19 @@ def is_clean(cluster, node, home_tenant):
     return check
 
 
-@pytest.fixture
-def tenant(home_tenant, is_clean):
-    yield home_tenant
-    home_tenant.clear(keeping="template")
-    home_tenant.kubectl("delete", "events", "--all")
+def _cleared_afterwards(tenant, is_clean):
+    yield tenant
+    tenant.clear(keeping="template")
+    tenant.kubectl("delete", "events", "--all")
     is_clean()
+
+
+@pytest.fixture
+def tenant(node, home_tenant, is_clean):
+    yield from _cleared_afterwards(home_tenant, is_clean)
+
+
+@pytest.fixture(scope="module")
+def module_tenant(home_tenant, is_clean):
+    """In the place of `tenant`, for a module whose tests share their sandboxes."""
+    yield from _cleared_afterwards(home_tenant, is_clean)

@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime, timedelta
 
+import pytest
+
 from tests.support import etcd
 from tests.support.tenant import condition, manifest
 from tests.support.waiting import eventually
@@ -26,6 +28,7 @@ def test_an_older_etcd_does_not_delete_a_sandbox_that_was_paused_since(cluster, 
     assert guest.recall("value") == "kept"
 
 
+@pytest.mark.long
 def test_a_sandbox_that_expired_to_a_stop_gets_its_values_again(tenant, source):
     tenant.kubectl("create", "configmap", "settings", "--from-literal=key=value")
     env = [{"name": "SETTING", "valueFrom": {"configMapKeyRef": {"name": "settings", "key": "key"}}}]

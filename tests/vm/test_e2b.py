@@ -163,7 +163,7 @@ def key(cluster, tenant, monkeypatch):
     return key
 
 
-@pytest.mark.parametrize("sdk", [e2b.Sandbox, e2b.AsyncSandbox])
+@pytest.mark.parametrize("sdk", [e2b.Sandbox, pytest.param(e2b.AsyncSandbox, marks=pytest.mark.long)])
 def test_the_sdk(sdk, tenant, key):
     async def story():
         sandbox = await done(sdk.create("template", envs={"A": "a"}, timeout=900))

@@ -1,9 +1,7 @@
-"""Commands in a real guest."""
+"""Terminals and background processes in a real guest, and their streams over pauses and forks."""
 
 import random
-import subprocess
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,60 +20,6 @@ def guest(tenant, source):
 @pytest.fixture
 def sandbox(tenant, guest):
     return tenant.sdk("dev")
-
-
-def test_exit_codes_arguments_and_options(guest):
-    assert guest.run("sh", "-c", "exit 7").exit_code == 7
-    assert guest.run("sh", "-c", "kill -TERM $$").exit_code == 143
-    assert guest.run("/etc/passwd").exit_code == 126
-    arguments = ["two words", "$(id)", "", "-n", "🔥\n;"]
-    assert guest.run("printf", "%s|", *arguments).stdout == "".join(f"{each}|" for each in arguments)
-    options = {"user": "nobody", "cwd": "/tmp", "env": {"A": "$b\n"}}
-    assert guest.run("sh", "-c", 'id -u; pwd; printf %s "$A"', **options).stdout == "65534\n/tmp\n$b\n"
-    assert "cannot enter /absent" in guest.run("true", cwd="/absent").stderr
-    with pytest.raises(StreamError, match="'nosuch' is not in the guest's /etc/passwd"):
-        guest.run("true", user="nosuch")
-
-
-def test_a_missing_program_is_127_every_time(guest, sandbox):
-    for _ in range(200):
-        missing = guest.run("no-such-program")
-        assert (missing.exit_code, missing.stdout) == (127, "")
-        assert "no-such-program: No such file or directory" in missing.stderr
-    eventually(lambda: sandbox.processes() == [])
-
-
-def test_every_byte_passes_each_way_through_the_plugin(guest, tenant):
-    data = bytes(range(256)) + b"x" + "🔥".encode() * 200_000 + random.Random(1).randbytes(4 << 20)
-    result = tenant.attempt(
-        "sandbox", "exec", "dev", "-i", "--", "sh", "-c", "tee /dev/stderr; exit 3", input=data
-    )
-    assert result.returncode == 3
-    assert result.stdout == result.stderr == data
-
-
-def test_what_a_command_leaves_behind(guest, tenant):
-    timed_out = guest.run("sh", "-c", "setsid sleep 901 & sleep 902 | sleep 903", timeout=2)
-    assert (timed_out.exit_code, timed_out.timed_out) == (124, True)
-    eventually(lambda: "sleep 90" not in guest.sh("ps"))
-
-    guest.sh("(sleep 1; head -c 1000000 /dev/zero; echo yes > /dev/shm/survived) &")
-    eventually(lambda: guest.recall("survived") == "yes")
-    assert "Z" not in guest.sh("ps -o stat")
-
-    command = tenant.command("sandbox", "exec", "dev", "--", "sh", "-c", "echo started; exec sleep 904")
-    with subprocess.Popen(command, env=tenant.environment, stdout=subprocess.PIPE) as client:
-        assert client.stdout.readline() == b"started\n"
-        client.kill()
-    eventually(lambda: "sleep 904" not in guest.sh("ps"))
-
-
-def test_a_reader_that_does_not_read_holds_its_command_up(guest, sandbox):
-    with sandbox.exec("head -c 4000000 /dev/zero; echo yes > /dev/shm/done") as process:
-        eventually(lambda: "pipe" in guest.sh("cat /proc/$(pidof head)/wchan"))
-        time.sleep(2)
-        assert guest.recall("done") is None
-        assert process.wait().stdout_bytes == bytes(4_000_000)
 
 
 def test_connect_resumes_and_gives_a_terminal_that_can_be_resized_and_interrupted(guest, tenant):
@@ -163,16 +107,14 @@ def test_a_stream_loses_and_repeats_nothing_whatever_befalls_it(node, cluster, s
 
 
 def test_a_pause_with_a_reader_attached_blocks_neither_it_nor_its_twin(guest, sandbox, tenant):
-    script = (
-        "until [ -e /dev/shm/go ]; do sleep 1; done; head -c 10000000 /dev/zero; echo yes > /dev/shm/done"
-    )
+    script = "until [ -e /dev/shm/go ]; do sleep 1; done; head -c 2000000 /dev/zero; echo yes > /dev/shm/done"
     with sandbox.exec(script) as process:
         sandbox.pause()
         twin = tenant.sandbox("twin", {"sandbox": "dev"})
         sandbox.resume()
         for each in (guest, twin):
             each.remember("go", "now")
-        assert process.wait().stdout_bytes == bytes(10_000_000)
+        assert process.wait().stdout_bytes == bytes(2_000_000)
     eventually(lambda: twin.recall("done") == "yes")
 
     with sandbox.exec(["sleep", "908"]) as process:

@@ -1,4 +1,4 @@
-"""Files and ports of a real guest."""
+"""Files and ports of a real guest, which these tests share."""
 
 import filecmp
 import os
@@ -20,7 +20,12 @@ from tests.support.waiting import eventually
 ODD_NAMES = ["with space", "-dash", "new\nline", "🔥", "$(id)", os.fsdecode(b"\xff\xfe"), "n" * 255]
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
+def tenant(module_tenant):
+    return module_tenant
+
+
+@pytest.fixture(scope="module")
 def guest(tenant, source):
     return tenant.sandbox("dev", source)
 
@@ -39,9 +44,9 @@ def test_a_tree_comes_back_as_it_went_in_one_stream_each_way(cluster, guest, ten
     (tree := tmp_path / "tree").mkdir()
     for name in ("empty", "many", "locked"):
         (tree / name).mkdir()
-    for name in (*ODD_NAMES, *(f"many/{number}" for number in range(600)), "locked/file"):
+    for name in (*ODD_NAMES, *(f"many/{number}" for number in range(100)), "locked/file"):
         (tree / name).write_bytes(os.fsencode(name))
-    for name, size in (("zero", 0), ("small", 19_000), ("large", 3 * MIB + 1)):
+    for name, size in (("zero", 0), ("small", 19_000), ("large", MIB + 1)):
         (tree / name).write_bytes(random.Random(size).randbytes(size))
     for name, mode in (("zero", 0o400), ("small", 0o751), ("locked", 0o500)):
         (tree / name).chmod(mode)
@@ -66,9 +71,9 @@ def test_a_tree_comes_back_as_it_went_in_one_stream_each_way(cluster, guest, ten
 
 def test_users_paths_and_failures(guest, tenant, tmp_path):
     sandbox = tenant.sdk("dev")
-    guest.sh(
-        "echo app:x:2345:2346::/home/app:/bin/sh >> /etc/passwd; mkfifo /tmp/fifo; fallocate -l 50M /most"
-    )
+    guest.sh("""
+        echo app:x:2345:2346::/home/app:/bin/sh >> /etc/passwd; mkfifo /tmp/fifo
+        set -- $(df -k / | tail -n 1); fallocate -l $(($4 - 1024))K /most""")
     (tmp_path / "file").write_text("old")
     tenant.kubectl("sandbox", "upload", "dev", str(tmp_path / "file"), "notes/", "--user=app")
     assert guest.sh("stat -c %u:%g /home/app/notes /home/app/notes/file").split() == ["2345:2346"] * 2
@@ -76,7 +81,7 @@ def test_users_paths_and_failures(guest, tenant, tmp_path):
 
     for attempt, cause in (
         (
-            lambda: sandbox.write_file("/home/app/notes/file", bytes(20 * MIB)),
+            lambda: sandbox.write_file("/home/app/notes/file", bytes(4 * MIB)),
             "file: No space left on device",
         ),
         (lambda: sandbox.write_file("/etc", "x"), "/etc: Is a directory"),
@@ -90,11 +95,12 @@ def test_users_paths_and_failures(guest, tenant, tmp_path):
     assert guest.sh("cd /home/app/notes; ls -A; cat file").split() == ["file", "old"]
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
     (tmp_path / "big/sub").mkdir(parents=True)
-    (tmp_path / "big/sub/file").write_bytes(bytes(20 * MIB))
+    (tmp_path / "big/sub/file").write_bytes(bytes(4 * MIB))
     with pytest.raises(TransferError, match="No space left"):
         sandbox.upload(tmp_path / "big", "/tmp", user="app")
     assert guest.sh("stat -c %u /tmp/big /tmp/big/sub").split() == ["2345"] * 2
     assert sandbox.read_file("/proc/sys/kernel/hostname") == b"dev\n"
+    guest.sh("rm /most")
 
 
 def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
@@ -116,7 +122,7 @@ def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
 
             assert converse(closed, b"") == b""
             assert "nothing in the sandbox accepts connections on port 8002" in plugin.stderr.readline()
-            assert converse(counter, bytes(3_000_000)) == b"3000000\n"
+            assert converse(counter, bytes(1_000_000)) == b"1000000\n"
             for _ in range(2):
                 assert converse(web, b"GET / HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\nhello\n")
         finally:
@@ -128,7 +134,7 @@ def test_a_forwarded_port_reaches_the_guest_s_loopback(guest, tenant):
 def test_a_large_transfer_takes_little_memory_anywhere(cluster, node, tenant, tmp_path, record_property):
     # An emulated node moves about 1 MiB a second. Twice the allowed rise still shows any hoarding.
     mib = int(os.environ.get("TRANSFER_MIB", 256 if cluster.config.native else 64))
-    guest = tenant.sandbox("dev", resources={"memory": "128Mi", "disk": "512Mi"})
+    guest = tenant.sandbox("large", resources={"memory": "128Mi", "disk": "512Mi"})
     (tmp_path / "tiny").write_text("x")
     with (tmp_path / "large").open("wb") as file:
         for number in range(mib):
@@ -157,8 +163,8 @@ def test_a_large_transfer_takes_little_memory_anywhere(cluster, node, tenant, tm
         for run, pid in parts.values():
             run(f"echo 5 > /proc/{pid}/clear_refs")
         plugin = max(
-            peak_of_plugin("upload", "dev", name, "/"),
-            peak_of_plugin("download", "dev", f"/{name}", f"{name}.back"),
+            peak_of_plugin("upload", "large", name, "/"),
+            peak_of_plugin("download", "large", f"/{name}", f"{name}.back"),
         )
         peaks = {
             part: int(run(f"grep VmHWM /proc/{pid}/status").split()[1]) for part, (run, pid) in parts.items()

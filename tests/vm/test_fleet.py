@@ -4,12 +4,15 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
 FLEET = Path(__file__).parents[2] / "examples/fleet"
 
 
+@pytest.mark.long
 def test_the_fleet_example_gives_ten_guests_one_warm_process(tenant):
     tenant.kubectl("apply", "-k", str(FLEET))
     tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", "sandboxset/workers-v1")
@@ -22,6 +25,7 @@ def test_the_fleet_example_gives_ten_guests_one_warm_process(tenant):
     assert (page, len(warmed), len(tenant.list())) == ("hello", 36, 10)
 
 
+@pytest.mark.long
 def test_a_failing_step_shows_its_exit_code_and_last_lines(tenant):
     steps = ["sleep 99 & seq 200000 >/numbers", "cat /numbers; echo cannot go on >&2; exit 3"]
     tenant.apply(

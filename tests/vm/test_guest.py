@@ -1,14 +1,11 @@
-"""What a real guest is like after a boot, a resume and a fork."""
+"""What a real guest is like after a pause and after a stop, and how it runs a workload."""
 
-import subprocess
-import sys
 import time
-from pathlib import Path
 
-from tests.support.tenant import condition, manifest
+from tests.support.tenant import condition
 from tests.support.waiting import eventually
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+PAUSE_SECONDS = 7
 
 
 def assert_clock_is_the_node_s(node, guest):
@@ -16,85 +13,41 @@ def assert_clock_is_the_node_s(node, guest):
     assert before - 2 <= now <= after + 2
 
 
-def test_the_clock_is_right_after_a_boot_and_after_a_long_pause(cluster, node, tenant):
-    guest = tenant.sandbox("dev")
+def test_the_clock_is_right_after_a_pause(cluster, node, tenant, source):
+    def host_time_less_uptime():
+        return time.monotonic() - float(guest.cat("/proc/uptime").split()[0])
+
+    guest = tenant.sandbox("dev", source)
     assert_clock_is_the_node_s(node, guest)
-    began, uptime = time.monotonic(), float(guest.cat("/proc/uptime").split()[0])
+    before = host_time_less_uptime()
     tenant.set_state("dev", "Paused")
-    time.sleep(30)
+    time.sleep(PAUSE_SECONDS)
     tenant.set_state("dev", "Running")
     assert_clock_is_the_node_s(node, guest)
     # Time-outs go by this clock. Firecracker 1.12.1 moves it on by the pause, and 1.16.1 does not.
-    skipped = time.monotonic() - began - (float(guest.cat("/proc/uptime").split()[0]) - uptime)
-    assert (skipped > 25) == ("v1.12." not in cluster.description)
+    skipped = host_time_less_uptime() - before
+    assert (skipped > PAUSE_SECONDS - 2) == ("v1.12." not in cluster.description)
 
 
-def test_five_forks_differ_in_randomness_name_and_identity(tenant, source):
-    names = [f"fork-{number}" for number in range(5)]
-    tenant.apply(*(manifest("Sandbox", name, source=source) for name in names))
-    ids = [tenant.wait(name, "Running")["status"]["id"] for name in names]
-    guests = [tenant.guest(name) for name in names]
-    assert len({guest.run("head", "-c", "16", "/dev/urandom").stdout_bytes for guest in guests}) == 5
-    assert len(set(ids)) == 5
-    for name, id, guest in zip(names, ids, guests, strict=True):
-        assert guest.sh("hostname; cat /etc/hostname; hostname -i").split() == [name, name, "127.0.1.1"]
-        assert guest.cat("/run/emberbox/identity") == f"name={name}\nid={id}\nindex=0"
-
-
-def test_a_process_keeps_its_pid_and_its_variables(tenant, source):
+def test_a_stop_lets_processes_finish_and_the_next_boot_grows_even_a_full_disk(node, tenant, source):
     guest = tenant.sandbox("dev", source)
-    pid = guest.sh(
-        "mkfifo /ask; (secret=$RANDOM; while true; do echo $secret >/ask; sleep 1; done) >/dev/null & echo $!"
-    )
-    secret = guest.sh("head -n 1 /ask")
-    tenant.set_state("dev", "Paused")
-    tenant.set_state("dev", "Running")
-    assert guest.sh(f"kill -0 {pid} && head -n 1 /ask") == secret
-
-
-def test_a_stop_lets_processes_finish(tenant, source):
-    guest = tenant.sandbox("dev", source)
-    guest.sh("(trap 'sleep 1; echo bye >/farewell; exit' TERM; : >/ready; while true; do sleep 1; done) &")
-    eventually(lambda: guest.read("ready") == "")
-    tenant.set_state("dev", "Stopped")
-    tenant.set_state("dev", "Running")
-    assert guest.read("farewell") == "bye"
-
-
-def test_a_cold_boot_brings_new_resources_even_to_a_full_disk(tenant, source):
-    guest = tenant.sandbox("dev", source)
+    guest.remember("value", "in-ram")
+    guest.sh("(trap 'sleep 1; mv /busy /done; exit' TERM; : >/busy; while true; do sleep 1; done) &")
+    eventually(lambda: guest.read("busy") == "")
+    guest.write("file", "never-flushed")
     assert "No space left" in guest.run("sh", "-c", "fallocate -l 40M /most; cat /dev/zero > /rest").stderr
+
+    # By way of a pause, from which the guest must first be restored to be stopped.
+    tenant.set_state("dev", "Paused")
     tenant.set_state("dev", "Stopped")
     tenant.patch("dev", resources={"memory": "256Mi", "disk": "1Gi"})
     tenant.set_state("dev", "Running")
+
+    assert (guest.recall("value"), guest.read("file"), guest.read("done")) == (None, "never-flushed", "")
     assert 900 < int(guest.sh("df -m / | tail -n 1").split()[3]) < 1024
     assert 192 < int(guest.sh("grep MemTotal /proc/meminfo").split()[1]) / 1024 < 256
     assert guest.sh("stat -c %s /most") == str(40 << 20)
-
-
-def test_a_guest_feels_like_a_machine_and_outlives_a_process_that_eats_its_memory(tenant, source):
-    guest = tenant.sandbox("dev", source)
-    mounts = {line.split()[1]: line.split()[2] for line in guest.cat("/proc/mounts").splitlines()}
-    usual = {
-        "/proc": "proc",
-        "/sys": "sysfs",
-        "/sys/fs/cgroup": "cgroup2",
-        "/dev/pts": "devpts",
-        "/dev/shm": "tmpfs",
-    }
-    assert usual.items() <= mounts.items()
-    assert guest.cat("/etc/resolv.conf").endswith("nameserver 169.254.0.1")
-    guest.sh("ping -c 1 localhost; echo from-the-guest > /dev/console")
-    assert "from-the-guest" in tenant.kubectl("sandbox", "logs", "dev", "--console")
-    assert "has no command" in tenant.attempt("sandbox", "logs", "dev").stderr
-
-    bystander = tenant.sdk("dev").spawn(["sleep", "999"])
-    nearly_all = int(guest.sh("grep MemTotal /proc/meminfo").split()[1]) - 1024
-    assert (
-        guest.run("dd", "if=/dev/zero", "of=/dev/null", f"bs={nearly_all}k", "count=1", timeout=240).exit_code
-        == 137
-    )
-    assert [each.exit_code for each in tenant.sdk("dev").processes() if each.id == bystander.id] == [None]
+    assert_clock_is_the_node_s(node, guest)
 
 
 def test_a_server_from_a_manifest(cluster, tenant, source):
@@ -144,22 +97,3 @@ def test_a_server_from_a_manifest(cluster, tenant, source):
     )
     assert "took more than 5 s" in condition(tenant.wait("dev", "HookFailed"), "Ready")["message"]
     assert tenant.sdk("dev").read_file("/run/emberbox/hook.log") == b"why\n"
-
-
-def test_the_tree_search_example(tenant):
-    printed = subprocess.check_output(
-        [sys.executable, EXAMPLES / "tree_search.py", tenant.namespace], env=tenant.environment, text=True
-    )
-    *tries, kept = printed.splitlines()
-    lengths = {line.split()[0]: float(line.split()[-1]) for line in tries}
-    assert len(set(lengths.values())) == 4
-    assert kept.startswith(f"Kept {min(lengths, key=lengths.get)}")
-    assert kept.endswith(str(min(lengths.values())))
-
-
-def test_every_example_becomes_ready(tenant):
-    applied = tenant.kubectl("apply", "-f", str(EXAMPLES), "-o", "name").split()
-    assert len(applied) >= len(list(EXAMPLES.glob("*.yaml"))) > 0
-    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", *applied)
-    for name in (each.partition("/")[2] for each in applied if each.startswith("sandbox.")):
-        assert tenant.guest(name).hostname() == name

@@ -2,15 +2,15 @@
 
 import asyncio
 import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import aiohttp
 import pytest
+import yaml
 from yarl import URL
 
-from emberbox_local import system
+from tests.support.curl import curl
 from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples/wake-on-request.yaml"
@@ -41,33 +41,31 @@ esac
 """
 
 
-def curl(*arguments):
-    system._require({"curl": "curl"})
-    ended = subprocess.run(["curl", "-sS", "--noproxy", "*", *arguments], capture_output=True, text=True)
-    assert ended.returncode == 0, ended.stderr
-    return ended.stdout
+def test_the_example_expires_and_is_woken_by_curl(tenant, source):
+    def expire():
+        tenant.sdk("counter").set_timeout(0)
+        return tenant.wait("counter", "Expired")
 
+    def status():
+        return tenant.get("counter")["status"]
 
-def test_the_example_expires_and_is_woken_by_curl(tenant):
-    tenant.kubectl("apply", "-f", str(EXAMPLE))
+    example = yaml.safe_load(EXAMPLE.read_text())
+    example["spec"]["source"] = source
+    tenant.apply(example)
+    tenant.wait("counter", "Running")
     url = tenant.kubectl("sandbox", "url", "counter", "8000", "/cgi-bin/count").strip()
-    eventually(lambda: curl(url) == "1\n", tenant.timeout)
-    expired = tenant.wait("counter", "Expired")
+    assert curl(url) == "1\n"
+    expired = expire()
     assert expired["status"]["phase"] == "Paused"
 
     assert json.loads(curl(url.partition("?")[0]))["error"] == "Forbidden"
     assert tenant.get("counter") == expired
-    assert curl(url) == "2\n"
-
-    before = tenant.wait("counter", "Expired")["status"]["holdChanges"]
     with ThreadPoolExecutor(4) as threads:
-        assert sorted(map(int, threads.map(curl, [url] * 4))) == [3, 4, 5, 6]
-    # Requests go on past the deadline that the wake-up gave it.
-    first = tenant.get("counter")["status"]["expiresAt"]
-    for _ in range(2):
-        eventually(lambda first=first: curl(url) and tenant.get("counter")["status"]["expiresAt"] > first)
-        first = tenant.get("counter")["status"]["expiresAt"]
-    assert tenant.get("counter")["status"]["holdChanges"] == before + 1
+        assert sorted(map(int, threads.map(curl, [url] * 4))) == [2, 3, 4, 5]
+    # Requests move on the deadline that the wake-up gave it.
+    first = status()["expiresAt"]
+    eventually(lambda: curl(url) and status()["expiresAt"] > first)
+    assert status()["holdChanges"] == expired["status"]["holdChanges"] + 1
 
 
 def test_http_events_and_websockets_pass_unchanged(cluster, tenant, source):

@@ -18,6 +18,11 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+# What `emberbox demo` does between starting a cluster and deleting it.
+DEMO_STEPS = """
+from emberbox_local import cluster, demo, home
+demo.Demo(cluster.Cluster(home.home() / "cluster")).run()
+"""
 
 
 @pytest.fixture
@@ -68,54 +73,10 @@ def listening_addresses(pids):
     return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
 
 
-def test_down_pauses_and_leaves_nothing_and_up_resumes(home):
-    before = surroundings()
-    assert "Nodes are " in emberbox(home, "up", "--offline")
-    assert listening_addresses(processes_of(home)) == {"0100007F"}
-    shell = f'eval "$({BIN}/emberbox env)"; kubectl get nodes -o name; kubectl sandbox --help'
-    assert emberbox(home, "-c", shell, program="sh").startswith("node/node-1\nUsage: kubectl sandbox")
-    cluster = Cluster(home / "cluster")
-    tenant = Tenant(cluster.dir, cluster.control_plane, timeout=300)
-    tenant.sandbox("running").remember("value", "kept")
-    tenant.sandbox("paused", {"sandbox": "running"}, state="Paused")
+@pytest.fixture
+def installed(home):
+    """The `bin` of a new virtual environment, with a wheel of this checkout."""
 
-    emberbox(home, "down")
-    assert (processes_of(home), surroundings()) == ([], before)
-
-    # Interrupted when the node may have resumed the sandbox already.
-    with subprocess.Popen([BIN / "emberbox", "up", "--offline"], env=environment(home)) as up:
-        eventually(lambda: cluster.control_plane.gateway.pid, 300)
-        up.send_signal(signal.SIGINT)
-    assert (up.returncode, processes_of(home)) == (130, [])
-
-    emberbox(home, "up", "--offline", "--nodes=2")
-    assert tenant.kubectl("get", "nodes", "-o", "name").split() == ["node/node-1", "node/node-2"]
-    assert tenant.guest("running").recall("value") == "kept"
-    objects = [tenant.get(name) for name in ("running", "paused")]
-    assert [(each["status"]["phase"], each["metadata"]["generation"]) for each in objects] == [
-        ("Running", 1),
-        ("Paused", 1),
-    ]
-    assert "already up" in emberbox(home, "up", "--offline")
-
-    emberbox(home, "down", "--purge")
-    assert (processes_of(home), surroundings(), (home / "cluster").exists()) == ([], before, False)
-
-
-@pytest.mark.parametrize(
-    "started", ["registry", "kube-apiserver", pytest.param("kube-controller-manager", marks=pytest.mark.long)]
-)
-def test_ctrl_c_halfway_leaves_nothing(home, started):
-    before = surroundings()
-    with subprocess.Popen(
-        [BIN / "emberbox", "up", "--offline"], env=environment(home), process_group=0
-    ) as up:
-        eventually(lambda: Cluster(home / "cluster").dir.daemon(started).pid, 300)
-        os.killpg(up.pid, signal.SIGINT)
-    assert (up.returncode, processes_of(home), surroundings()) == (130, [], before)
-
-
-def test_the_demo_passes_from_a_wheel_outside_the_checkout(home):
     def uv(*arguments):
         subprocess.run([BIN / "uv", "--quiet", *arguments], check=True, cwd=home)
 
@@ -134,5 +95,81 @@ def test_the_demo_passes_from_a_wheel_outside_the_checkout(home):
         ROOT / "requirements.lock",
         wheel,
     )
-    assert "Every check passed" in emberbox(home, "demo", program=home / "venv/bin/emberbox")
+    return home / "venv/bin"
+
+
+def test_down_pauses_and_leaves_nothing_and_up_resumes(home, installed):
+    """From a wheel outside the checkout, with the sandboxes that the demo makes."""
+
+    def run(*arguments, program="emberbox"):
+        return emberbox(home, *arguments, program=installed / program)
+
+    def shell(script):
+        return emberbox(home, "-ec", f'eval "$("{installed}/emberbox" env)"; {script}', program="sh")
+
+    before = surroundings()
+    assert "Nodes are " in run("up", "--offline")
+    assert listening_addresses(processes_of(home)) == {"0100007F"}
+    assert "Every check passed" in run("-c", DEMO_STEPS, program="python")
+    shell("kubectl sandbox pause again; kubectl sandbox exec dev -- sh -c 'echo kept > /dev/shm/value'")
+
+    run("down")
+    assert (processes_of(home), surroundings()) == ([], before)
+
+    run("up", "--offline")
+    assert shell("kubectl sandbox exec dev -- cat /dev/shm/value") == "kept\n"
+    columns = "custom-columns=:.metadata.name,:.status.phase,:.metadata.generation"
+    assert shell(f"kubectl get sandboxes -o {columns}").split() == [
+        "again",
+        "Paused",
+        "2",
+        "dev",
+        "Running",
+        "3",
+    ]
+    assert "already up" in run("up", "--offline")
+
+    run("down", "--purge")
+    assert (processes_of(home), surroundings(), (home / "cluster").exists()) == ([], before, False)
+
+
+@pytest.mark.long
+def test_the_demo_passes_from_a_wheel_outside_the_checkout(home, installed):
+    assert "Every check passed" in emberbox(home, "demo", program=installed / "emberbox")
     assert processes_of(home) == []
+
+
+@pytest.mark.long
+def test_an_interrupted_up_loses_nothing_and_the_next_can_add_a_node(home):
+    emberbox(home, "up", "--offline")
+    cluster = Cluster(home / "cluster")
+    tenant = Tenant(cluster.dir, cluster.control_plane, timeout=300)
+    tenant.sandbox("running").remember("value", "kept")
+    emberbox(home, "down")
+
+    # Interrupted when the node may have resumed the sandbox already.
+    with subprocess.Popen([BIN / "emberbox", "up", "--offline"], env=environment(home)) as up:
+        eventually(lambda: cluster.control_plane.gateway.pid, 300)
+        up.send_signal(signal.SIGINT)
+    assert (up.returncode, processes_of(home)) == (130, [])
+
+    emberbox(home, "up", "--offline", "--nodes=2")
+    assert tenant.kubectl("get", "nodes", "-o", "name").split() == ["node/node-1", "node/node-2"]
+    assert tenant.guest("running").recall("value") == "kept"
+
+
+@pytest.mark.parametrize(
+    "started",
+    [
+        "kube-apiserver",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("registry", "kube-controller-manager")),
+    ],
+)
+def test_ctrl_c_halfway_leaves_nothing(home, started):
+    before = surroundings()
+    with subprocess.Popen(
+        [BIN / "emberbox", "up", "--offline"], env=environment(home), process_group=0
+    ) as up:
+        eventually(lambda: Cluster(home / "cluster").dir.daemon(started).pid, 300)
+        os.killpg(up.pid, signal.SIGINT)
+    assert (up.returncode, processes_of(home), surroundings()) == (130, [], before)

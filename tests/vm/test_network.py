@@ -11,8 +11,8 @@ import pytest
 
 from emberbox_local import system
 from tests.doubles import internet
+from tests.support.client_bytes import client_hello
 from tests.support.clusters import running_cluster
-from tests.support.greetings import client_hello
 from tests.support.nodes import restart_agent
 from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest
 from tests.support.waiting import eventually

@@ -1,4 +1,4 @@
-"""What each earlier release's examples and docs tell users to do, done to today's code."""
+"""What the examples, and each earlier release's examples and docs, tell users to do, done to today's code."""
 
 import json
 import re
@@ -9,10 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from emberbox_local.downloads import debian, images
-from emberbox_local.shell import run
-from tests.support.release import RELEASES
-from tests.vm.test_ingress import curl
+from tests.support.curl import curl
+from tests.support.release import RELEASES, REPOSITORY
 
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=str)
 
@@ -37,7 +35,17 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def test_its_manifests(release, tenant):
+def apply_examples(tenant, examples):
+    """With two workers in the fleet. Return when all that has no deadline is Ready."""
+    fleet = tenant.kubectl("kustomize", str(examples / "fleet"))
+    assert "replicas: 10" in fleet
+    fleet = fleet.replace("replicas: 10", "replicas: 2")
+    applied = tenant.kubectl("apply", "-f", str(examples), "-f", "-", "-o", "name", input=fleet).split()
+    applied.remove("sandbox.emberbox.dev/counter")
+    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", *applied)
+
+
+def test_its_manifests_and_then_today_s(release, tenant):
     pages = [release.root / "README.md", *sorted(release.root.glob("docs/*.md"))]
     documented = [
         body
@@ -49,60 +57,58 @@ def test_its_manifests(release, tenant):
     assert len(documented) > 5
     tenant.kubectl("create", "--dry-run=server", "-f", "-", input="\n".join(map(json.dumps, documented)))
 
-    examples = release.root / "examples"
-    fleet = tenant.kubectl("kustomize", str(examples / "fleet"))
-    assert "replicas: 10" in fleet
-    fleet = fleet.replace("replicas: 10", "replicas: 2")
-    applied = tenant.kubectl("apply", "-f", str(examples), "-f", "-", "-o", "name", input=fleet).split()
-    tenant.kubectl("wait", "--for=condition=Ready", f"--timeout={tenant.timeout}s", *applied)
-
+    apply_examples(tenant, release.root / "examples")
     for name in ("dev", "experiment", "from-base"):
         assert tenant.guest(name).hostname() == name
     assert tenant.guest("web").sh("echo $(wget -qO- localhost:8000/) $MODE $(whoami)") == "hello test nobody"
-    (warmed,) = {tenant.guest(f"workers-v1-{n}").sh("wget -qO- localhost:8000/warmed") for n in range(2)}
-    assert len(warmed) == 36
+    script = "wget -qO- localhost:8000/warmed; tail -n 1 /run/emberbox/identity"
+    (warmed, first), second = (tenant.guest(f"workers-v1-{n}").sh(script).split() for n in range(2))
+    assert (len(warmed), first, second) == (36, "index=0", [warmed, "index=1"])
     tenant.wait("counter", "Expired")
     url = tenant.kubectl("sandbox", "url", "counter", "8000", "/cgi-bin/count").strip()
     assert curl(url) == "1\n"
 
+    # Only what is new or has changed since the release has anything to do.
+    apply_examples(tenant, REPOSITORY / "examples")
+
 
 @pytest.fixture(params=["stand-in", pytest.param("python", marks=pytest.mark.long)])
-def python_image(request, cluster, tmp_path):
-    """An emulated node takes minutes to unpack the real one."""
+def adapt(request, tenant, source):
+    """A function that fits a program to this run. An emulated node takes minutes to unpack Python."""
+    tenant.sandbox("dev", source)
     if request.param == "python":
-        return PYTHON
-    (programs := tmp_path / "root/bin").mkdir(parents=True)
-    busybox = debian.files() / "busybox"
-    for name in set(run(busybox, "--list").decode().split()) - {"busybox"}:
-        (programs / name).symlink_to("busybox")
-    for name, content in (("busybox", busybox.read_bytes()), ("python", STAND_IN.encode())):
-        (programs / name).write_bytes(content)
-        (programs / name).chmod(0o755)
-    images.write_layout(tmp_path / "layout", programs.parent, {})
-    cluster.registry.push("python-stand-in", tmp_path / "layout")
-    return "emberbox.local/python-stand-in"
+        return lambda program: program
+    tenant.sdk("dev").write_file("/bin/python", STAND_IN, mode=0o755)
+    tenant.checkpoint("python", "dev")
+    return lambda program: re.sub(rf'image="{PYTHON}"(, memory="\w+")?', 'checkpoint="python"', program)
 
 
-def test_its_sdk_programs(release, tenant, source, python_image, tmp_path):
+def code_of(program):
+    """Without comment lines and one-line docstrings, so that versions that do the same are run once."""
+    return re.sub(r'^ *(#.*|""".*""")\n', "", program, flags=re.MULTILINE)
+
+
+def test_its_sdk_programs(release, tenant, adapt, tmp_path):
     kubeconfig = json.loads(Path(tenant.kubeconfig).read_text())
     kubeconfig["contexts"][0]["context"]["namespace"] = tenant.namespace
     (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
 
     def printed(*programs):
-        command = [sys.executable, "-Pc", *(each.replace(PYTHON, python_image) for each in programs)]
+        command = [sys.executable, "-Pc", *map(adapt, programs)]
         environment = tenant.environment | {"KUBECONFIG": str(tmp_path / "kubeconfig")}
         return subprocess.check_output(command, env=environment, text=True)
 
     def printed_by(page):
         return "".join(printed(PRELUDE, block) for block in blocks(release.read(page), "python"))
 
-    tenant.sandbox("dev", source)
     assert printed_by("README.md").split() == ["42"] * 3
     assert printed_by("docs/sdk.md").split() == ["42", "STDOUT", r"b'a\nb\n'", "0"]
 
-    *tries, kept = printed(release.read("examples/tree_search.py")).splitlines()
-    lengths = {line.split()[0]: float(line.split()[-1]) for line in tries}
-    assert len(set(lengths.values())) == 4
-    assert kept.startswith(f"Kept {min(lengths, key=lengths.get)}")
-    assert kept.endswith(str(min(lengths.values())))
+    example = "examples/tree_search.py"
+    for program in set(map(code_of, (release.read(example), (REPOSITORY / example).read_text()))):
+        *tries, kept = printed(program).splitlines()
+        lengths = {line.split()[0]: float(line.split()[-1]) for line in tries}
+        assert len(set(lengths.values())) == 4
+        assert kept.startswith(f"Kept {min(lengths, key=lengths.get)}")
+        assert kept.endswith(str(min(lengths.values())))
     assert [each["metadata"]["name"] for each in tenant.list()] == ["dev"]

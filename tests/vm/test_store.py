@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support import nodes
-from tests.support.nodes import agent_pid, restart_agent
+from tests.support.nodes import agent_away, agent_pid
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
@@ -73,9 +73,8 @@ def test_the_store_is_guarded_while_no_agent_runs(node, tenant, source):
         node.run(f"kill -STOP {agent_pid(node)}")
         leave(RESERVE_MIB // 4)
         assert not vms_are_frozen(node)
-        node.run(f"kill -KILL {agent_pid(node)}")
-        eventually(lambda: vms_are_frozen(node))
-        restart_agent(node)
+        with agent_away(node):
+            eventually(lambda: vms_are_frozen(node))
         tenant.wait("dev", "StoreFull")
         eventually(lambda: not vms_are_frozen(node))
     tenant.wait("dev", "Running")

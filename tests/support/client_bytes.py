@@ -1,4 +1,4 @@
-"""What a client says first."""
+"""The first bytes that a TLS or HTTP client sends."""
 
 import ssl
 from contextlib import suppress
