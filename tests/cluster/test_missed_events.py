@@ -80,7 +80,7 @@ def test_an_operator_whose_issuer_dies_exits(cluster, tenant, tmp_path):
             assert "the certificate issuer has ended" in operator.log.read_text()
 
 
-def test_the_gateway_s_mirror_outlives_a_cut_watch_and_ends_the_gateway_if_it_dies(cluster, tenant, tmp_path):
+def test_the_gateway_outlives_a_cut_watch_and_exits_if_its_informer_dies(cluster, tenant, tmp_path):
     with running(Relay(cluster.control_plane.kubeconfig_for(GATEWAY))) as relay:
         kubeconfig = edited_kubeconfig(tenant.kubeconfig, tmp_path / "config", server=relay.url)
         with gateway_with(cluster, kubeconfig) as gateway:

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from emberbox_api.names import Kind
 from emberbox_node.client import AgentCallError, AgentClient
 from emberbox_node.wire import ClusterAddresses, Desired, Feature, Report
 from emberbox_operator.agents.addresses import Addresses
-from emberbox_operator.agents.inventory import Inventory
+from emberbox_operator.scheduling.inventory import Inventory
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ class AgentConnection:
         self.client = client
         self.up = False
         self.error: str | None = None
-        self.features: set[str] = set()
         self.inventory = Inventory(on_room)
         self._sent: dict[str, Desired] = {}
         self._addresses = addresses
@@ -55,7 +55,7 @@ class AgentConnection:
     async def send_addresses(self) -> None:
         async with self._addresses_lock:
             public = self._addresses.public
-            if Feature.CLUSTER_DENY in self.features and self._sent_addresses is not public:
+            if Feature.CLUSTER_DENY in self.inventory.features and self._sent_addresses is not public:
                 await self.client.put_cluster_addresses(public)
                 self._sent_addresses = public
 
@@ -84,9 +84,9 @@ class AgentConnection:
     def _receive(self, report: Report) -> None:
         if is_first := not self.up:
             log.info("connected to the agent on %s", self.client.node)
-            self.up, self.error, self.features = True, None, set(report.features)
+            self.up, self.error = True, None
             self._sent, self._sent_addresses = {}, None
             self._on_change()
-        for uid in self.inventory.apply(report, is_complete=is_first):
+        for uid in self.inventory.apply(report, is_complete=is_first, now=time.monotonic()):
             self._sent.pop(uid, None)
             self._on_report(uid)

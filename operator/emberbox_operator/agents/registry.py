@@ -1,6 +1,6 @@
 """The nodes and the connections to their agents. It turns what they report into keys on the queue."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import aiohttp
 
@@ -13,7 +13,8 @@ from emberbox_operator.agents.addresses import Addresses
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.keys import ANY_NODE, Key, node_key, orphan_key
-from emberbox_operator.scheduling.placement import AgentInfo, Candidate, NodeInfo
+from emberbox_operator.scheduling.inventory import Inventory
+from emberbox_operator.scheduling.placement import NodeInfo
 
 
 class NodeRegistry:
@@ -25,9 +26,9 @@ class NodeRegistry:
         self._session = session
         self._enqueue = enqueue
         self.addresses = Addresses(on_change=self._on_addresses_changed)
+        self.known: dict[str, NodeInfo] = {}
         self.agents: dict[str, AgentConnection] = {}
         """The open connections, by node."""
-        self._nodes: dict[str, NodeInfo] = {}
         self._keys: dict[str, Key] = {}
         self._uids: dict[Key, str] = {}
 
@@ -37,13 +38,13 @@ class NodeRegistry:
         self.addresses.set(name, addresses.of_node(body or {}))
         node = NodeInfo.of(body) if body else None
         # A kubelet writes its Node often, and seldom anything that matters here.
-        if node == self._nodes.get(name):
+        if node == self.known.get(name):
             return
         if (agent := self.agents.get(name)) and (not node or node.address != agent.client.address):
             self.agents.pop(name).close()
-        self._nodes.pop(name, None)
+        self.known.pop(name, None)
         if node:
-            self._nodes[name] = node
+            self.known[name] = node
         if node and node.takes_sandboxes:
             self.connect(name)
         self._notify(name)
@@ -53,7 +54,7 @@ class NodeRegistry:
 
         A node that has lost its label gets no new sandboxes, but those that it has are still served.
         """
-        if name not in self.agents and (node := self._nodes.get(name)) and node.address:
+        if name not in self.agents and (node := self.known.get(name)) and node.address:
             self.agents[name] = AgentConnection(
                 AgentClient(self._session, name, node.address),
                 self.addresses,
@@ -73,17 +74,15 @@ class NodeRegistry:
         return any(not agent.up and not agent.error for agent in self.agents.values())
 
     def maintenance(self, name: str) -> Maintenance | None:
-        return node.maintenance if (node := self._nodes.get(name)) else None
+        return node.maintenance if (node := self.known.get(name)) else None
 
     async def exists(self, name: str) -> bool:
         """Ask the API server if the cache has no such Node, since its objects are then given up."""
-        return bool(name in self._nodes or await self._kube.find(f"/api/v1/nodes/{name}"))
+        return bool(name in self.known or await self._kube.find(f"/api/v1/nodes/{name}"))
 
-    def candidates(self, image: str) -> Iterator[Candidate]:
-        return (self._candidate(node, image) for node in self._nodes.values())
-
-    def candidate(self, name: str) -> Candidate | None:
-        return self._candidate(node, "") if (node := self._nodes.get(name)) else None
+    def inventories(self) -> dict[str, Inventory]:
+        """Return what each reachable agent has, by node."""
+        return {name: agent.inventory for name, agent in self.agents.items() if agent.up}
 
     def track(self, key: Key, uid: str | None) -> None:
         """Note the UID by which agents report an object. What had that name before may now be an orphan."""
@@ -100,14 +99,6 @@ class NodeRegistry:
         for agent in self.agents.values():
             agent.close()
 
-    def _candidate(self, node: NodeInfo, image: str) -> Candidate:
-        if not (agent := self.agents.get(node.name)) or not agent.up:
-            return Candidate(node, None)
-        has = agent.inventory
-        return Candidate(
-            node, AgentInfo(agent.features, has.capacity, has.used, has.count, has.has_image(image))
-        )
-
     def _on_report(self, name: str, uid: str) -> None:
         self._enqueue(self._keys.get(uid) or orphan_key(name, uid))
         self._enqueue(node_key(name))
@@ -116,7 +107,7 @@ class NodeRegistry:
         for name, agent in self.agents.items():
             self._enqueue(node_key(name))
             # Whether this agent is too old for its sandboxes depends on the addresses.
-            if Feature.CLUSTER_DENY not in agent.features:
+            if Feature.CLUSTER_DENY not in agent.inventory.features:
                 self._notify(name)
 
     def _notify(self, name: str) -> None:

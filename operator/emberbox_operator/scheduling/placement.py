@@ -1,9 +1,9 @@
 """Chooses a node for a sandbox: pure functions that filter the nodes, and score those that are left."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 from emberbox_api.kube import Json
 from emberbox_api.machine import TaintEffect, Toleration, TolerationOperator
@@ -15,6 +15,7 @@ from emberbox_node.client import agent_address
 from emberbox_node.wire import Feature, Size
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.scheduling.features import why_too_old
+from emberbox_operator.scheduling.inventory import Inventory
 
 _IMAGE_BONUS = 0.05
 """A node that has the image is chosen until it is this much fuller than another."""
@@ -49,23 +50,6 @@ class NodeInfo:
         return self.labels.get(NODE_LABEL) == "true"
 
 
-class AgentInfo(NamedTuple):
-    """What a connected agent has reported, with the sandboxes that are on their way to it."""
-
-    features: Collection[str]
-    capacity: Size
-    used: Size
-    objects: int
-    has_source: bool
-    """Whether it already has what the sandbox starts from."""
-
-
-class Candidate(NamedTuple):
-    node: NodeInfo
-    agent: AgentInfo | None
-    """None while the agent is unreachable."""
-
-
 @dataclass(frozen=True)
 class Request:
     spec: SandboxSpec
@@ -79,36 +63,39 @@ class Request:
         return Size(cpu=0, memory_mib=0, disk_mib=self.size.disk_mib) if is_stopped else self.size
 
 
-def choose(candidates: Iterable[Candidate], request: Request) -> str:
+def choose(
+    nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], request: Request, now: float
+) -> str:
     """Return the name of the best node. If none will do, raise a WaitError that counts the causes."""
+    spec, size, image = request.spec, request.size, request.spec.source.image or ""
     rejections: Counter[str] = Counter()
     ranked = []
-    for node, agent in candidates:
+    for node in nodes:
         if not node.takes_sandboxes:
             continue
-        taints = _untolerated(node, request.spec)
-        why = _why_closed(node, request.spec) or _why_tainted(taints)
-        if not why and agent:
-            why = why_too_old(request.features, agent.features) or _why_full(agent, request)
-        if why or not agent:
-            rejections[why or "unreachable"] += 1
+        taints = node.taints and _untolerated(node, spec)
+        if why := _why_closed(node, spec) or (taints and _why_tainted(taints)):
+            rejections[why] += 1
+        elif not (inventory := reachable.get(node.name)):
+            rejections["unreachable"] += 1
+        elif why := why_too_old(request.features, inventory.features) or _why_full(inventory, request):
+            rejections[why] += 1
         else:
-            score = _fullness(agent, request.size) - _IMAGE_BONUS * agent.has_source
-            ranked.append((bool(taints), score, agent.objects, node.name))
+            score = _fullness(inventory, size) - _IMAGE_BONUS * inventory.has_image(image, now)
+            ranked.append((bool(taints), score, inventory.count, node.name))
     if ranked:
         return min(ranked)[-1]
-    raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(request.size, rejections))
+    raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(size, rejections))
 
 
-def check_source_node(candidate: Candidate, request: Request) -> None:
+def check_source_node(node: NodeInfo, inventory: Inventory | None, request: Request) -> None:
     """Raise a WaitError unless a copy may start on the node that has its source.
 
     Taints are not checked, since the copy has no other choice. Nor is room: the agent makes the copy wait.
     """
-    node, agent = candidate
     why = _why_closed(node, request.spec)
     if not why and request.features:
-        why = why_too_old(request.features, agent.features) if agent else "unreachable"
+        why = why_too_old(request.features, inventory.features) if inventory else "unreachable"
     if why:
         message = f"It must start on {node.name}, which has its source, and waits while that node is {why}."
         raise WaitError(Reason.UNSCHEDULABLE, message)
@@ -145,9 +132,9 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
     )
 
 
-def _why_full(agent: AgentInfo, request: Request) -> str | None:
+def _why_full(inventory: Inventory, request: Request) -> str | None:
     """A stopped sandbox needs no free CPU or memory, but must fit the node when that is empty."""
-    size, used, total = request.size, agent.used, agent.capacity
+    size, used, total = request.size, inventory.used, inventory.capacity
     runs = request.spec.state is not State.STOPPED
     if size.cpu + used.cpu * runs > total.cpu:
         return "short of CPU"
@@ -156,9 +143,9 @@ def _why_full(agent: AgentInfo, request: Request) -> str | None:
     return "short of disk" if size.disk_mib + used.disk_mib > total.disk_mib else None
 
 
-def _fullness(agent: AgentInfo, size: Size) -> float:
+def _fullness(inventory: Inventory, size: Size) -> float:
     """The share of its scarcest resource that the node would use, with the sandbox on it."""
-    used, total = agent.used, agent.capacity
+    used, total = inventory.used, inventory.capacity
     return max(
         (size.cpu + used.cpu) / total.cpu,
         (size.memory_mib + used.memory_mib) / total.memory_mib,

@@ -4,8 +4,8 @@ import pytest
 
 from emberbox_api.names import IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION, Maintenance
 from emberbox_node.wire import Report
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.node.reconciler import wanted_annotations
+from emberbox_operator.scheduling.inventory import Inventory
 from tests.unit.operator.objects import observed, observed_checkpoint, size, uid
 
 KARPENTER = "karpenter.sh/do-not-disrupt"
@@ -14,7 +14,7 @@ IN_USE = {IN_USE_ANNOTATION, KARPENTER, "cluster-autoscaler.kubernetes.io/scale-
 
 def inventory(**report):
     result = Inventory(mock.Mock())
-    result.apply(Report(capacity=size(), **report), is_complete=True)
+    result.apply(Report(capacity=size(), **report), is_complete=True, now=0)
     return result
 
 

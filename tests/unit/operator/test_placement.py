@@ -8,9 +8,9 @@ from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL
 from emberbox_api.network import CLOSED, OPEN, Egress, Network
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import ClusterAddresses, Feature, Report
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.scheduling import features, placement
-from emberbox_operator.scheduling.placement import AgentInfo, Candidate, NodeInfo, Request
+from emberbox_operator.scheduling.inventory import Inventory
+from emberbox_operator.scheduling.placement import NodeInfo, Request
 from emberbox_operator.scheduling.sizes import largest_size
 from tests.unit.operator.objects import SMALL, observed, observed_checkpoint, outcome, sandbox, size, uid
 
@@ -19,10 +19,21 @@ RED = {"key": "team", "value": "red", "effect": "NoSchedule"}
 IN_MAINTENANCE = {"annotations": {MAINTENANCE_ANNOTATION: "Pause"}}
 
 
+def report(*sandboxes, **fields):
+    return Report(sandboxes=list(sandboxes), capacity=CAPACITY, **fields)
+
+
 def node(name="a", used=(0, 0, 0), objects=0, has_image=False, up=True, metadata=None, **spec):
     metadata = {"name": name, "labels": {NODE_LABEL: "true", "name": name}} | (metadata or {})
-    agent = AgentInfo([], CAPACITY, size(*used), objects, has_image)
-    return Candidate(NodeInfo.of({"metadata": metadata, "spec": spec}), agent if up else None)
+    inventory, source = Inventory(mock.Mock()), {"image": "busybox" if has_image else "other"}
+    others = [observed_checkpoint(uid=uid(2 + number)) for number in range(objects)]
+    inventory.apply(report(observed(load=size(*used), source=source), checkpoints=others), True, now=0)
+    return NodeInfo.of({"metadata": metadata, "spec": spec}), inventory if up else None
+
+
+def choose(nodes, request):
+    reachable = {info.name: inventory for info, inventory in nodes if inventory}
+    return placement.choose([info for info, _ in nodes], reachable, request, now=0)
 
 
 def request(needs=(), **spec):
@@ -54,7 +65,7 @@ def request(needs=(), **spec):
     ],
 )
 def test_the_best_node(a, b, chosen):
-    assert placement.choose([node("b", **b), node("a", **a)], request()) == chosen
+    assert choose([node("b", **b), node("a", **a)], request()) == chosen
 
 
 @pytest.mark.parametrize(
@@ -86,18 +97,18 @@ def test_the_best_node(a, b, chosen):
     ],
 )
 def test_what_rules_a_node_out(only, spec, cause):
-    result = outcome(placement.choose, [node(**only)], request(**spec))
+    result = outcome(choose, [node(**only)], request(**spec))
     assert f"Nodes: 1 {cause}" in result if cause else result == "a"
 
 
 def test_the_message_counts_the_causes_among_labelled_nodes():
     unlabelled = node("d", metadata={"labels": {}})
     nodes = [node("a", up=False), node("b", used=(16, 0, 0)), node("c", used=(16, 0, 0)), unlabelled]
-    assert outcome(placement.choose, nodes, request()) == (
+    assert outcome(choose, nodes, request()) == (
         "WaitError Unschedulable: It needs a node with 1 CPU, 128Mi of memory and 64Mi of disk free, and"
         " starts when there is one. Nodes: 2 short of CPU, 1 unreachable."
     )
-    assert f"label it {NODE_LABEL}=true" in outcome(placement.choose, [unlabelled], request())
+    assert f"label it {NODE_LABEL}=true" in outcome(choose, [unlabelled], request())
 
 
 @pytest.mark.parametrize(
@@ -114,7 +125,7 @@ def test_the_message_counts_the_causes_among_labelled_nodes():
     ],
 )
 def test_what_keeps_a_copy_off_its_source_s_node(source_node, spec, cause):
-    result = outcome(placement.check_source_node, node(**source_node), request(**spec))
+    result = outcome(placement.check_source_node, *node(**source_node), request(**spec))
     assert f"while that node is {cause}" in result if cause else result is None
 
 
@@ -137,17 +148,13 @@ def test_a_stopped_sandbox_reserves_only_its_disk():
     assert (request().load, request(state="Stopped").load) == (size(), size(0, 0, 64))
 
 
-def report(*sandboxes, **fields):
-    return Report(sandboxes=list(sandboxes), capacity=CAPACITY, **fields)
-
-
 def test_a_reservation_counts_until_the_agent_reports_the_real_load():
     inventory = Inventory(on_room := mock.Mock())
-    inventory.apply(report(), is_complete=True)
+    inventory.apply(report(), is_complete=True, now=0)
     on_room.reset_mock()
     inventory.reserve(uid(1), size(4))
     inventory.reserve(uid(2), size(2))
-    inventory.apply(report(observed(load=size(4))), is_complete=False)
+    inventory.apply(report(observed(load=size(4))), is_complete=False, now=0)
     inventory.unreserve(uid(1))
     assert (inventory.used.cpu, inventory.count, on_room.called) == (6, 2, False)
     inventory.unreserve(uid(2))
@@ -158,13 +165,14 @@ def test_a_reservation_counts_until_the_agent_reports_the_real_load():
     ("later", "is_complete", "left"),
     [({}, False, 2), ({}, True, 0), ({"removed": [uid(1)]}, False, 1), ({"removed": [uid(2)]}, False, 1)],
 )
-def test_what_a_complete_report_leaves_out_is_gone_but_its_image_stays(later, is_complete, left):
+def test_what_a_complete_report_leaves_out_is_gone_but_its_image_stays_a_while(later, is_complete, left):
     inventory = Inventory(mock.Mock())
     first = report(
         observed(load=size(), source={"image": "busybox"}), checkpoints=[observed_checkpoint(uid=uid(2))]
     )
-    inventory.apply(first, is_complete=True)
-    changed = inventory.apply(report(**later), is_complete)
+    inventory.apply(first, is_complete=True, now=0)
+    changed = inventory.apply(report(**later), is_complete, now=0)
     assert (inventory.count, len(changed)) == (left, 2 - left)
     assert inventory.used.cpu == len(inventory.sandboxes)
-    assert (inventory.has_image("busybox"), inventory.has_image("other")) == (True, False)
+    assert (inventory.has_image("busybox", now=60), inventory.has_image("other", now=60)) == (True, False)
+    assert inventory.has_image("busybox", now=7200) == bool(inventory.sandboxes)

@@ -10,7 +10,6 @@ from emberbox_api.kube import KubeError
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import Desired, ObservedCheckpoint
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.checkpoint import build, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
 from emberbox_operator.controllers.common import source
@@ -21,6 +20,7 @@ from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.index import owner_of
 from emberbox_operator.runtime.keys import key_of
+from emberbox_operator.scheduling.inventory import Inventory
 
 
 class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):

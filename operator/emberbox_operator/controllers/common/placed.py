@@ -9,7 +9,6 @@ from emberbox_api.status import Reason
 from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Desired, Feature
 from emberbox_operator.agents.connection import AgentConnection
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.common import objects, rollback, source
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import has_reached_node, with_stamp
@@ -18,6 +17,7 @@ from emberbox_operator.controllers.common.observation import Observation, Report
 from emberbox_operator.controllers.common.reconciler import Reconciler
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, StallError, WaitError
 from emberbox_operator.runtime.keys import node_key
+from emberbox_operator.scheduling.inventory import Inventory
 
 P = TypeVar("P", bound=Placed)
 
@@ -119,10 +119,8 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         self.seen.parent = parent
 
     def is_dispatched(self, agent: AgentConnection) -> bool:
-        observed = self.seen.observed
-        return bool(
-            observed and has_reached_node(self._request(agent), observed, Feature.STAMPS in agent.features)
-        )
+        observed, keeps_stamps = self.seen.observed, Feature.STAMPS in agent.inventory.features
+        return bool(observed and has_reached_node(self._request(agent), observed, keeps_stamps))
 
     async def dispatch(self, agent: AgentConnection) -> None:
         """Send the desired state, and end this reconcile. The agent's report starts the next."""
@@ -147,7 +145,7 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             raise WaitError
 
     def _request(self, agent: AgentConnection) -> Desired:
-        return with_stamp(self.desired(), self.obj, agent.features)
+        return with_stamp(self.desired(), self.obj, agent.inventory.features)
 
     def _observe(self, error: ReconcileError | None = None) -> None:
         agent = self.ctx.nodes.reachable(node := node_of(self.obj))

@@ -4,10 +4,10 @@ from emberbox_api.kube import Json
 from emberbox_api.names import IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION, Maintenance
 from emberbox_api.sandbox import Phase
 from emberbox_node.wire import ObservedSandbox
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.runtime.writer import AS_OPERATOR
+from emberbox_operator.scheduling.inventory import Inventory
 
 _OURS = (IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION)
 _NO_SCALE_DOWN = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")

@@ -9,7 +9,6 @@ from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_node.wire import Desired, ObservedSandbox
 from emberbox_operator.agents.connection import AgentConnection
-from emberbox_operator.agents.inventory import Inventory
 from emberbox_operator.controllers.common import source
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import admission, run_policy, scheduling, secrets, status
@@ -19,6 +18,7 @@ from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.scheduling import features
+from emberbox_operator.scheduling.inventory import Inventory
 
 
 class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
@@ -70,7 +70,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if observed and observed.settled and observed.has_vm and observed.network:
             guest = self.obj.spec.model_copy(update={"network": observed.network})
             needs = features.needed(guest, self.ctx.nodes.addresses.public)
-            if why := features.why_too_old(needs, agent.features):
+            if why := features.why_too_old(needs, agent.inventory.features):
                 raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
 
     async def update_status(self) -> None:

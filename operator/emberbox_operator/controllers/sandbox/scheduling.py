@@ -1,5 +1,7 @@
 """Finds a node for a sandbox that has none. The choice itself is made by `scheduling/placement.py`."""
 
+import time
+
 from emberbox_api.network import Network
 from emberbox_api.sandbox import Sandbox
 from emberbox_operator.controllers.common.context import Context
@@ -30,8 +32,9 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str | 
         return _reserve_best_node(ctx, sandbox, request)
     if node := node_of(parent):
         ctx.cache.subscribe(key_of(sandbox), to=node_key(node))
-        if candidate := ctx.nodes.candidate(node):
-            placement.check_source_node(candidate, request)
+        if info := ctx.nodes.known.get(node):
+            agent = ctx.nodes.reachable(node)
+            placement.check_source_node(info, agent.inventory if agent else None, request)
     return node
 
 
@@ -40,7 +43,7 @@ def _reserve_best_node(ctx: Context, sandbox: Sandbox, request: placement.Reques
     for agent in ctx.nodes.agents.values():
         agent.inventory.unreserve(sandbox.metadata.uid)
     try:
-        node = placement.choose(ctx.nodes.candidates(sandbox.spec.source.image or ""), request)
+        node = placement.choose(ctx.nodes.known.values(), ctx.nodes.inventories(), request, time.monotonic())
     except WaitError:
         _wait_for_connections(ctx, sandbox)
         ctx.cache.subscribe(key_of(sandbox), to=ANY_NODE)

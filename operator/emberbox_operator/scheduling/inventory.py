@@ -1,7 +1,6 @@
 """What one node has, by its agent's reports, and the room that is reserved on it."""
 
 import math
-import time
 from collections.abc import Callable
 
 from emberbox_node.wire import Observed, ObservedCheckpoint, ObservedSandbox, Problem, Report, Size
@@ -17,12 +16,13 @@ class Inventory:
         self.sandboxes: dict[str, ObservedSandbox] = {}
         self.checkpoints: dict[str, ObservedCheckpoint] = {}
         self.unreadable: dict[str, Problem] = {}
+        self.features: set[str] = set()
         self.capacity = self.used = _NOTHING
         self._reserved: set[str] = set()
         """The UIDs that have been placed here and not yet reported."""
         self._loads: dict[str, Size] = {}
         self._images: dict[str, float] = {}
-        """Until when the node is thought to have each image."""
+        """Until when the node is thought to have each image, by `time.monotonic()` as every `now` here is."""
         self._on_room = on_room
 
     @property
@@ -32,8 +32,8 @@ class Inventory:
     def get(self, uid: str) -> Observed | None:
         return self.sandboxes.get(uid) or self.checkpoints.get(uid)
 
-    def has_image(self, image: str) -> bool:
-        return self._images.get(image, 0) > time.monotonic()
+    def has_image(self, image: str, now: float) -> bool:
+        return self._images.get(image, 0) > now
 
     def reserve(self, uid: str, load: Size) -> None:
         """Count a sandbox as being here until the agent reports it."""
@@ -45,11 +45,12 @@ class Inventory:
             self._reserved.remove(uid)
             self._set_load(uid, None)
 
-    def apply(self, report: Report, is_complete: bool) -> list[str]:
+    def apply(self, report: Report, is_complete: bool, now: float) -> list[str]:
         """Take in a report, and return the UIDs that it changed. A complete one lists all that is there."""
         reported = [each.uid for each in (*report.sandboxes, *report.checkpoints)]
         removed = set(report.removed)
         if is_complete:
+            self.features = set(report.features)
             removed |= {*self.sandboxes, *self.checkpoints}.difference(reported)
         self.sandboxes |= {each.uid: each for each in report.sandboxes}
         self.checkpoints |= {each.uid: each for each in report.checkpoints}
@@ -58,7 +59,7 @@ class Inventory:
         self.unreadable, self.capacity = report.unreadable, report.capacity
         for uid in removed:
             self.checkpoints.pop(uid, None)
-            self._note_image(self.sandboxes.pop(uid, None), time.monotonic() + _IMAGE_GRACE)
+            self._note_image(self.sandboxes.pop(uid, None), now + _IMAGE_GRACE)
             self._set_load(uid, None)
         for sandbox in report.sandboxes:
             self._note_image(sandbox, math.inf)
