@@ -166,8 +166,8 @@ def populate(tenant, guests):
 
 
 def summary(tenant):
-    """What an upgrade must not change."""
-    kept = ("phase", "id", "restarts", "rebuilds", "expiresAt", "capturedAt", "digests", "checkpoint")
+    """What an upgrade must not change. A checkpoint's id does, and its digests do not."""
+    kept = ("phase", "id", "restarts", "rebuilds", "expiresAt", "capturedAt", "digests")
     return {
         (kind, body["metadata"]["name"]): {
             "uid": body["metadata"]["uid"],
@@ -177,6 +177,7 @@ def summary(tenant):
                 for each in body["status"]["conditions"]
                 if each["type"] == "Ready"
             ],
+            "checkpoint": body["status"].get("checkpoint", {}) | {"id": None},
             **{field: body["status"].get(field) for field in kept},
         }
         for kind in KINDS
@@ -243,6 +244,7 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         tenant.sandbox("late-child", {"checkpoint": "template"})
         eventually(lambda: is_unchanged(tenant, before), TIMEOUT)
         assert set(vmms) < set(node.vmm_pids())
+        eventually(lambda: len(tenant.get("paused")["status"]["checkpoint"]["id"]) == 64)
         guests.check("late-child", like="template")
         guests.check("running")
         guests.check("closed", egress="refused")
