@@ -183,7 +183,7 @@ class Story:
     def _new_checkpoint(self):
         source = {"sandbox": self._pick("sandbox")} if self._chance(0.5) else {}
         name = self._name("checkpoint", source)
-        # A template cannot be edited, so it gets no fault that only an edit would mend.
+        # A template cannot be edited, so it gets no fault that only an edit would fix.
         source = source or {"template": BUSYBOX | self._machine(name, BUSYBOX, may_fail=False)}
         self.create(manifest("Checkpoint", name, source=source))
 

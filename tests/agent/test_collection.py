@@ -24,7 +24,7 @@ def kinds(report):
 
 
 @pytest.fixture
-def litter(agent, node):
+def garbage(agent, node):
     """An image that nothing uses, and a checkpoint that nothing holds any more."""
     paused = agent.change(agent.sandbox(), State.PAUSED)
     stray = node.store / "checkpoints" / ("0" * 64)
@@ -36,14 +36,14 @@ def litter(agent, node):
     shutil.rmtree(stray, ignore_errors=True)
 
 
-def test_litter_goes_after_an_hour_and_a_dry_run_only_tells(agent, node, litter):
+def test_garbage_goes_after_an_hour_and_a_dry_run_only_tells(agent, node, garbage):
     age(node, 3500)
     assert agent.collect().removed == []
     age(node, 3700)
     planned = agent.collect(dry_run=True)
-    assert (kinds(planned), litter.exists()) == (["blob", "checkpoint", "image"], True)
+    assert (kinds(planned), garbage.exists()) == (["blob", "checkpoint", "image"], True)
     assert agent.collect() == planned
-    assert (litter.exists(), list(node.store.glob("images/*")), list(node.store.glob("blobs/*/rootfs"))) == (
+    assert (garbage.exists(), list(node.store.glob("images/*")), list(node.store.glob("blobs/*/rootfs"))) == (
         False,
         [],
         [],
@@ -96,19 +96,19 @@ def test_what_anything_needs_is_kept(agent, node, holder):
     assert agent.guest(uid).read("file") == "kept"
 
 
-def test_a_date_in_the_future_stops_it(agent, node, litter):
+def test_a_date_in_the_future_stops_it(agent, node, garbage):
     age(node, 7200)
     os.utime(next(node.store.glob("blobs/*")), (time.time() + 3600,) * 2)
     report = agent.collect()
-    assert (report.removed, "in the future" in report.refusal, litter.exists()) == ([], True, True)
+    assert (report.removed, "in the future" in report.refusal, garbage.exists()) == ([], True, True)
 
 
-def test_a_scan_that_fails_stops_it(agent, node, litter):
+def test_a_scan_that_fails_stops_it(agent, node, garbage):
     paused = agent.change(agent.sandbox(), State.PAUSED)
     nodes.flip_byte(node, nodes.checkpoint_directory(node, paused.checkpoint.id) / "manifest.json")
     age(node, 7200)
     report = agent.collect()
-    assert (report.removed, paused.checkpoint.id in report.refusal, litter.exists()) == ([], True, True)
+    assert (report.removed, paused.checkpoint.id in report.refusal, garbage.exists()) == ([], True, True)
 
 
 def test_an_orphan_runs_again_if_its_object_comes_back(agent, node):

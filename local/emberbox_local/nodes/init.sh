@@ -55,7 +55,7 @@ keep_agent_running() {
         /bin/sh /etc/emberbox/agent.sh &
         echo $! >/run/agent.pid
         wait $!
-        # 1 is a refusal to start, which trying again would not mend.
+        # 1 is a refusal to start, which trying again would not fix.
         [ $? -eq 1 ] && poweroff -f
     done
 }
