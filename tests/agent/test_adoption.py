@@ -162,7 +162,7 @@ def test_a_symlink_in_place_of_a_disk_or_a_directory_is_refused(agent, node):
     agent.settle(uid)
 
 
-def test_litter_of_any_depth_is_swept(agent, node):
+def test_garbage_of_any_depth_is_swept(agent, node):
     with agent.stopped():
         node.run(f"cd {node.store}/scratch; mkdir -p {'d/' * 1500}")
     assert not (node.store / "scratch/d").exists()

@@ -75,7 +75,8 @@ def test_an_expired_sandbox_is_frozen_while_there_is_no_room_to_pause_it(node, t
 
     assert not stands_still()
     filler = node.store / "filler"
-    node.run(f"fallocate -l $(($(stat -fc '%a * %S' {node.store}) - (1 << 30))) {filler}")
+    # Less than a capture must leave free, and more than the reserve, below which guests freeze for space.
+    node.run(f"fallocate -l $(($(stat -fc '%a * %S' {node.store}) - (3 << 30))) {filler}")
     try:
         tenant.kubectl("sandbox", "timeout", "dev", "0", "--wait=0")
         eventually(lambda: condition(tenant.wait("dev", "QuotaExceeded"), "Running")["reason"] == "Expired")
