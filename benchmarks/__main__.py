@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import clients, machines, report, scale
+from benchmarks import clients, machines, moves, report, scale
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -20,19 +20,21 @@ ON_A_NODE = {
     "cycles": machines.cycles,
     "fork": machines.fork,
 }
-SIMULATED = {"apply": scale.apply, "scale": scale.scale}
+ON_THEIR_OWN = {"move": moves.measure, "apply": scale.apply, "scale": scale.scale}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(ON_A_NODE | SIMULATED)}; all by default")
+    parser.add_argument(
+        "parts", nargs="*", help=f"any of {', '.join(ON_A_NODE | ON_THEIR_OWN)}; all by default"
+    )
     output = Path("bench-results", time.strftime("%Y%m%d-%H%M%S"))
     parser.add_argument("--output", type=Path, default=output, help="for the JSON and the plot")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {*ON_A_NODE, *SIMULATED}:
+    if unknown := set(arguments.parts) - {*ON_A_NODE, *ON_THEIR_OWN}:
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
 
-    results, chosen = Results(), arguments.parts or [*ON_A_NODE, *SIMULATED]
+    results, chosen = Results(), arguments.parts or [*ON_A_NODE, *ON_THEIR_OWN]
     with ExitStack() as held:
         directory = Path(tempfile.mkdtemp(prefix="emberbox-bench-", dir="/var/tmp"))
         held.callback(shutil.rmtree, directory)
@@ -43,9 +45,9 @@ def main() -> None:
                 for name in filter(chosen.__contains__, ON_A_NODE):
                     with step(f"Measuring: {name}"):
                         asyncio.run(ON_A_NODE[name](rig, results))
-        for name in filter(chosen.__contains__, SIMULATED):
+        for name in filter(chosen.__contains__, ON_THEIR_OWN):
             with step(f"Measuring: {name}"):
-                asyncio.run(SIMULATED[name](directory, results))
+                asyncio.run(ON_THEIR_OWN[name](directory, results))
         del results.setting["run"]
 
 

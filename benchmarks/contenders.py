@@ -7,7 +7,7 @@ import shlex
 import sys
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -43,49 +43,48 @@ class Direct(AsyncSandbox):
 
 
 class Agent:
-    def __init__(self, cluster: Cluster, operator: AgentClient, gateway: AgentClient) -> None:
-        self.node, self.gateway = cluster.nodes[0], gateway
-        self._metrics_port = cluster.dir.ports["metrics"]
-        self._operator = operator
-        self._desired: dict[str, Desired] = {}
+    def __init__(self, cluster: Cluster, node: Node, operator: AgentClient, gateway: AgentClient) -> None:
+        self.node, self.operator, self.gateway = node, operator, gateway
+        self._ports = cluster.dir.ports
+        self.desired: dict[str, Desired] = {}
         self._observed: dict[str, Observed] = {}
         self._reported = asyncio.Condition()
 
     @classmethod
     @asynccontextmanager
-    async def of(cls, cluster: Cluster) -> AsyncIterator[Self]:
-        node, clients = cluster.nodes[0], []
+    async def of(cls, cluster: Cluster, index: int = 0) -> AsyncIterator[Self]:
+        node, clients = cluster.nodes[index], []
         async with AsyncExitStack() as held:
             for name in (OPERATOR, GATEWAY):
                 context = tls.client_context(cluster.dir.agents_authority.client(name))
                 session = await held.enter_async_context(agent_session(context, _TIMEOUT))
                 clients.append(AgentClient(session, node.name, node.address))
-            agent = cls(cluster, *clients)
+            agent = cls(cluster, node, *clients)
             held.callback(asyncio.create_task(agent._follow()).cancel)
             yield agent
-            await agent.delete(*agent._desired)
+            await agent.delete(*agent.desired)
 
     async def boot(self, memory_mib: int) -> str:
         size = RequestedSize(memory_mib=memory_mib, disk_mib=baselines.DISK_MIB)
-        return await self._put(DesiredSandbox(**_new(image=IMAGE), state=State.RUNNING, size=size))
+        return await self.put(DesiredSandbox(**new(image=IMAGE), state=State.RUNNING, size=size))
 
     async def copy(self, **source: str) -> str:
-        return await self._put(DesiredSandbox(**_new(**source), state=State.RUNNING))
+        return await self.put(DesiredSandbox(**new(**source), state=State.RUNNING))
 
     async def checkpoint(self, sandbox: str) -> str:
-        return await self._put(Desired(**_new(sandbox=sandbox)))
+        return await self.put(Desired(**new(sandbox=sandbox)))
 
     async def change(self, uid: str, state: State) -> None:
-        before = self._desired[uid]
-        await self._put(before.model_copy(update={"revision": before.revision + 1, "state": state}))
+        before = self.desired[uid]
+        await self.put(before.model_copy(update={"revision": before.revision + 1, "state": state}))
 
     async def run(self, uid: str, command: str | list[str]) -> None:
         await Direct(self.gateway, uid).run(command, check=True)
 
     async def delete(self, *uids: str) -> None:
         for uid in uids:
-            await self._operator.delete(uid)
-            del self._desired[uid]
+            await self.operator.delete(uid)
+            del self.desired[uid]
         async with self._reported:
             await self._reported.wait_for(lambda: self._observed.keys().isdisjoint(uids))
 
@@ -99,7 +98,7 @@ class Agent:
 
     def _seconds(self, operations: tuple[str, ...]) -> Counter[str]:
         busybox = shlex.quote(str(debian.files() / "busybox"))
-        url = f"http://127.0.0.1:{self._metrics_port}/metrics"
+        url = f"http://127.0.0.1:{self._ports['metrics']}/metrics"
         text = self.node.run(f"{busybox} wget -Y off -qO- {url} | grep ^emberbox_operation_seconds_sum")
         seconds: Any = Counter()
         for sample in (each for family in text_string_to_metric_families(text) for each in family.samples):
@@ -107,23 +106,34 @@ class Agent:
                 seconds[sample.labels["stage"]] += sample.value
         return Counter(seconds)
 
-    async def _put(self, desired: Desired) -> str:
-        def is_there() -> bool:
-            if not (seen := self._observed.get(desired.uid)) or seen.revision != desired.revision:
-                return False
-            assert not seen.problem, seen.problem
-            return bool(getattr(seen, "settled", seen.has_content))
-
-        self._desired[desired.uid] = desired
-        await self._operator.put(
-            Kind.SANDBOX if isinstance(desired, DesiredSandbox) else Kind.CHECKPOINT, desired
-        )
-        async with asyncio.timeout(_TIMEOUT), self._reported:
-            await self._reported.wait_for(is_there)
+    async def put(self, desired: Desired) -> str:
+        await self.send(desired)
+        await self.wait(desired.uid, lambda seen: getattr(seen, "settled", seen.has_content))
         return desired.uid
 
+    async def send(self, desired: Desired) -> None:
+        self.desired[desired.uid] = desired
+        await self.operator.put(
+            Kind.SANDBOX if isinstance(desired, DesiredSandbox) else Kind.CHECKPOINT, desired
+        )
+
+    async def wait(self, uid: str, wanted: Callable[[Observed], bool]) -> None:
+        def is_there() -> bool:
+            if not (seen := self._observed.get(uid)) or seen.revision != self.desired[uid].revision:
+                return False
+            assert not seen.problem, seen.problem
+            return wanted(seen)
+
+        async with asyncio.timeout(_TIMEOUT), self._reported:
+            await self._reported.wait_for(is_there)
+
+    async def evict(self, uid: str) -> None:
+        await self.operator.evict(uid, self.desired.pop(uid).epoch)
+        async with self._reported:
+            await self._reported.wait_for(lambda: uid not in self._observed)
+
     async def _follow(self) -> None:
-        async for report in self._operator.watch():
+        async for report in self.operator.watch():
             self._observed |= {each.uid: each for each in (*report.sandboxes, *report.checkpoints)}
             for uid in report.removed:
                 self._observed.pop(uid, None)
@@ -131,7 +141,7 @@ class Agent:
                 self._reported.notify_all()
 
 
-def _new(**source: str) -> dict[str, Any]:
+def new(**source: str) -> dict[str, Any]:
     uid = str(uuid.uuid4())
     return {
         "uid": uid,

@@ -115,7 +115,8 @@ def _rig(directory: Path, results: Results) -> Iterator[Rig]:
         agents.start(sys.executable, "-m", "benchmarks.simulated", identity, str(port), cwd=_ROOT)
         ready.plane.start_kubernetes(control_plane.programs())
         ready.plane.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
-        ready.plane.apply(manifests.node(f"node-{number}", f"127.0.0.1:{port}") for number in range(NODES))
+        address = f"127.0.0.1:{port}"
+        ready.plane.apply(manifests.node(f"node-{number}", address, address) for number in range(NODES))
         agents.wait_until_ready(lambda: is_listening(port), 60)
         results.setting["scale"] = f"Kubernetes {control_plane.KUBERNETES}, with {NODES} SIMULATED agents"
         yield ready

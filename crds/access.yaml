@@ -154,6 +154,50 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: operator.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      resources:
+      - pods
+      operations:
+      - CREATE
+      - UPDATE
+      - DELETE
+  variables: []
+  validations:
+  - expression: '''emberbox.dev/guard'' in (oldObject == null ? object : oldObject).metadata.?labels.orValue({})'
+    message: the operator may write only guard pods
+    reason: Forbidden
+  - expression: 'request.operation == ''DELETE'' || (oldObject != null ? object.spec == oldObject.spec : !has(object.spec.volumes)
+      && !has(object.spec.initContainers) && !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false)
+      && !object.spec.?hostIPC.orValue(false) && !object.spec.?automountServiceAccountToken.orValue(true) && object.spec.?securityContext.?runAsNonRoot.orValue(false)
+      && object.spec.containers.all(each, each.?command.orValue([]) == [''sleep'', ''infinity''] && !has(each.env)
+      && !has(each.envFrom) && !has(each.ports) && each.?securityContext.?runAsNonRoot.orValue(true) && !each.?securityContext.?allowPrivilegeEscalation.orValue(true)
+      && !has(each.securityContext.capabilities.add)))'
+    message: a guard pod only sleeps, with no privileges, volumes or credentials
+    reason: Forbidden
+  matchConditions:
+  - name: operator
+    expression: request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?emberbox-operator$')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: operator.emberbox.dev
+spec:
+  policyName: operator.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: fork.emberbox.dev
 spec:
   failurePolicy: Fail

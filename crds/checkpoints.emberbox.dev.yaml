@@ -56,6 +56,11 @@ spec:
             required:
             - source
             type: object
+            x-kubernetes-validations:
+            - fieldPath: .contents
+              message: 'contents cannot change: put it back, or create another Checkpoint'
+              rule: (has(self.contents) && self.contents == 'Disk') == (has(oldSelf.contents) && oldSelf.contents
+                == 'Disk')
             properties:
               source:
                 description: 'What to capture: exactly one of these. It cannot change.'
@@ -67,7 +72,8 @@ spec:
                   rule: self == oldSelf
                 properties:
                   sandbox:
-                    description: A Sandbox in this namespace, running or paused. It is captured once.
+                    description: 'A Sandbox in this namespace. It is captured once: with its memory if it is running
+                      or paused, or as a disk if it is running or stopped.'
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
@@ -589,6 +595,23 @@ spec:
                         - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                           rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                             && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+              contents:
+                description: Full, the default, is memory and disk. Disk has no memory, and boots on any node.
+                enum:
+                - Full
+                - Disk
+                type: string
+              prefetch:
+                description: Keep a copy ready on each matching node. Without this, copies are made when they are
+                  needed.
+                type: object
+                properties:
+                  nodeSelector:
+                    description: The labels that a node must have. With none, every node that can restore it matches.
+                    additionalProperties:
+                      type: string
+                    maxProperties: 64
+                    type: object
               deleteAfter:
                 description: Delete the object this long after its capture.
                 maxLength: 40
@@ -607,7 +630,8 @@ spec:
                 type: integer
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
-                  it needs a person. Running: commands can run now. Completed: the command has ended.'
+                  it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
+                  is going to another node, or should and cannot.'
                 items:
                   required:
                   - type
@@ -618,7 +642,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -665,7 +689,7 @@ spec:
                 description: The source in one word, for tables.
                 type: string
               nodes:
-                description: The nodes that hold it. Sandboxes made from it start there.
+                description: The nodes that have a copy. The first one's copy never expires.
                 items:
                   type: string
                 type: array
@@ -676,8 +700,6 @@ spec:
               digests:
                 description: SHA-256 digests. Those of memory and disk are taken over their tables of chunk digests.
                 required:
-                - state
-                - memory
                 - disk
                 type: object
                 properties:
@@ -717,7 +739,7 @@ spec:
                     description: The node's kernel release.
                     type: string
                   host:
-                    description: A keyed hash of the node's machine ID.
+                    description: A keyed hash of the machine ID of the node that captured it. It need not match.
                     type: string
                   cpu:
                     description: A hash of the CPU's vendor, family, model, stepping, microcode and flags.

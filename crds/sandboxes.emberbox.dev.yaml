@@ -542,13 +542,13 @@ spec:
                     - message: give an image reference in lower case and with no scheme, such as python:3.12-slim
                       rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?([.][a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-.a-zA-Z0-9_]{0,127})?(@sha256:[a-f0-9]{64})?$')
                   checkpoint:
-                    description: A Checkpoint in this namespace to restore, with its memory and disk.
+                    description: A Checkpoint in this namespace to start from.
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
                   sandbox:
                     description: A Sandbox in this namespace to fork. The copy has all that is in its memory and
-                      on its disk, credentials included.
+                      on its disk, credentials included. A copy of a stopped one boots from its disk.
                     maxLength: 63
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     type: string
@@ -630,7 +630,8 @@ spec:
                 type: integer
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
-                  it needs a person. Running: commands can run now. Completed: the command has ended.'
+                  it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
+                  is going to another node, or should and cannot.'
                 items:
                   required:
                   - type
@@ -641,7 +642,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -698,8 +699,78 @@ spec:
                 description: The source in one word, for tables.
                 type: string
               nodeName:
-                description: The node that holds the sandbox. It never changes.
+                description: The node that holds the sandbox. A move changes it.
                 type: string
+              epoch:
+                description: Rises with each move. Only the node that has the sandbox at this epoch may run it.
+                type: integer
+              move:
+                description: The sandbox's latest move to another node.
+                required:
+                - cause
+                - step
+                - fromNode
+                - startedAt
+                type: object
+                properties:
+                  cause:
+                    description: 'Request: someone asked. Drain: its node is being emptied. CannotStart: its node
+                      is full, does not match its memory, or cannot get its source.'
+                    enum:
+                    - Request
+                    - Drain
+                    - CannotStart
+                    type: string
+                  step:
+                    description: 'Copying: the guest runs while most data goes. HandingOver: it is paused while
+                      the rest goes. Starting: it belongs to the new node. Returning: the handover has failed, and
+                      it starts where it was. In the end, Done or Failed.'
+                    enum:
+                    - Copying
+                    - HandingOver
+                    - Starting
+                    - Returning
+                    - Done
+                    - Failed
+                    type: string
+                  fromNode:
+                    description: The node that it leaves.
+                    type: string
+                  toNode:
+                    description: The node that it goes to, if one was found.
+                    type: string
+                  request:
+                    description: The last value of the annotation emberbox.dev/move that was acted on.
+                    type: string
+                  discardsMemory:
+                    description: True if no node matches its memory, so that it moves as a disk, as `onMemoryLoss`
+                      allows.
+                    type: boolean
+                  startedAt:
+                    description: When the move began.
+                    format: date-time
+                    type: string
+                  pausedAt:
+                    description: When the handover began, if the guest was running then.
+                    format: date-time
+                    type: string
+                  endedAt:
+                    description: When it was done, or given up.
+                    format: date-time
+                    type: string
+                  troubledSince:
+                    description: Since when it has been failing, while it is still tried.
+                    format: date-time
+                    type: string
+                  failures:
+                    description: How many moves in a row have failed.
+                    type: integer
+                  reason:
+                    description: A stable word for why it failed.
+                    type: string
+                  message:
+                    description: Why it failed.
+                    type: string
               imageDigest:
                 description: The digest of the image under the sandbox's disk.
                 type: string
@@ -841,7 +912,6 @@ spec:
                 - id
                 - bytes
                 - digests
-                - compatibility
                 type: object
                 properties:
                   id:
@@ -855,8 +925,6 @@ spec:
                     description: SHA-256 digests. Those of memory and disk are taken over their tables of chunk
                       digests.
                     required:
-                    - state
-                    - memory
                     - disk
                     type: object
                     properties:
@@ -896,7 +964,7 @@ spec:
                         description: The node's kernel release.
                         type: string
                       host:
-                        description: A keyed hash of the node's machine ID.
+                        description: A keyed hash of the machine ID of the node that captured it. It need not match.
                         type: string
                       cpu:
                         description: A hash of the CPU's vendor, family, model, stepping, microcode and flags.
@@ -1025,5 +1093,5 @@ spec:
           fieldPath: .spec.source.sandbox
         - rule: '!has(oldSelf.status) || !has(oldSelf.status.nodeName) || !has(self.spec.nodeSelector) || size(self.spec.nodeSelector)
             == 0 || (has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector)'
-          message: 'the sandbox has its node and cannot move: put nodeSelector back, or create another'
+          message: once the sandbox has a node, nodeSelector can only be removed. Use `kubectl sandbox move`
           fieldPath: .spec.nodeSelector

@@ -603,13 +603,13 @@ spec:
                             - message: give an image reference in lower case and with no scheme, such as python:3.12-slim
                               rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?([.][a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-.a-zA-Z0-9_]{0,127})?(@sha256:[a-f0-9]{64})?$')
                           checkpoint:
-                            description: A Checkpoint in this namespace to restore, with its memory and disk.
+                            description: A Checkpoint in this namespace to start from.
                             maxLength: 63
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                             type: string
                           sandbox:
                             description: A Sandbox in this namespace to fork. The copy has all that is in its memory
-                              and on its disk, credentials included.
+                              and on its disk, credentials included. A copy of a stopped one boots from its disk.
                             maxLength: 63
                             pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                             type: string
@@ -692,7 +692,8 @@ spec:
                 type: integer
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
-                  it needs a person. Running: commands can run now. Completed: the command has ended.'
+                  it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
+                  is going to another node, or should and cannot.'
                 items:
                   required:
                   - type
@@ -703,7 +704,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.

@@ -344,9 +344,9 @@ class Scene:
             return False
         if not (source := self.objects.get(key)):
             return reason == "SourceNotFound"
-        if reason == "SourceOnOtherNode":
-            return _node_of(source) != _node_of(body)
-        can_be_copied = is_ready(source) and source["status"]["phase"] != "Stopped"
+        can_be_copied = is_ready(source) and (
+            body["kind"] == "Sandbox" or source["status"]["phase"] != "Stopped"
+        )
         if body["kind"] == "SandboxSet" and reason == "SourceNotFound":
             return condition(source, "Ready").get("reason") == reason
         return reason == "SourceNotReady" and not can_be_copied

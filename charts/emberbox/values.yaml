@@ -24,6 +24,8 @@ operator:
   # One replica is active, and the others stand by.
   replicas: 2
   leaseSeconds: 15
+  # How many sandboxes leave one node at once.
+  movesPerNode: 4
   # The limits of each namespace, unless its annotations override them. For example: 1h, 8h, "64", 128Gi, 1Ti.
   limits: {defaultTtl: "", maxTtl: "", maxCpu: "", maxMemory: "", maxDisk: ""}
   metricsPort: 9448

@@ -163,6 +163,7 @@ class Sandbox:
     set_timeout = _blocking(AsyncSandbox.set_timeout)
     refresh = _blocking(AsyncSandbox.refresh)
     stop = _blocking(AsyncSandbox.stop)
+    move = _blocking(AsyncSandbox.move)
     delete = _blocking(AsyncSandbox.delete)
     checkpoint = _blocking(AsyncSandbox.checkpoint)
     run = _blocking(AsyncSandbox.run)

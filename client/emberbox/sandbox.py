@@ -21,7 +21,7 @@ from emberbox.errors import ApiError, CommandError, CopiedCredentialsWarning, Em
 from emberbox.forwarding import AsyncForwarding
 from emberbox.output import Result, printable
 from emberbox.process import OUTPUT_LIMIT, AsyncProcess, RunOptions
-from emberbox.resources import copies, deadlines, manifests
+from emberbox.resources import copies, deadlines, manifests, moves
 from emberbox.resources.client import ResourceClient, require_same_uid
 from emberbox.resources.copies import ForkOptions
 from emberbox.resources.manifests import Command, SandboxOptions
@@ -108,6 +108,11 @@ class AsyncSandbox:
     async def stop(self) -> None:
         await self._set_state(State.STOPPED)
 
+    async def move(self, to: str | None = None) -> None:
+        """Move the sandbox to another node, by default the best one. If that fails, it stays as it was."""
+        client = await self._client()
+        await moves.move(client, await self._read(client), to)
+
     async def delete(self) -> None:
         """Delete the sandbox and wait until it is gone. It is no error if it has gone already."""
         client = await self._client()
@@ -124,7 +129,7 @@ class AsyncSandbox:
         """Start copies of one moment, credentials included. If one does not start, all are deleted."""
         warnings.warn(COPIED_CREDENTIALS, CopiedCredentialsWarning, stacklevel=2)
         children: list[Self] = []
-        parent = copies.require_memory(await self._read(client := await self._client()))
+        parent = await self._read(client := await self._client())
         wanted = copies.fork_manifests(parent, self.name, [None] * min(count, copies.FORK_LIMIT + 1), options)
         try:
             outcomes = await copies.fork(
@@ -141,11 +146,11 @@ class AsyncSandbox:
             raise
         return children
 
-    async def checkpoint(self, name: str | None = None) -> str:
-        """Save the memory and disk, credentials included, as a Checkpoint. Return its name."""
+    async def checkpoint(self, name: str | None = None, *, disk_only: bool = False) -> str:
+        """Save it as a Checkpoint, credentials included. Return that Checkpoint's name."""
         warnings.warn(COPIED_CREDENTIALS, CopiedCredentialsWarning, stacklevel=2)
-        parent = copies.require_memory(await self._read(client := await self._client()))
-        created = await copies.create(client, manifests.copy(Kind.CHECKPOINT, name, self.name), parent)
+        parent = copies.require_contents(await self._read(client := await self._client()), disk_only)
+        created = await copies.create(client, manifests.checkpoint(name, self.name, disk_only), parent)
         return str((await client.wait_until_ready(created))["metadata"]["name"])
 
     async def run(

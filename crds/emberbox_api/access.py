@@ -39,6 +39,7 @@ def objects() -> Iterator[Json]:
         granting(CONNECT_GROUP, ["sandboxes/deadline", "sandboxes/token"], "create"),
     )
     yield from _confined_gateway()
+    yield from _confined_operator()
     yield from _policy(
         "fork",
         _matching(GROUP, _PLURALS, "CREATE"),
@@ -134,13 +135,43 @@ def _confined_gateway() -> Iterator[Json]:
         " && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets",
         "message": "the gateway may write nothing that reads a Secret",
     }
-    policy, binding = _policy(
-        "gateway",
-        _matching(GROUP, copies, "CREATE", "UPDATE"),
-        [each | {"reason": "Forbidden"} for each in (only_deadline, no_secrets)],
+    matching = _matching(GROUP, copies, "CREATE", "UPDATE")
+    yield from _policy_for(names.GATEWAY, matching, [only_deadline, no_secrets])
+
+
+def _confined_operator() -> Iterator[Json]:
+    """The right to write pods beside the privileged node agents would otherwise be root on every node."""
+    only_guards = {
+        "expression": f"'{names.GUARD_LABEL}' in (oldObject == null ? object : oldObject).metadata.?labels"
+        ".orValue({})",
+        "message": "the operator may write only guard pods",
+    }
+    harmless = (
+        "!has(object.spec.volumes)",
+        "!has(object.spec.initContainers)",
+        *(f"!object.spec.?{each}.orValue(false)" for each in ("hostNetwork", "hostPID", "hostIPC")),
+        "!object.spec.?automountServiceAccountToken.orValue(true)",
+        "object.spec.?securityContext.?runAsNonRoot.orValue(false)",
+        "object.spec.containers.all(each, each.?command.orValue([]) == ['sleep', 'infinity']"
+        " && !has(each.env) && !has(each.envFrom) && !has(each.ports)"
+        " && each.?securityContext.?runAsNonRoot.orValue(true)"
+        " && !each.?securityContext.?allowPrivilegeEscalation.orValue(true)"
+        " && !has(each.securityContext.capabilities.add))",
     )
-    is_gateway = f"request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?{names.GATEWAY}$')"
-    policy["spec"]["matchConditions"] = [{"name": "gateway", "expression": is_gateway}]
+    no_privileges = {
+        "expression": "request.operation == 'DELETE' || (oldObject != null ? object.spec == oldObject.spec"
+        f" : {' && '.join(harmless)})",
+        "message": "a guard pod only sleeps, with no privileges, volumes or credentials",
+    }
+    matching = _matching("", ["pods"], "CREATE", "UPDATE", "DELETE")
+    yield from _policy_for(names.OPERATOR, matching, [only_guards, no_privileges])
+
+
+def _policy_for(user: str, matching: Json, validations: list[Json]) -> Iterator[Json]:
+    name = user.removeprefix("emberbox-")
+    policy, binding = _policy(name, matching, [each | {"reason": "Forbidden"} for each in validations])
+    is_user = f"request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?{user}$')"
+    policy["spec"]["matchConditions"] = [{"name": name, "expression": is_user}]
     yield from (policy, binding)
 
 

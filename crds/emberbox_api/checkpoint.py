@@ -11,7 +11,7 @@ from emberbox_api.machine import EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
 from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import ObjectName
-from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rules
+from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rule, rules
 from emberbox_api.status import Metadata, PlacedStatus
 from emberbox_api.stored import Compatibility, Digests
 from emberbox_api.workload import ONE_COMMAND
@@ -22,6 +22,11 @@ class CheckpointPhase(StrEnum):
     CAPTURING = "Capturing"
     READY = "Ready"
     FAILED = "Failed"
+
+
+class Contents(StrEnum):
+    FULL = "Full"
+    DISK = "Disk"
 
 
 class Template(MachineSpec):
@@ -45,17 +50,38 @@ class CheckpointSource(Model):
     model_config = ConfigDict(json_schema_extra=rules(exactly_one("sandbox", "template"), FIXED_SOURCE))
 
     sandbox: ObjectName | None = None
-    """A Sandbox in this namespace, running or paused. It is captured once."""
+    """A Sandbox in this namespace. It is captured once: with its memory if it is running or paused, or
+    as a disk if it is running or stopped."""
     template: Template | None = None
 
     def __str__(self) -> str:
         return f"template/{self.template.image}" if self.template else f"sandbox/{self.sandbox}"
 
 
+class Prefetch(Model):
+    """Keep a copy ready on each matching node. Without this, copies are made when they are needed."""
+
+    node_selector: Annotated[dict[str, str], Field(max_length=64)] | None = None
+    """The labels that a node must have. With none, every node that can restore it matches."""
+
+
+_CONTENTS_ARE_FIXED = rule(
+    "(has(self.contents) && self.contents == 'Disk')"
+    " == (has(oldSelf.contents) && oldSelf.contents == 'Disk')",
+    "contents cannot change: put it back, or create another Checkpoint",
+    ".contents",
+)
+
+
 class CheckpointSpec(Model):
     """What the checkpoint should hold."""
 
+    model_config = ConfigDict(json_schema_extra=rules(_CONTENTS_ARE_FIXED))
+
     source: CheckpointSource
+    contents: Contents | None = None
+    """Full, the default, is memory and disk. Disk has no memory, and boots on any node."""
+    prefetch: Prefetch | None = None
     delete_after: Duration | None = None
     """Delete the object this long after its capture."""
 
@@ -68,7 +94,7 @@ class CheckpointStatus(PlacedStatus):
     source: str | None = None
     """The source in one word, for tables."""
     nodes: list[str] | None = None
-    """The nodes that hold it. Sandboxes made from it start there."""
+    """The nodes that have a copy. The first one's copy never expires."""
     bytes: Annotated[int, Field(json_schema_extra={"format": "int64"})] | None = None
     """The space its files take, counting blocks that it shares with others."""
     digests: Digests | None = None

@@ -43,7 +43,7 @@ _PLACED_ONCE = rule(
     "!has(oldSelf.status) || !has(oldSelf.status.nodeName) || !has(self.spec.nodeSelector)"
     " || size(self.spec.nodeSelector) == 0"
     " || (has(oldSelf.spec.nodeSelector) && self.spec.nodeSelector == oldSelf.spec.nodeSelector)",
-    "the sandbox has its node and cannot move: put nodeSelector back, or create another",
+    "once the sandbox has a node, nodeSelector can only be removed. Use `kubectl sandbox move`",
     ".spec.nodeSelector",
 )
 

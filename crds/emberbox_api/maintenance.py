@@ -44,6 +44,7 @@ class HeldMemory(Model):
 
 class PreflightReport(Model):
     host_kernel: str
+    node_class: str | None = None
     firecracker: str
     """The version that cold boots use."""
     held: list[HeldMemory]

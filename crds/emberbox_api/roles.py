@@ -34,6 +34,7 @@ def rules() -> dict[str, dict[str, list[Json]]]:
             ],
             "Role": [
                 granting("coordination.k8s.io", ["leases"], "get", "create", "update"),
+                granting("", ["pods"], "list", "watch", "create", "patch", "delete"),
                 granting("", ["secrets"], "create"),
                 granting("", ["secrets"], "update") | {"resourceNames": issued},
             ],

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
+from emberbox_api.move import Move
 from emberbox_api.names import Kind
 from emberbox_api.network import Egress, Ingress, Network
 from emberbox_api.schema import FIXED_SOURCE, NAME_LIMIT, NAME_PATTERN, Model, exactly_one, rule, rules
@@ -59,10 +60,10 @@ class SandboxSource(Model):
     image: ImageReference | None = None
     """An OCI image to boot, such as `python:3.12-slim`."""
     checkpoint: ObjectName | None = None
-    """A Checkpoint in this namespace to restore, with its memory and disk."""
+    """A Checkpoint in this namespace to start from."""
     sandbox: ObjectName | None = None
     """A Sandbox in this namespace to fork. The copy has all that is in its memory and on its disk,
-    credentials included."""
+    credentials included. A copy of a stopped one boots from its disk."""
 
     def __str__(self) -> str:
         ((kind, name),) = self.to_json().items()
@@ -149,7 +150,10 @@ class SandboxStatus(PlacedStatus):
     source: str | None = None
     """The source in one word, for tables."""
     node_name: str | None = None
-    """The node that holds the sandbox. It never changes."""
+    """The node that holds the sandbox. A move changes it."""
+    epoch: int | None = None
+    """Rises with each move. Only the node that has the sandbox at this epoch may run it."""
+    move: Move | None = None
     image_digest: str | None = None
     """The digest of the image under the sandbox's disk."""
     resources: EffectiveResources | None = None
@@ -178,6 +182,10 @@ class SandboxStatus(PlacedStatus):
     @property
     def has_expired(self) -> bool:
         return bool(self.deadline and self.deadline.expired_at)
+
+    @property
+    def is_between_nodes(self) -> bool:
+        return bool(self.move and self.move.is_between_nodes)
 
     @property
     def has_default_deadline(self) -> bool:

@@ -15,6 +15,7 @@ class ConditionType(StrEnum):
     COMPLETED = "Completed"
     RECONCILING = "Reconciling"
     STALLED = "Stalled"
+    MOVING = "Moving"
 
 
 class Reason(StrEnum):
@@ -22,7 +23,11 @@ class Reason(StrEnum):
 
     SOURCE_NOT_FOUND = "SourceNotFound"
     SOURCE_NOT_READY = "SourceNotReady"
-    SOURCE_ON_OTHER_NODE = "SourceOnOtherNode"
+    TRANSFERRING = "Transferring"
+    TRANSFER_FAILED = "TransferFailed"
+    UNTRUSTED_PROGRAM = "UntrustedProgram"
+    MOVING = "Moving"
+    QUEUED = "Queued"
     UNSCHEDULABLE = "Unschedulable"
     NODE_UNREACHABLE = "NodeUnreachable"
     NODE_AHEAD = "NodeAhead"
@@ -59,7 +64,7 @@ class Reason(StrEnum):
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling, Stalled or, for a Sandbox, Running and Completed."""
+    """Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -79,7 +84,8 @@ class Status(Model):
         default_factory=list
     )
     """Ready: the object is where its spec says. Reconciling: it is on its way. Stalled: it needs a
-    person. Running: commands can run now. Completed: the command has ended."""
+    person. Running: commands can run now. Completed: the command has ended. Moving: it is going to another
+    node, or should and cannot."""
 
     def condition(self, type: ConditionType) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)

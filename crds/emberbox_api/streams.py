@@ -187,3 +187,5 @@ class Notice(Model):
     error: str | None = None
     temporary: bool = False
     """Whether the process may be there to attach to later, as after a pause."""
+    may_repeat: bool = False
+    """The sandbox is moving. The same opening can be sent again, and starts nothing twice."""

@@ -22,6 +22,7 @@ from emberbox_gateway.e2b.tenants import Keys
 from emberbox_gateway.ingress import tunnels
 from emberbox_gateway.ingress.proxy import Proxy
 from emberbox_gateway.listener import listening
+from emberbox_gateway.moves import Moves
 from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.sandbox_cache import SandboxCache
 from emberbox_gateway.tokens import Tokens
@@ -39,9 +40,10 @@ async def serve(arguments: argparse.Namespace) -> None:
         kube = await stack.enter_async_context(Kube.connect())
         identity = tls.renewing_client_context(arguments.identity, arguments.shared_agent_certificate)
         to_agents = agent_session(identity, arguments.agent_timeout)
-        agents = Agents(kube, await stack.enter_async_context(to_agents))
+        moves = Moves(kube, arguments.wake_timeout)
+        agents = Agents(kube, moves, await stack.enter_async_context(to_agents))
         front_proxy, renewer = await FrontProxy.discover(kube), Renewer(kube)
-        waker = Waker(kube, renewer, arguments.wake_timeout)
+        waker = Waker(kube, renewer, moves, arguments.wake_timeout)
         context = None
         if url := arguments.public_url:
             tokens = Tokens(arguments.token_key)

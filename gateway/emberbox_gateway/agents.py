@@ -1,7 +1,8 @@
 """Finding the node agent that runs a Sandbox."""
 
+import itertools
 import time
-from functools import partial
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -9,11 +10,13 @@ import aiohttp
 
 from emberbox.errors import ApiError
 from emberbox.streams.connection import Connection, open_request
-from emberbox_api.kube import Kube, segment
+from emberbox_api.kube import Kube, KubeError, resource_path, segment
+from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.status import ConditionType, Reason
 from emberbox_api.streams import ProcessInfo, Subresource
 from emberbox_gateway.errors import HttpError
+from emberbox_gateway.moves import Moves
 from emberbox_node.client import AgentCallError, AgentClient, agent_address
 
 _PAUSE_PHASES = (Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
@@ -28,7 +31,8 @@ def is_running(sandbox: Sandbox) -> bool:
 
 
 class Agents:
-    def __init__(self, kube: Kube, session: aiohttp.ClientSession) -> None:
+    def __init__(self, kube: Kube, moves: Moves, session: aiohttp.ClientSession) -> None:
+        self._moves = moves
         self._kube = kube
         self._session = session
         self._clients: dict[str, tuple[AgentClient, float]] = {}
@@ -45,6 +49,7 @@ class Agents:
         return self._clients[node][0]
 
     async def of(self, sandbox: Sandbox) -> AgentClient:
+        sandbox = await self._moves.outlast(sandbox)
         status = sandbox.status
         if status.node_name and is_running(sandbox):
             return await self.on(status.node_name)
@@ -57,18 +62,39 @@ class Agents:
         raise HttpError(code, message.strip())
 
     async def guest(self, sandbox: Sandbox) -> "Guest":
-        return Guest(await self.of(sandbox), sandbox.metadata.uid)
+        return Guest(self, await self.of(sandbox), sandbox)
+
+    async def after_any_move(self, known: Sandbox) -> AgentClient | None:
+        """Look the sandbox's node up again. None if that cannot be done now."""
+        metadata = known.metadata
+        with suppress(KubeError, HttpError):
+            body = await self._kube.request(
+                "GET", resource_path(Kind.SANDBOX, metadata.namespace, metadata.name)
+            )
+            sandbox = await self._moves.outlast(Sandbox.model_validate(body))
+            if sandbox.metadata.uid == metadata.uid and sandbox.status.node_name:
+                return await self.on(sandbox.status.node_name)
+        return None
 
 
 class Guest:
     """Opens the SDK's streams straight to a sandbox's node agent."""
 
-    def __init__(self, agent: AgentClient, uid: str) -> None:
+    def __init__(self, agents: Agents, agent: AgentClient, sandbox: Sandbox) -> None:
+        self._agents = agents
         self._agent = agent
-        self._uid = uid
+        self._sandbox = sandbox
+        self._uid = sandbox.metadata.uid
 
     async def open(self, subresource: Subresource, **fields: Any) -> Connection:
-        dial, request = partial(self._dial, subresource), open_request(uid=self._uid, **fields)
+        attempts = itertools.count()
+
+        async def dial() -> aiohttp.ClientWebSocketResponse:
+            if next(attempts):
+                self._agent = await self._agents.after_any_move(self._sandbox) or self._agent
+            return await self._dial(subresource)
+
+        request = open_request(uid=self._uid, **fields)
         return await Connection(dial, request, _REATTACH_SECONDS, lambda _: None).start()
 
     async def processes(self) -> list[ProcessInfo]:

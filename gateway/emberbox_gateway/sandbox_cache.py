@@ -28,7 +28,7 @@ def _entry(body: Json) -> tuple[str, str]:
     metadata["annotations"] = _only(body["metadata"].get("annotations", {}), TOKEN_VERSION_ANNOTATION)
     spec = _only(body["spec"], "source", "state", "ttl")
     spec["network"] = _only(body["spec"].get("network", {}), "ingress")
-    status = _only(body["status"], "phase", "nodeName", "conditions", "expiresAt", "deadline", "hold")
+    status = _only(body["status"], "phase", "nodeName", "conditions", "expiresAt", "deadline", "hold", "move")
     status["network"] = _only(body["status"].get("network", {}), "ingress")
     return sandbox_id(metadata["uid"]), json.dumps({"metadata": metadata, "spec": spec, "status": status})
 

@@ -15,11 +15,13 @@ from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
 from emberbox_gateway import deadline
 from emberbox_gateway.errors import HttpError
+from emberbox_gateway.moves import Moves, is_held_by_move
 from emberbox_gateway.renewal import Renewer
 
 
 class Waker:
-    def __init__(self, kube: Kube, renewer: Renewer, timeout: float) -> None:
+    def __init__(self, kube: Kube, renewer: Renewer, moves: Moves, timeout: float) -> None:
+        self._moves = moves
         self._kube = kube
         self._renewer = renewer
         self._timeout = timeout
@@ -28,6 +30,7 @@ class Waker:
     async def wake(self, sandbox: Sandbox, until: ConditionType) -> Sandbox:
         """Wake the sandbox if it has `autoResume`, and return its new version, which may not be running."""
         self._renewer.note_attempt(sandbox)
+        sandbox = await self._moves.outlast(sandbox)
         condition = sandbox.status.condition(until)
         awaits_probe = condition and condition.reason == Reason.PROBE_PENDING
         if not sandbox.wakes_on_use or (_is_awake(sandbox, ConditionType.RUNNING) and not awaits_probe):
@@ -58,4 +61,5 @@ class Waker:
 
 def _is_awake(sandbox: Sandbox, condition: ConditionType) -> bool:
     status = sandbox.status
-    return status.holds(ConditionType.RUNNING) and status.holds(condition) and not status.has_expired
+    is_up = status.holds(ConditionType.RUNNING) and status.holds(condition)
+    return is_up and not (status.has_expired or is_held_by_move(sandbox))

@@ -16,7 +16,7 @@ from emberbox_local.downloads import control_plane, debian, firecracker, images
 from emberbox_local.home import locked
 from emberbox_local.nodes.emulated import EmulatedNode
 from emberbox_local.nodes.native import NativeNode
-from emberbox_local.nodes.node import Node
+from emberbox_local.nodes.node import Node, peer_port_name
 from emberbox_local.registry import Registry
 from emberbox_local.shell import SEARCH_PATH, LocalError, run_as_root, say, step, uninterrupted, wait_until
 from emberbox_node.client import AgentCallError
@@ -106,6 +106,9 @@ class Cluster:
         nodes = self.nodes
         with step("Starting the registry, etcd, Kubernetes and the gateway"):
             self.registry.start(files / "registry")
+            # Each emulated node must know the others' ports when it starts.
+            for node in nodes:
+                self.dir.ports.claim(peer_port_name(node.number))
             for node in nodes:
                 node.start(binaries.directory, files)
             self.control_plane.start(programs)
@@ -115,7 +118,7 @@ class Cluster:
         with step(f"Starting {', '.join(node.name for node in nodes)} and the operator"):
             for node in nodes:
                 node.wait_for_agent()
-            self.control_plane.apply(manifests.node(node.name, node.address) for node in nodes)
+            self.control_plane.apply(node.manifest() for node in nodes)
             # Nothing restarts it here, so it must not lose its Lease to a busy machine or a laptop's sleep.
             self.control_plane.kubectl("delete", "leases", "--all", f"--namespace={manifests.NAMESPACE}")
             self.control_plane.start_operator("--lease-seconds=600")

@@ -10,6 +10,7 @@ from emberbox_api.names import (
     CONNECT_GROUP,
     GATEWAY,
     NODE_LABEL,
+    PEER_ADDRESS_ANNOTATION,
     SYSTEM_NAMESPACE,
     VERSION,
 )
@@ -61,10 +62,10 @@ def gateway(port: int, authority: bytes) -> Iterator[Json]:
     yield _object("apiregistration.k8s.io/v1", "APIService", API_SERVICE, spec=spec)
 
 
-def node(name: str, agent_address: str) -> Json:
+def node(name: str, agent_address: str, peer_address: str) -> Json:
     manifest = _object("v1", "Node", name)
     manifest["metadata"] |= {
         "labels": {NODE_LABEL: "true", "kubernetes.io/hostname": name},
-        "annotations": {AGENT_ADDRESS_ANNOTATION: agent_address},
+        "annotations": {AGENT_ADDRESS_ANNOTATION: agent_address, PEER_ADDRESS_ANNOTATION: peer_address},
     }
     return manifest

@@ -43,6 +43,9 @@ class Ports:
     def __getitem__(self, name: str) -> int:
         return self._read()[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._read()
+
     def claim(self, name: str) -> int:
         ports = self._read()
         if name not in ports or not _reserve(ports[name], ours=True):

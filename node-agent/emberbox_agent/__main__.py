@@ -26,6 +26,7 @@ from emberbox_agent.maintenance.store_guard import StoreGuard, end_stand_in
 from emberbox_agent.network import firewall
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import app
+from emberbox_agent.server.peers import PeerServer
 from emberbox_agent.settings import Settings
 from emberbox_api import telemetry
 from emberbox_api.schema import describe
@@ -48,9 +49,14 @@ async def serve(settings: Settings) -> None:
         signal.SIGTERM, lambda: asyncio.run_coroutine_threadsafe(shutdown.terminate(node), loop)
     )
     deny_list = DenyList(node)
-    runner = web.AppRunner(app.create(node, deny_list), access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, settings.address, settings.port, ssl_context=context).start()
+    peers = PeerServer(node.deps.grants, settings.transfers.send_rate).application()
+    for application, port, its_context in (
+        (peers, settings.peer_port, tls.peer_server_context(settings.identity)),
+        (app.create(node, deny_list), settings.port, context),
+    ):
+        runner = web.AppRunner(application, access_log=None)
+        await runner.setup()
+        await web.TCPSite(runner, settings.address, port, ssl_context=its_context).start()
     REGISTRY.register(Gauges(node))
     private = telemetry.Private(SandboxGauges(node), settings.metrics_token_file)
     await telemetry.serve(settings.address, settings.metrics_port, private)

@@ -19,7 +19,7 @@ from emberbox_api.network import INTERNAL_RANGES
 from emberbox_api.schema import Model
 from emberbox_api.sizes import MIB, to_mib
 from emberbox_api.telemetry import LogFormat
-from emberbox_node.wire import DEFAULT_PORT
+from emberbox_node.wire import DEFAULT_PEER_PORT, DEFAULT_PORT
 
 _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
 """Written as a size, such as 64Gi."""
@@ -102,6 +102,26 @@ class Spares(_Section):
     delay: NonNegativeFloat = 0.2
 
 
+_Class = Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
+_Program = Annotated[str, Field(pattern="^(firecracker|jailer)@sha256:[0-9a-f]{64}$")]
+
+
+class ClassPair(_Section):
+    source: _Class = Field(alias="from")
+    target: _Class = Field(alias="to")
+
+
+class Transfers(_Section):
+    """Times are in seconds."""
+
+    at_once: PositiveInt = 4
+    send_rate: Annotated[_Bytes, Field(gt=0)] = 512 << 20
+    ticket_lifetime: PositiveFloat = 3600
+    keep_unused: PositiveFloat = 3600
+    trusted_programs: list[_Program] = Field(default_factory=list)
+    class_pairs: list[ClassPair] = Field(default_factory=list)
+
+
 class Timeouts(_Section):
     """In seconds."""
 
@@ -114,6 +134,7 @@ class Timeouts(_Section):
     quiet: PositiveFloat = 10
     shutdown: PositiveFloat = 10
     pull: PositiveFloat = 1800
+    peer: PositiveFloat = 20
     first_retry: PositiveFloat = 1
     longest_retry: PositiveFloat = 60
 
@@ -125,6 +146,7 @@ class Settings(_Section):
     guest_kernel: Path
     address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
+    peer_port: int = DEFAULT_PEER_PORT
     node_name: str | None = Field(default_factory=lambda: os.environ.get("EMBERBOX_NODE_NAME"))
     metrics_port: int | None = None
     metrics_token_file: Path | None = None
@@ -141,4 +163,5 @@ class Settings(_Section):
     capacity: Capacity = Field(default_factory=Capacity)
     quotas: Quotas = Field(default_factory=Quotas)
     spares: Spares = Field(default_factory=Spares)
+    transfers: Transfers = Field(default_factory=Transfers)
     upkeep: Upkeep = Field(default_factory=Upkeep)

@@ -9,10 +9,20 @@ from typing import Any
 import aiohttp
 
 from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
-from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, Kind
+from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, PEER_ADDRESS_ANNOTATION, Kind
 from emberbox_api.streams import MESSAGE_LIMIT, Subresource
 from emberbox_node.tls import agent_hostname
-from emberbox_node.wire import DEFAULT_PORT, NODE_HEADER, ClusterAddresses, Desired, Report, Secrets
+from emberbox_node.wire import (
+    DEFAULT_PEER_PORT,
+    DEFAULT_PORT,
+    NODE_HEADER,
+    ClusterAddresses,
+    Desired,
+    Grant,
+    Report,
+    Secrets,
+    Ticket,
+)
 
 _REPORT_LIMIT = 64 << 20
 STREAM_HEARTBEAT_SECONDS = 300
@@ -33,6 +43,14 @@ def agent_address(node: Mapping[str, Any]) -> str | None:
             host = entry["address"]
             return f"[{host}]:{DEFAULT_PORT}" if ":" in host else f"{host}:{DEFAULT_PORT}"
     return None
+
+
+def peer_address(node: Mapping[str, Any]) -> str | None:
+    """Return the address at which other nodes read this one's checkpoints."""
+    if override := node["metadata"].get("annotations", {}).get(PEER_ADDRESS_ANNOTATION):
+        return str(override)
+    address = agent_address(node)
+    return address and f"{address.rpartition(':')[0]}:{DEFAULT_PEER_PORT}"
 
 
 def agent_session(tls: ssl.SSLContext, timeout: float) -> aiohttp.ClientSession:
@@ -65,6 +83,17 @@ class AgentClient:
     async def delete(self, uid: str) -> bool:
         """Ask the agent to remove a sandbox or checkpoint, and return whether it is gone."""
         return bool((await self._request("DELETE", f"/objects/{uid}"))["gone"])
+
+    async def evict(self, uid: str, epoch: int) -> None:
+        """Have the agent remove a disposable copy of this epoch. The object may come back there later."""
+        await self._request("DELETE", f"/objects/{uid}/epochs/{epoch}")
+
+    async def grant(self, uid: str) -> Grant:
+        """Have the agent let whoever has the token read this object's checkpoint, for a while."""
+        return Grant.model_validate(await self._request("POST", f"/objects/{uid}/grants"))
+
+    async def put_ticket(self, uid: str, ticket: Ticket) -> None:
+        await self._request("PUT", f"/objects/{uid}/ticket", ticket.to_json())
 
     async def orphan(self, uid: str) -> bool:
         """Tell the agent that this UID's object is gone, and return whether the agent has its data."""

@@ -60,6 +60,17 @@ def server_context(identity: Path) -> ssl.SSLContext:
     return Renewing(identity, lambda: _context(ssl.Purpose.CLIENT_AUTH, identity))
 
 
+def peer_server_context(identity: Path) -> ssl.SSLContext:
+    """Asks for no certificate, since agents have none for that. A peer shows a ticket instead."""
+
+    def load() -> ssl.SSLContext:
+        context = _context(ssl.Purpose.CLIENT_AUTH, identity)
+        context.verify_mode = ssl.CERT_NONE
+        return context
+
+    return Renewing(identity, load)
+
+
 def common_name(peer_certificate: dict[str, Any] | None) -> str | None:
     subject = (peer_certificate or {}).get("subject", ())
     return next((value for part in subject for key, value in part if key == "commonName"), None)

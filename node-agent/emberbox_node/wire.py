@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import ConfigDict, Field
 
-from emberbox_api.checkpoint import CheckpointPhase
+from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
 from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import Hold, ObjectName, OnMemoryLoss, Phase, State
@@ -16,6 +16,7 @@ from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.workload import GuestSpec
 
 DEFAULT_PORT = 7447
+DEFAULT_PEER_PORT = 7448
 NODE_HEADER = "Emberbox-Node"
 SECRETS_LIMIT = 8 << 20
 """The most that one sandbox can take from Secrets and ConfigMaps."""
@@ -36,6 +37,8 @@ class Feature(StrEnum):
     """The agent stores and reports `Desired.stamp`."""
     CLUSTER_DENY = "clusterDeny"
     """The agent accepts `ClusterAddresses`."""
+    TRAVEL = "travel"
+    """The agent exchanges checkpoints with its peers, hands sandboxes over, and captures disks alone."""
 
 
 class Size(Model):
@@ -92,9 +95,27 @@ class Desired(Model):
     orphaned: bool = False
     """Its Kubernetes object is gone. It does not run until the object returns, and GC can remove it."""
     stamp: Stamp | None = None
+    epoch: int = 0
+    """Which assignment of a sandbox to a node this is."""
+    replica: bool = False
+    """Its content comes from a peer, which has the original. A replica of a sandbox does not run."""
+    contents: Contents | None = None
+    """What to take of a source that is a sandbox. By default, all that it has."""
+    serves: Uid | None = None
+    """Set on a pin that has no object, and only carries this sandbox's data to another node."""
+
+    @property
+    def is_disposable(self) -> bool:
+        """Whether the operator may have it removed while its object lives on."""
+        return self.replica or bool(self.serves)
 
     def asks_the_same_as(self, other: "Desired") -> bool:
         return self.model_copy(update={"stamp": other.stamp}) == other
+
+
+class Leaving(StrEnum):
+    WITH_MEMORY = "WithMemory"
+    WITHOUT_MEMORY = "WithoutMemory"
 
 
 class DesiredSandbox(Desired):
@@ -111,8 +132,22 @@ class DesiredSandbox(Desired):
     setup: list[str] | None = None
     """Set, even if empty, when the sandbox exists only to build a template."""
     setup_egress: Egress | None = None
+    flushes: bool = False
+    """Flush the disk before each capture, since the template that it builds keeps no memory."""
     networked: bool = True
     """An agent of release 0.1.0 closes egress unless it is sent this. Later ones ignore it."""
+    leaving: Leaving | None = None
+    """It comes to rest, and never runs here again at this epoch, since another node may have it by then."""
+    any_class: bool = False
+    """For a canary, which finds out whether memory from another class works here."""
+
+    @property
+    def is_disposable(self) -> bool:
+        return self.replica or bool(self.leaving)
+
+    @property
+    def is_to_run(self) -> bool:
+        return self.state is State.RUNNING and not self.hold
 
     @property
     def is_build(self) -> bool:
@@ -144,6 +179,25 @@ class Secrets(Model):
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
 
 
+class Grant(Model):
+    """A node's answer when the operator asks it to let a peer read an object's checkpoint."""
+
+    token: str = Field(repr=False)
+    checkpoint: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+class Ticket(Grant):
+    """What the operator gives a replica, for one attempt at its import."""
+
+    node: str
+    address: str
+    server_name: str
+    """The name in that node's certificate."""
+    epoch: int = 0
+    network: Network | None = None
+    """The rules that copies of a Checkpoint inherit."""
+
+
 class ClusterAddresses(Model):
     """The cluster's own public addresses, which no guest may reach."""
 
@@ -166,6 +220,7 @@ class Observed(Desired):
     problem: Problem | None = None
     progress: str = ""
     """What the step that is under way is doing, or waiting for."""
+    needs_ticket: bool = False
 
 
 class ObservedSandbox(Observed):
@@ -190,6 +245,15 @@ class ObservedSandbox(Observed):
     network: Network | None = None
     load: Size | None = None
     """The node's resources that it uses, or is about to use."""
+    node_class: str | None = None
+    """The class that its memory needs, if it has any."""
+    is_leaving: bool = False
+    can_leave: bool = False
+    """It is leaving, and at rest. All that it has is in its checkpoint."""
+
+    @property
+    def is_disposable(self) -> bool:
+        return self.replica or self.is_leaving
 
 
 class ObservedCheckpoint(Observed):
@@ -199,6 +263,8 @@ class ObservedCheckpoint(Observed):
     network: Network | None = None
     differences: list[str] = Field(default_factory=list)
     """How the node differs from what a restore needs."""
+    unused: bool = False
+    """No copy has been made from it here for a long time."""
 
 
 class Report(Model):
@@ -211,3 +277,5 @@ class Report(Model):
     removed: list[str] = Field(default_factory=list)
     capacity: Size
     features: list[str] = Field(default_factory=list)
+    classes: list[str] = Field(default_factory=list)
+    """The node's own class, and then the others whose memory it restores."""

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from emberbox_api import telemetry
@@ -20,6 +20,7 @@ from emberbox_node.client import agent_session
 from emberbox_operator import metrics
 from emberbox_operator.issuer import Issuer
 from emberbox_operator.manager import Manager
+from emberbox_operator.options import Options
 from emberbox_operator.runtime.lease import Lease
 from emberbox_operator.scheduling.limits import SETTINGS, Limits
 
@@ -35,8 +36,15 @@ async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
             await issuer.renew(datetime.now(UTC))
             stack.enter_context(supervised("the certificate issuer", issuer.run()))
         to_agents = tls.renewing_client_context(arguments.identity, agents_share_certificate=bool(lifetime))
+        options = Options(
+            namespace=namespace,
+            guard_image=arguments.guard_image,
+            moves_per_node=arguments.moves_per_node,
+            move_patience=timedelta(seconds=arguments.move_patience),
+            agents_share_certificate=bool(lifetime),
+        )
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
-            await Manager(kube, agents, limits).run()
+            await Manager(kube, agents, limits, options).run()
 
 
 def main() -> None:
@@ -49,9 +57,16 @@ def main() -> None:
     parser.add_argument(
         "--agent-timeout", type=float, default=15, help="seconds to wait for an agent's answer"
     )
-    parser.add_argument("--lease-namespace", help="where the Lease is, if not in this pod's namespace")
+    parser.add_argument("--lease-namespace", help="for the Lease and guard pods, if not this pod's")
     parser.add_argument(
         "--lease-seconds", type=int, default=15, help="how long a standby waits for a silent holder"
+    )
+    parser.add_argument("--guard-image", default="emberbox", help="for guard pods; it must have `sleep`")
+    parser.add_argument(
+        "--moves-per-node", type=int, default=4, help="how many sandboxes leave a node at once"
+    )
+    parser.add_argument(
+        "--move-patience", type=float, default=120, help="seconds for which a failing move is still tried"
     )
     parser.add_argument("--default-ttl", help="the duration of a sandbox that has no ttl, such as 1h")
     parser.add_argument("--max-ttl", help="how far ahead any deadline may be")
@@ -71,8 +86,9 @@ def main() -> None:
         limits = Limits(**{name: SETTINGS[name][1](text) for name, text in given.items()})
     except ValueError as error:
         parser.error(str(error))
-    if min(arguments.lease_seconds, arguments.agent_timeout) <= 0:
-        parser.error("--lease-seconds and --agent-timeout must be above 0")
+    for name in ("lease_seconds", "agent_timeout", "moves_per_node", "move_patience"):
+        if getattr(arguments, name) <= 0:
+            parser.error(f"--{name.replace('_', '-')} must be above 0")
     telemetry.start_logging(arguments.log_format)
     # As a pod's first process it would otherwise ignore this while it stands by. kopf handles it later on.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -17,6 +17,7 @@ from emberbox_api.names import Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
 from emberbox_operator import metrics
+from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
 from emberbox_operator.controllers.checkpoint.reconciler import CheckpointReconciler
 from emberbox_operator.controllers.common.context import Context
@@ -24,6 +25,7 @@ from emberbox_operator.controllers.node import orphans
 from emberbox_operator.controllers.node import reconciler as node
 from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
 from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
+from emberbox_operator.options import Options
 from emberbox_operator.runtime import informer
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.errors import ReconcileError, RetryError
@@ -33,6 +35,7 @@ from emberbox_operator.runtime.queue import WorkQueue
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
 from emberbox_operator.scheduling.quota import Quotas
+from emberbox_operator.scheduling.turns import Turns
 
 _WORKERS = 32
 _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
@@ -45,18 +48,22 @@ _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
 
 
 class Manager:
-    def __init__(self, kube: Kube, agents: aiohttp.ClientSession, limits: Limits) -> None:
+    def __init__(self, kube: Kube, agents: aiohttp.ClientSession, limits: Limits, options: Options) -> None:
         queue: WorkQueue[Key] = WorkQueue()
         cache = Cache(queue.add)
+        nodes = NodeRegistry(kube, cache, agents, queue.add)
         self._ctx = Context(
             kube=kube,
             cache=cache,
             queue=queue,
             writer=Writer(kube, cache),
             events=Recorder(kube, is_busy=lambda: queue.depth() > 0),
-            nodes=NodeRegistry(kube, cache, agents, queue.add),
+            nodes=nodes,
+            guards=Guards(kube, options, on_change=nodes.notify),
+            move_turns=Turns(options.moves_per_node, queue.add),
             quotas=Quotas(cache),
             default_limits=limits,
+            options=options,
         )
 
     async def run(self) -> None:
@@ -71,6 +78,7 @@ class Manager:
         else:
             if is_deleted:
                 self._ctx.quotas.release(key.namespace, body["metadata"]["uid"])
+                self._ctx.move_turns.release(key)
             self._ctx.cache.enqueue_affected(body)
 
     async def _work(self) -> None:
@@ -80,7 +88,10 @@ class Manager:
             metrics.QUEUE_DEPTH.set_function(ctx.queue.depth)
             REGISTRY.register(metrics.StateCollector(lambda: ctx.cache.all_of(Kind.SANDBOX), self._agents_up))
             await asyncio.gather(
-                self._serve_queue(), ctx.events.run(), ctx.nodes.addresses.follow_api_server(ctx.kube)
+                self._serve_queue(),
+                ctx.events.run(),
+                ctx.guards.follow(),
+                ctx.nodes.addresses.follow_api_server(ctx.kube),
             )
 
     async def _serve_queue(self) -> None:

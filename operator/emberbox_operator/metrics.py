@@ -16,6 +16,11 @@ LEADER = Gauge("emberbox_operator_leader", "1 in the operator that holds the Lea
 QUEUE_DEPTH = Gauge("emberbox_queue_depth", "Objects that wait to be reconciled")
 RECONCILES = Histogram("emberbox_reconcile_seconds", "The length of one reconcile", buckets=SECONDS)
 RECONCILE_ERRORS = Counter("emberbox_reconcile_errors", "Reconciles that failed, and will be tried again")
+MOVES = Counter("emberbox_moves", "Moves that have ended", ["cause", "outcome"])
+MOVE_SECONDS = Histogram("emberbox_move_seconds", "The length of a move that was done", buckets=SECONDS)
+MOVE_DOWNTIME = Histogram(
+    "emberbox_move_downtime_seconds", "How long a move has kept a guest from running", buckets=SECONDS
+)
 CERTIFICATE_EXPIRY = Gauge(
     "emberbox_certificate_expiry_timestamp_seconds", "When an issued certificate ends", ["secret"]
 )

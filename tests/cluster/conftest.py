@@ -1,17 +1,18 @@
 """A real API server, operator, gateway and agents, with the Firecracker double: one node of each version."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
 import pytest
 
-from emberbox_local import manifests
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
 from emberbox_local.downloads import control_plane
 from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
-from tests.support.nodes import leftovers
+from tests.support.clusters import drop_lease
+from tests.support.nodes import agent_away, leftovers
 from tests.support.registry import start_with_busybox
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, Tenant
@@ -32,7 +33,7 @@ def cluster(workspace):
         parts.control_plane.start(control_plane.programs())
         for node in nodes:
             node.wait_for_agent()
-        parts.control_plane.apply(manifests.node(node.name, node.address) for node in nodes)
+        parts.control_plane.apply(node.manifest() for node in nodes)
         parts.control_plane.start_operator()
         # kubectl renews its cache of resources for an unknown kind, and not for an unknown category.
         parts.control_plane.kubectl("get", "sandboxes")
@@ -72,7 +73,7 @@ def old_node(request, cluster, tenant):
     try:
         node.start()
         node.wait_for_agent()
-        cluster.control_plane.apply([manifests.node(node.name, node.address)])
+        cluster.control_plane.apply([node.manifest()])
         yield node
         tenant.clear()
         assert leftovers(node) == []
@@ -85,3 +86,32 @@ def old_node(request, cluster, tenant):
 @pytest.fixture
 def source():
     return BUSYBOX
+
+
+@pytest.fixture
+def operators(cluster):
+    """For starting operators of a test's own. The usual one is back afterwards."""
+    plane = cluster.control_plane
+    daemons = [cluster.dir.daemon(f"operator-{number}") for number in range(2)]
+    plane.operator.stop()
+    yield daemons
+    for daemon in daemons:
+        daemon.stop()
+    drop_lease(plane)
+    plane.start_operator()
+
+
+@pytest.fixture
+def reconfigure(cluster):
+    """A function that restarts an agent with other settings, or as another host, until the test ends."""
+    changed = set()
+
+    def restart(node, host=None, **settings):
+        changed.add(node)
+        with agent_away(node):
+            node.configure(**settings)
+            (node.control / "host").write_text(json.dumps(host or {}))
+
+    yield restart
+    for node in changed:
+        restart(node)

@@ -69,10 +69,6 @@ def mend_sources(story, scene):
             story.create(manifest("Sandbox", name, source=BUSYBOX, resources=SMALL))
         else:
             story.create(manifest("Checkpoint", name, source={"template": BUSYBOX | {"resources": SMALL}}))
-    for (kind, name), body in scene.objects.items():
-        if condition(body, "Ready")["reason"] == "SourceOnOtherNode":
-            owner = body["metadata"].get("ownerReferences", [{"kind": kind, "name": name}])[0]
-            story.do("delete", owner["kind"], owner["name"])
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -86,11 +82,8 @@ def test_every_object_settles_or_says_why_not(cluster, tenant, seed):
         mend_surroundings(story)
         mend_specs(story, settled(story))
         scene = settled(story)
-        # A new source may be on another node, and a copy that is deleted for that may be a source too.
-        for _ in range(3):
-            if not all(map(is_ready, scene.objects.values())):
-                mend_sources(story, scene)
-                scene = settled(story)
+        mend_sources(story, scene)
+        scene = settled(story)
     finally:
         lift_holds(story)
 

@@ -28,7 +28,7 @@ def answer_watches(relay, text, status=200):
 
 def test_what_is_deleted_during_a_gap_in_the_watches_is_forgotten(cluster, tenant, new_tenant, tmp_path):
     plane, absent, other = cluster.control_plane, {"checkpoint": "absent"}, new_tenant()
-    plane.apply([manifests.node("fleeting", f"127.0.0.1:{cluster.dir.ports.claim('no-agent')}")])
+    plane.apply([manifests.node("fleeting", *[f"127.0.0.1:{cluster.dir.ports.claim('no-agent')}"] * 2)])
     tenant.apply(
         manifest("Sandbox", "dev", source=absent),
         manifest("Checkpoint", "saved", source={"sandbox": "absent"}),

@@ -4,13 +4,12 @@ import json
 import os
 import signal
 import time
-from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from emberbox_api.names import NODE_LABEL
 from emberbox_local import manifests
+from tests.support.clusters import start_dying_operator
 from tests.support.nodes import agent_away, leftovers
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -99,18 +98,6 @@ def lease_holder(tenant):
     return lease["spec"].get("holderIdentity")
 
 
-@pytest.fixture
-def operators(cluster):
-    """For starting operators with a short Lease. The usual one is back afterwards."""
-    plane = cluster.control_plane
-    daemons = [cluster.dir.daemon(f"operator-{number}") for number in range(2)]
-    plane.operator.stop()
-    yield daemons
-    for daemon in daemons:
-        daemon.stop()
-    plane.start_operator()
-
-
 def test_a_standby_does_nothing_until_the_holder_falls_silent(cluster, tenant, operators):
     first, standby = operators
     cluster.control_plane.start_operator("--lease-seconds=3", daemon=first)
@@ -134,18 +121,13 @@ def test_an_operator_killed_after_any_request_converges_with_no_second_vm(cluste
     tenant.apply(manifest("Sandbox", "dev", source=BUSYBOX, resources=SMALL))
     deaths = 0
     while condition(tenant.get("dev"), "Ready").get("status") != "True":
-        tenant.kubectl("delete", "leases", "--all", "-n", manifests.NAMESPACE)
-        with mock.patch.dict(
-            os.environ, {"PYTHONPATH": str(Path(__file__).parents[1] / "doubles/dying_operator")}
-        ):
-            plane.start_operator(daemon=dying)
+        start_dying_operator(plane, dying)
         eventually(lambda: not dying.pid)
         deaths += 1
         # Were placement decided afresh each time, this would now send it to the other node.
         if node := tenant.get("dev")["status"].get("nodeName"):
             tenant.kubectl("cordon", node)
     tenant.kubectl("uncordon", node)
-    tenant.kubectl("delete", "leases", "--all", "-n", manifests.NAMESPACE)
     assert deaths >= 4, "the finalizer, the node, the dispatch, the status"
     assert sum(len(each.vmm_pids()) for each in cluster.nodes) == 1
 
@@ -159,7 +141,7 @@ def test_deleting_an_unreachable_node_releases_its_finalizers(cluster, tenant):
         tenant.kubectl("delete", "node", node.name)
         tenant.kubectl("wait", "--for=delete", "sandbox/dev")
     # The node turns out to be alive after all.
-    cluster.control_plane.apply([manifests.node(node.name, node.address)])
+    cluster.control_plane.apply([node.manifest()])
     eventually(lambda: not node.vmm_pids())
     assert f"orphan   {tenant.namespace}/dev" in tenant.kubectl(
         "sandbox", "gc", "--orphans", "--node", node.name

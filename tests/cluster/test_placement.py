@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.moves import node_annotations, node_of, on
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -19,14 +20,6 @@ def small(name, **spec):
     return manifest("Sandbox", name, **{"source": BUSYBOX, "resources": SMALL, **spec})
 
 
-def on(node):
-    return {"nodeSelector": {"kubernetes.io/hostname": node}}
-
-
-def node_of(tenant, name):
-    return tenant.get(name)["status"]["nodeName"]
-
-
 def message(tenant, name, reason):
     return condition(tenant.wait(name, reason), "Ready")["message"]
 
@@ -35,15 +28,11 @@ def reasons(tenant):
     return Counter(condition(each, "Ready").get("reason") for each in tenant.list())
 
 
-def annotations(tenant, node):
-    return json.loads(tenant.kubectl("get", "node", node, "-o", "json"))["metadata"]["annotations"]
-
-
 @contextmanager
 def maintenance(tenant, node, mode):
     tenant.kubectl("annotate", "node", node, f"{MAINTENANCE}={mode}")
     try:
-        eventually(lambda: annotations(tenant, node).get(f"{MAINTENANCE}-reached") == mode)
+        eventually(lambda: node_annotations(tenant, node).get(f"{MAINTENANCE}-reached") == mode)
         yield
     finally:
         tenant.kubectl("annotate", "node", node, f"{MAINTENANCE}-")
@@ -69,21 +58,24 @@ def test_one_that_fits_nowhere_says_why_and_starts_when_its_spec_allows(tenant):
         tenant.patch("cpu", resources={"cpu": 16}, tolerations=tolerations, **on("node-1"))
         assert tenant.wait("cpu", "Running")["status"]["nodeName"] == "node-1"
         moved = json.dumps({"spec": on("node-2")})
-        assert "cannot move" in tenant.attempt("patch", "sandbox", "cpu", "--type=merge", "-p", moved).stderr
+        assert (
+            "can only be removed"
+            in tenant.attempt("patch", "sandbox", "cpu", "--type=merge", "-p", moved).stderr
+        )
     finally:
         tenant.kubectl("taint", "node", "node-1", "team-")
 
 
-def test_a_cordon_stops_copies_and_not_resumes(tenant):
+def test_cordons_stop_copies_and_not_resumes(tenant):
     tenant.sandbox("old", state="Paused", **on("node-1"))
-    tenant.kubectl("cordon", "node-1")
+    tenant.kubectl("cordon", "node-1", "node-2")
     try:
         tenant.set_state("old", "Running")
         tenant.apply(manifest("Sandbox", "fork", source={"sandbox": "old"}))
         assert "cordoned" in message(tenant, "fork", "Unschedulable")
         assert "stopped waiting" in tenant.attempt("sandbox", "fork", "old", "--count=2", "--wait=2").stderr
     finally:
-        tenant.kubectl("uncordon", "node-1")
+        tenant.kubectl("uncordon", "node-1", "node-2")
     eventually(lambda: reasons(tenant) == {"Running": 4})
 
 
@@ -93,7 +85,7 @@ def test_twelve_race_for_four_places(cluster, tenant, limit):
     if limit == "source's node":
         tenant.sandbox("parent", resources=SMALL | {"cpu": 12})
         tenant.sandbox("seed", state="Paused", **on(node_of(tenant, "parent")))
-        spec = {"source": {"sandbox": "seed"}}
+        spec = {"source": {"sandbox": "seed"}, **on(node_of(tenant, "parent"))}
     elif limit == "namespace":
         tenant.kubectl("annotate", "namespace", tenant.namespace, "emberbox.dev/max-memory=512Mi")
         spec, waiting = {}, "QuotaExceeded"
@@ -132,7 +124,7 @@ def test_maintenance_pause_keeps_memory_and_starts_nothing(cluster, tenant):
         assert [len(node.vmm_pids()) for node in cluster.nodes] == [0, 1]
     eventually(lambda: reasons(tenant) == {"Running": 4})
     assert (tenant.guest("dev").recall("value"), tenant.get("dev")["metadata"]["generation"]) == ("kept", 1)
-    eventually(lambda: f"{MAINTENANCE}-reached" not in annotations(tenant, "node-1"))
+    eventually(lambda: f"{MAINTENANCE}-reached" not in node_annotations(tenant, "node-1"))
 
 
 def test_maintenance_stop_carries_every_sandbox_over_a_change_of_kernel(cluster, tenant):
@@ -180,20 +172,20 @@ def test_a_build_that_maintenance_has_stopped_starts_over(tenant):
     assert tenant.sandbox("dev", {"checkpoint": "base"}).recall("cache") == "warm"
 
 
-def test_autoscalers_are_told_to_leave_a_node_that_holds_anything(tenant):
+def test_autoscalers_are_told_to_leave_a_node_only_while_something_cannot_move(tenant):
     marks = {"cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"}
 
     def marked(node):
-        return {key for key in marks if annotations(tenant, node).get(key) == "true"}
+        return {key for key in marks if node_annotations(tenant, node).get(key) == "true"}
 
     eventually(lambda: not marked("node-1") and not marked("node-2"))
     tenant.kubectl("annotate", "node", "node-1", "karpenter.sh/do-not-disrupt=true")
     try:
         tenant.sandbox("dev", **on("node-1"))
-        tenant.checkpoint("kept", "dev")
-        tenant.kubectl("delete", "sandbox", "dev")
-        assert (marked("node-1"), marked("node-2")) == (marks, set())
-        tenant.clear()
+        eventually(lambda: (marked("node-1"), marked("node-2")) == (marks, set()))
+        why = node_annotations(tenant, "node-1")["emberbox.dev/cannot-drain"]
+        assert why == f"Sandbox {tenant.namespace}/dev cannot move: no other node matches it."
+        tenant.patch("dev", nodeSelector=None)
         eventually(lambda: marked("node-1") == {"karpenter.sh/do-not-disrupt"})
     finally:
         tenant.kubectl("annotate", "node", "node-1", "karpenter.sh/do-not-disrupt-")

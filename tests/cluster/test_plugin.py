@@ -46,7 +46,7 @@ MISTAKES = [
     (["exec", "dev", "--", "true"], "dev is Stopped, not Running"),
     (["exec", "dev", "--timeout=-1", "--", "true"], "greater than 0"),
     (["exec", "dev", "-e", "A", "--", "true"], "needs the form NAME=VALUE"),
-    (["fork", "dev", "--as", "child"], "dev is Stopped and has no memory to copy"),
+    (["checkpoint", "dev"], "dev is Stopped and has no memory to copy"),
     (["connect", "dev"], "`kubectl sandbox start dev` boots it"),
     (["start", "absent"], "give --image or --from"),
     (["start", "new", "--image=busybox", "--memory=512"], "give a number and a unit"),

@@ -2,7 +2,6 @@
 
 import pytest
 
-from emberbox_local import manifests
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -97,5 +96,5 @@ def test_it_is_built_again_when_its_node_is_gone(cluster, tenant):
             assert condition(rebuilt, "Ready")["message"] == f"Built again, because {first} is gone."
             assert tenant.sandbox("dev", {"checkpoint": "base"}).read("file") == "built"
         finally:
-            cluster.control_plane.apply([manifests.node(node.name, node.address)])
+            cluster.control_plane.apply([node.manifest()])
     eventually(lambda: "Removed 1 in all" in tenant.kubectl("sandbox", "gc", "--orphans", "--node", first))

@@ -273,7 +273,12 @@ class Machine:
                 os._exit(0)
             case ["hang"]:
                 self.ram.set("hung", "yes")
-            case ["sync"] | ["true"]:
+            case ["fill", mebibytes]:
+                for page in range(4096, 4096 + int(mebibytes) * 256):
+                    self.write_page(
+                        page, f"fill {page}\0{os.urandom(2000).hex()}".encode().ljust(PAGE, b"\0")
+                    )
+            case ["sync"] | ["true"] | [_, "sync"]:
                 pass
             case _:
                 return 127, b""

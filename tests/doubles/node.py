@@ -1,5 +1,6 @@
 """A node whose agent is real, and runs here without root on the Firecracker double."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -10,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from emberbox_local import registry
-from emberbox_local.nodes.node import Node
+from emberbox_local.nodes.node import Node, peer_port_name
 from emberbox_local.ports import is_listening
 from emberbox_local.shell import SEARCH_PATH, run
 from tests.support.waiting import eventually
@@ -19,10 +20,25 @@ HERE = Path(__file__).parent
 TIMEOUTS = {"handshake": 0.5, "guest": 6, "boot": 10, "firstRetry": 0.02, "longestRetry": 0.5}
 
 
+def _script(command):
+    return f"#!/bin/sh\n{command}\n"
+
+
 def write_script(path, command):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"#!/bin/sh\n{command}\n")
+    path.write_text(_script(command))
     path.chmod(0o755)
+
+
+def _double_command(doubles, version, name):
+    return f'exec {shlex.join([sys.executable, "-IS", str(doubles / "firecracker.py"), version, name])} "$@"'
+
+
+TRUSTED = [
+    f"{name}@sha256:{hashlib.sha256(_script(_double_command(HERE, version, name)).encode()).hexdigest()}"
+    for version in ("1.12.1", "1.16.1")
+    for name in ("firecracker", "jailer")
+]
 
 
 class DoubleNode(Node):
@@ -51,13 +67,12 @@ class DoubleNode(Node):
         return self.release.root / "tests/doubles" if self.release else HERE
 
     def install_firecracker(self, version):
-        double = self._doubles / "firecracker.py"
         for name in ("firecracker", "jailer"):
-            command = shlex.join([sys.executable, "-IS", str(double), version, name])
-            write_script(self.programs / name, f'exec {command} "$@"')
+            write_script(self.programs / name, _double_command(self._doubles, version, name))
 
     def start(self, firecracker=None, debian=None):
-        self._cluster_dir.ports.claim(self.name)
+        for name in (self.name, peer_port_name(self.number)):
+            self._cluster_dir.ports.claim(name)
         address = f"127.0.0.1:{self._cluster_dir.ports['registry']}"
         (self.directory / "registries.conf").write_text(registry.registries_conf(address))
         self.configure()
@@ -89,6 +104,9 @@ class DoubleNode(Node):
             "capacity": {"cpu": 16, "cpuOvercommit": 1, "memory": "64Gi"},
             "quotas": {"keepFree": "64Mi"},
         }
+        if not self.release:
+            defaults["peerPort"] = self._cluster_dir.ports[peer_port_name(self.number)]
+            settings["transfers"] = {"trustedPrograms": TRUSTED} | settings.get("transfers", {})
         (self.directory / "agent.json").write_text(json.dumps(defaults | settings, default=str))
 
     def reset(self):

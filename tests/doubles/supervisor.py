@@ -7,7 +7,8 @@ Usage: supervisor.py CONTROL_DIRECTORY CONFIG [--unprivileged]
 
 In the control directory:
   fault   a symlink to "MODE NUMBER PID NONCE": that agent counts steps from when this appears, and at that
-          one is killed (MODE "kill") or gets an error (MODE "ENOSPC" or "EIO")
+          one is killed (MODE "kill") or gets an error (MODE "ENOSPC" or "EIO"). In place of a NUMBER, a
+          pattern picks the step by its name
   steps   the steps counted, one to a line
   hold    while it exists, no new agent starts
   host    JSON that overrides what the agent believes of its host
@@ -23,6 +24,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -75,7 +77,7 @@ class Saboteur:
                 return
             self.count, self.last = self.count + 1, name
             os.write(self.log, f"{name}\n".encode())
-            if int(number) != self.count:
+            if not (int(number) == self.count if number.isdecimal() else re.search(number, name)):
                 return
         if mode == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,7 +1,6 @@
 """An agent's own API, used as the operator and the gateway use it, under `doubles/supervisor.py`."""
 
 import asyncio
-import secrets
 import time
 import uuid
 from contextlib import aclosing, contextmanager, suppress
@@ -14,6 +13,7 @@ from emberbox_api.workload import GuestSpec
 from emberbox_node import tls
 from emberbox_node.client import AgentCallError, AgentClient, agent_session
 from emberbox_node.wire import Desired, DesiredSandbox, RequestedSize, Source
+from tests.support import faults
 from tests.support.guest import Guest
 from tests.support.waiting import eventually
 
@@ -141,28 +141,18 @@ class Agent:
 
     @contextmanager
     def fault(self, mode, number):
-        """Yield a list that afterwards holds the steps taken. With `number` 0 none of them fails."""
-        control, steps = self.node.control, []
-        self._arm(mode, number)
-        try:
+        with faults.fault(self.node, mode, number) as steps:
             yield steps
-        finally:
-            steps += self.node.run(f"rm {control}/fault; cat {control}/steps").splitlines()
         self.wait_until_up()
 
     def send_and_die_at(self, step, uid, state):
         """Return when the agent has died at that step of the change, or has finished in fewer."""
         desired = self.desired[uid] = self._changed(uid, state=state)
-        self._arm("kill", step)
+        faults.arm(self.node, "kill", step)
         with suppress(AgentCallError):
             self.call(self.operator.put(Kind.SANDBOX, desired))
             self.call(self._follow(uid, lambda seen: seen.settled))
         self.node.run(f"rm {self.node.control}/fault")
-
-    def _arm(self, mode, number):
-        control = self.node.control
-        plan = f"{mode} {number} $(cat {control}/pid) {secrets.token_hex(4)}"
-        self.node.run(f': >{control}/steps; ln -s "{plan}" {control}/fault')
 
     def _changed(self, uid, **changes):
         return self.desired[uid].model_copy(update={"revision": self.desired[uid].revision + 1, **changes})

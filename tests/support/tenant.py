@@ -10,7 +10,7 @@ from contextlib import closing
 from urllib.parse import urlsplit
 
 from emberbox import Config, Sandbox
-from emberbox_api.kube import resource_path
+from emberbox_api.kube import MERGE_PATCH, resource_path
 from emberbox_api.login import log_in
 from emberbox_api.names import Kind
 from tests.support.guest import Guest
@@ -49,7 +49,7 @@ class Tenant:
 
     def command(self, verb, *arguments):
         """A plugin's flags must follow its name."""
-        if verb == "sandbox" and arguments[0] in ("gc", "preflight"):
+        if verb == "sandbox" and arguments[0] == "gc":
             return ["kubectl", verb, *arguments]
         if verb == "sandbox":
             return ["kubectl", verb, arguments[0], "-n", self.namespace, *arguments[1:]]
@@ -84,21 +84,28 @@ class Tenant:
         assert status < 300, answer
         return answer
 
+    def merge(self, path, patch):
+        return self.request("PATCH", path, patch)
+
     def exchange(self, method, path, body=None):
         """Not through kubectl, which in a wait would take much of a core from the node."""
         with closing(http.client.HTTPSConnection(self._server, context=self._tls)) as connection:
-            connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+            content_type = MERGE_PATCH if method == "PATCH" else "application/json"
+            connection.request(method, path, body and json.dumps(body), {"Content-Type": content_type})
             response = connection.getresponse()
             return response.status, json.load(response)
 
+    def path(self, name, kind="sandbox"):
+        return resource_path(KINDS[kind.lower()], self.namespace, name)
+
     def get(self, name, kind="sandbox"):
-        return self.request("GET", resource_path(KINDS[kind.lower()], self.namespace, name))
+        return self.request("GET", self.path(name, kind))
 
     def list(self, kind="sandbox"):
         return self.request("GET", resource_path(KINDS[kind], self.namespace))["items"]
 
     def patch(self, name, kind="sandbox", **spec):
-        self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps({"spec": spec}))
+        self.merge(f"{self.path(name, kind)}?fieldValidation=Strict", {"spec": spec})
 
     def set_state(self, name, state):
         self.patch(name, state=state)

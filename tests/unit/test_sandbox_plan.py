@@ -8,7 +8,7 @@ import pytest
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
 from emberbox_agent.lifecycle.sandbox.plan import Step
-from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.lifecycle.sandbox.record import _PORTABLE, SandboxRecord, Stage, Start
 from emberbox_agent.store import records
 from emberbox_agent.store.manifest import Workload
 from emberbox_api.network import CLOSED
@@ -20,7 +20,7 @@ MACHINE = SAMPLE.machine.model_copy(update={"workload": Workload()})
 VM, CHECKPOINT = SAMPLE.vm, SAMPLE.checkpoint
 
 NEW = SandboxRecord()
-PREPARED = NEW.pulled(MACHINE, Workload())
+PREPARED = NEW.prepared(MACHINE, Workload())
 COPIED = NEW.copied(CHECKPOINT, MACHINE, Workload())
 BOOTING = PREPARED.booted(VM, MACHINE.size, Start.FIRST_BOOT)
 RUNNING = BOOTING.with_setup_finished()
@@ -175,3 +175,37 @@ def test_a_capture_that_began_and_did_not_end_leaves_no_baseline():
 def test_no_transition_drops_memory_by_mistake(transition):
     with pytest.raises(ValueError, match="cannot go from"):
         transition()
+
+
+@pytest.mark.parametrize(
+    ("record", "with_memory", "without_memory"),
+    [
+        (NEW, None, None),
+        (PREPARED, Step.PACK, Step.PACK),
+        (COPIED, None, Step.RESTORE),
+        (BOOTING, Step.PAUSE, Step.STOP),
+        (RUNNING, Step.PAUSE, Step.STOP),
+        (PAUSED, None, Step.RESTORE),
+        (STOPPING, Step.STOP, Step.STOP),
+        (STOPPED, Step.PACK, Step.PACK),
+        (STOPPED.packed(CHECKPOINT), None, None),
+        (LOST, Step.PACK, Step.PACK),
+    ],
+)
+def test_one_that_is_leaving_only_comes_to_rest_and_a_replica_only_arrives(
+    record, with_memory, without_memory
+):
+    for leaving, step in (("WithMemory", with_memory), ("WithoutMemory", without_memory)):
+        assert plan.next_step(desired(leaving=leaving), record, node_suspended=False) is step
+        assert observe(desired(leaving=leaving), record, Live(vm_alive=True)).can_leave == (not step)
+    assert plan.next_step(desired(replica=True), record, False) is (Step.ARRIVE if record is NEW else None)
+
+
+def test_an_arriving_record_keeps_all_that_is_not_about_its_node():
+    theirs = SAMPLE.model_copy(update={"stage": Stage.PAUSED})
+    arrived = NEW.arrived(theirs, CHECKPOINT, theirs.machine)
+    local = {"vm", "maps_checkpoint", "baseline_known", "reserved_bytes"}
+    assert (arrived.model_dump(exclude=local), arrived.vm) == (theirs.model_dump(exclude=local), None)
+    assert set(_PORTABLE) == SandboxRecord.model_fields.keys() - local - {"stage", "machine", "checkpoint"}
+    with pytest.raises(ValueError, match="cannot arrive as Running"):
+        NEW.arrived(RUNNING, CHECKPOINT, MACHINE)

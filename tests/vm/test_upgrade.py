@@ -1,6 +1,7 @@
 """An upgrade from each earlier release, in the chart's order, under running, paused and stopped guests."""
 
 import base64
+import hashlib
 import json
 import shlex
 import subprocess
@@ -13,10 +14,13 @@ import pytest
 from emberbox_api import access, crd
 from emberbox_local import manifests
 from emberbox_local.cluster import Cluster
-from emberbox_local.nodes.emulated import EmulatedNode
-from emberbox_local.nodes.node import agent_command, python_path
+from emberbox_local.downloads import firecracker
+from emberbox_local.nodes.emulated import EmulatedNode, peer_address
+from emberbox_local.nodes.node import agent_command, peer_port_name, python_path
 from emberbox_local.shell import run
-from tests.support.clusters import NETWORK
+from emberbox_node.wire import DEFAULT_PEER_PORT
+from tests.support.clusters import NETWORK, leave_room_for_a_second_node, second_node
+from tests.support.moves import drain, node_of
 from tests.support.nodes import agent_pid, leftovers
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
@@ -30,7 +34,10 @@ UP = """
 import json, pathlib, sys
 from emberbox_local import cluster, system
 from emberbox_local.nodes import emulated
-directory, folders, emulated.EmulatedNode.modules = json.loads(sys.argv[1])
+directory, folders, emulated.EmulatedNode.modules, inward, outward = json.loads(sys.argv[1])
+node = emulated.EmulatedNode
+node.inward_ports = lambda self, own=node.inward_ports: own(self) | inward
+node.outward_ports = lambda self, own=node.outward_ports: own(self) | outward
 folders = [*emulated.python_path(), *map(pathlib.Path, folders)]
 emulated.python_path = lambda: folders
 system.why_not_native = lambda: "the test makes hosts"
@@ -86,7 +93,12 @@ class Upgrade:
         cluster_dir = self.cluster.dir
         cluster_dir.create()
         (cluster_dir.path / "agent-settings.json").write_text(json.dumps(NETWORK))
-        arguments = json.dumps([cluster_dir.path, python_path(), EmulatedNode.modules], default=str)
+        leave_room_for_a_second_node(self.cluster)
+        first, second = (cluster_dir.ports[peer_port_name(number)] for number in (1, 2))
+        forwards = {first: DEFAULT_PEER_PORT}, {peer_address(2): second}
+        arguments = json.dumps(
+            [cluster_dir.path, python_path(), EmulatedNode.modules, *forwards], default=str
+        )
         run(sys.executable, "-Pc", UP, arguments, env=self.release.environment)
         (self.node,) = self.cluster.nodes
 
@@ -107,6 +119,20 @@ class Upgrade:
             kill -TERM {old}
             while [ -e /proc/{old} ]; do sleep 0.2; done""")
         self.node.wait_for_agent()
+        self.cluster.control_plane.apply([self.node.manifest()])
+
+    def new_node(self):
+        """Its programs are not the release's, which it knows only by their digests."""
+        (programs := self.cluster.dir.path / "programs").mkdir()
+        trusted = []
+        for name in firecracker.PROGRAMS:
+            content = (firecracker.find().directory / name).read_bytes()
+            trusted.append(f"{name}@sha256:{hashlib.sha256(content).hexdigest()}")
+            (programs / name).write_bytes(content + b"another build")
+            (programs / name).chmod(0o755)
+        settings = NETWORK | {"transfers": {"trustedPrograms": trusted}}
+        (self.cluster.dir.path / "agent-settings.json").write_text(json.dumps(settings))
+        return second_node(self.cluster, programs)
 
     def agent_is_old(self):
         return str(self.release.root) in self.node.run(f"cat /proc/{agent_pid(self.node)}/environ")
@@ -264,6 +290,16 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         tenant.set_state("stopped", "Running")
         guests.check("stopped", ram=False)
 
+    # A VM that the release has started, and that has run ever since, is drained to a new node.
+    names = [each["metadata"]["name"] for each in tenant.list()]
+    tenant.kubectl("delete", "sandboxsets,checkpoints", "--all")
+    tenant.kubectl("delete", "sandbox", "--ignore-not-found", *set(names) - {"early-child"})
+    with upgrade.new_node() as new:
+        result = drain(tenant, node.name)
+        assert (result.returncode, leftovers(node), node_of(tenant, "early-child")) == (0, [], new.name)
+        in_guest = tenant.guest("early-child").sh("md5sum /dev/shm/value /value; wget -qO- localhost:8000/")
+        assert in_guest.splitlines() == [*guests.sums["template"], "hello"]
+        assert len(new.run(f"ls {new.store}/blobs/*/jailer").split()) == 2
+        tenant.clear()
+        assert leftovers(new) == []
     assert node.run("cat /proc/sys/kernel/random/boot_id") == boot
-    tenant.clear()
-    assert leftovers(node) == []

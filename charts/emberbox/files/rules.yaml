@@ -96,6 +96,16 @@ emberbox-operator:
   - apiGroups:
     - ''
     resources:
+    - pods
+    verbs:
+    - list
+    - watch
+    - create
+    - patch
+    - delete
+  - apiGroups:
+    - ''
+    resources:
     - secrets
     verbs:
     - create

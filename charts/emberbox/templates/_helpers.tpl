@@ -15,6 +15,11 @@ labels:
   app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* This one takes the root alone. */}}
+{{- define "emberbox.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
 {{- define "emberbox.pod" -}}
 {{- $root := index . 0 -}}
 serviceAccountName: emberbox-{{ index . 1 }}
@@ -32,7 +37,7 @@ imagePullSecrets:
 {{- $root := index . 0 -}}
 {{- $probes := $root.Values.probes -}}
 name: {{ index . 1 }}
-image: {{ printf "%s:%s" $root.Values.image.repository ($root.Values.image.tag | default $root.Chart.AppVersion) | quote }}
+image: {{ include "emberbox.image" $root | quote }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- range list "readinessProbe" "livenessProbe" }}

@@ -1,8 +1,9 @@
 {{- $agent := list . "agent" }}
 {{- $own := .Values.agent }}
 {{- $apiPort := 7447 }}
-{{- if eq (int $own.metricsPort) $apiPort }}
-{{- fail (printf "agent.metricsPort cannot be %d, which the agent's API has" $apiPort) }}
+{{- $peerPort := 7448 }}
+{{- if has (int $own.metricsPort) (list $apiPort $peerPort) }}
+{{- fail (printf "agent.metricsPort cannot be %d, which the agent's API has" (int $own.metricsPort)) }}
 {{- end }}
 {{- $settings := dict
   "data" "/var/lib/emberbox" "identity" "/run/identity" "machineId" "/run/machine-id"
@@ -38,6 +39,8 @@ spec:
         {{- include "emberbox.selector" $agent | nindent 8 }}
       annotations:
         emberbox.dev/settings: {{ toJson $files | sha256sum | quote }}
+        # A node needs its agent until its drain has ended.
+        cluster-autoscaler.kubernetes.io/enable-ds-eviction: "false"
     spec:
       {{- include "emberbox.pod" $agent | nindent 6 }}
       automountServiceAccountToken: false
@@ -66,6 +69,7 @@ spec:
           {{- end }}
           ports:
             - {name: api, containerPort: {{ $apiPort }}}
+            - {name: peers, containerPort: {{ $peerPort }}}
             - {name: metrics, containerPort: {{ $own.metricsPort }}}
           {{- $cpu := mul $own.sandboxes.cpu 1000 | add $own.overhead.milliCpu | printf "%dm" }}
           {{- $memory := add $own.sandboxes.memoryMiB $own.overhead.memoryMiB | printf "%dMi" }}

@@ -5,6 +5,8 @@
             - --identity=/run/identity
             - --issue-certificates={{ .Values.certificateLifetime }}
             - --lease-seconds={{ .Values.operator.leaseSeconds }}
+            - --moves-per-node={{ .Values.operator.movesPerNode }}
+            - {{ printf "--guard-image=%s" (include "emberbox.image" .) | quote }}
             {{- include "emberbox.flags" $operator | nindent 12 }}
             {{- range $name, $value := .Values.operator.limits }}
             {{- if ne (toString $value) "" }}

@@ -8,6 +8,7 @@ from emberbox.cli import options, printing
 from emberbox.cli.options import command
 from emberbox.cli.printing import Json
 from emberbox.config import Config
+from emberbox.errors import EmberboxError
 from emberbox_api.names import CONNECT_GROUP, NODE_LABEL, VERSION
 
 if TYPE_CHECKING:
@@ -47,13 +48,24 @@ async def gc(
     options.raise_if_any(errors)
 
 
-@command("preflight", without=("wait", "namespace"))
-async def preflight(config: Config, nodes: Nodes = None) -> None:
+@command("preflight")
+async def preflight(
+    config: Config,
+    nodes: Nodes = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="NODE", help="Instead, try whether memory from each class works there."),
+    ] = None,
+    image: Annotated[str, typer.Option(metavar="REF", help="The image for that trial.")] = "busybox",
+) -> None:
     """List the memory that depends on a node's kernel and CPU."""
     from emberbox_api.maintenance import PreflightReport
 
     answers, errors = await _call_nodes(config, nodes, "GET", "preflight")
     reports = {node: PreflightReport.model_validate(answer) for node, answer in answers.items()}
+    if to:
+        sources = {report.node_class: node for node, report in reports.items() if node != to}
+        return options.raise_if_any(errors + await _try_pairs(config, list(sources.values()), to, image))
     rows = [
         (node, each.kind, each.namespace, each.name, each.phase, each.firecracker, _note(each, report))
         for node, report in reports.items()
@@ -66,7 +78,24 @@ async def preflight(config: Config, nodes: Nodes = None) -> None:
             f"{node} has kernel {report.host_kernel} and Firecracker {report.firecracker}."
             f" Stranded by a new kernel or CPU: {len(report.held)}. On another Firecracker: {old}."
         )
-    options.raise_if_any(errors)
+    return options.raise_if_any(errors)
+
+
+async def _try_pairs(config: Config, sources: list[str], target: str, image: str) -> list[str]:
+    """Return the errors."""
+    from emberbox.canary import try_pair
+
+    errors = [] if sources else [f"there is no node but {target} to start a canary on"]
+    for source in sources:
+        try:
+            one, other = await try_pair(config, source, target, image)
+        except EmberboxError as error:
+            errors.append(f"from {source} to {target}: {error}")
+            continue
+        print(f"A canary has moved from {source} to {target} with its memory.")
+        if one != other:
+            print(f'To allow that, add {{from: "{one}", to: "{other}"}} to transfers.classPairs.')
+    return errors
 
 
 def _note(held: "HeldMemory", report: "PreflightReport") -> str:

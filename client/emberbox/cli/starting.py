@@ -122,7 +122,7 @@ async def fork(
     output: Output = None,
     dry: Dry = DryRun.NONE,
 ) -> None:
-    """Start independent copies of a running or paused sandbox."""
+    """Start independent copies of a sandbox. Those of a stopped one boot from its disk."""
     from emberbox.resources import copies
 
     if bool(child) == bool(count):
@@ -130,7 +130,7 @@ async def fork(
     label_values = pairs("--label", labels)
     parent = None
     if dry is not DryRun.CLIENT:
-        parent = copies.require_memory(await (await client_for(config)).get(Kind.SANDBOX, name))
+        parent = await (await client_for(config)).get(Kind.SANDBOX, name)
     children = copies.fork_manifests(
         parent, name, [child] * (count or 1), {"labels": label_values, "ttl": ttl}
     )
@@ -154,6 +154,9 @@ async def checkpoint(
     called: Annotated[
         str | None, typer.Option("--name", help="Its name. By default, NAME with a suffix.")
     ] = None,
+    disk_only: Annotated[
+        bool, typer.Option("--disk-only", help="Keep no memory, so that it boots anywhere.")
+    ] = False,
     labels: Labels = None,
     output: Output = None,
     dry: Dry = DryRun.NONE,
@@ -161,9 +164,10 @@ async def checkpoint(
     """Keep a sandbox's memory and disk as a Checkpoint."""
     from emberbox.resources import copies, manifests
 
-    body = manifests.copy(Kind.CHECKPOINT, called, name, pairs("--label", labels))
+    body = manifests.checkpoint(called, name, disk_only, pairs("--label", labels))
     if dry is not DryRun.CLIENT:
-        parent = copies.require_memory(await (client := await client_for(config)).get(Kind.SANDBOX, name))
+        client = await client_for(config)
+        parent = copies.require_contents(await client.get(Kind.SANDBOX, name), disk_only)
         if dry is DryRun.SERVER:
             body = await client.create(body, dry_run=True)
         else:

@@ -1,4 +1,4 @@
-"""Commands that pause, stop, resume or delete sandboxes, or move their deadlines."""
+"""Commands that pause, stop, resume, move or delete sandboxes, or move their deadlines."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -74,6 +74,26 @@ async def resume(
 
     action = resume_one if dry is DryRun.NONE else _dry_run("Running", dry)
     await _for_each(config, names, selector, all_namespaces, action, "running", output, dry)
+
+
+@command("move")
+async def move(
+    config: Config,
+    names: Names = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="NODE", help="The node. By default, the best other one.")
+    ] = None,
+    selector: Selector = None,
+    all_namespaces: AllNamespaces = False,
+    output: Output = None,
+) -> None:
+    """Move a sandbox to another node. Its processes, id, URLs and deadline stay."""
+    from emberbox.resources import moves
+
+    async def move_one(client: "ResourceClient", name: str) -> Json:
+        return await moves.move(client, await client.get(Kind.SANDBOX, name), to)
+
+    await _for_each(config, names, selector, all_namespaces, move_one, "moved", output, DryRun.NONE)
 
 
 @command("timeout")

@@ -99,18 +99,18 @@ class ResourceClient:
             return written
         if (old := _ready_condition(written)) and old.reason in self.fatal_reasons:
             # The write changed nothing, so this failure is an old one. Its cause may have been fixed since.
-            await self._watch(
+            await self.watch(
                 kind, name, lambda body: not body or _ready_condition(body) != old, _RETRY_SECONDS
             )
         elif is_ready(written):
             return written
-        return await self._watch(kind, name, is_ready) or written
+        return await self.watch(kind, name, is_ready) or written
 
     async def wait_until_gone(self, kind: Kind, name: str, uid: str) -> None:
         if self.waits:
-            await self._watch(kind, name, lambda body: not body or body["metadata"]["uid"] != uid)
+            await self.watch(kind, name, lambda body: not body or body["metadata"]["uid"] != uid)
 
-    async def _watch(
+    async def watch(
         self, kind: Kind, name: str, until: Callable[[Json | None], bool], timeout: float = math.inf
     ) -> Json | None:
         reason, progress, timeout = (
@@ -123,7 +123,7 @@ class ResourceClient:
                 versions = self.kube.follow(self._path(kind), name)
                 async with asyncio.timeout(timeout), aclosing(versions):
                     while not until(body := await anext(versions)):
-                        if body and (ready := _ready_condition(body)) and ready.status != "True":
+                        if body and (ready := _telling_condition(body)):
                             latest = f"{ready.reason}: {ready.message}".removesuffix(": ")
                             if latest != progress and self._config.on_progress:
                                 self._config.on_progress(f"{name}: {latest}")
@@ -143,6 +143,14 @@ class ResourceClient:
 def require_same_uid(name: str, expected: str, found: str) -> None:
     if found != expected:
         raise ApiError(HTTPStatus.CONFLICT, f"Sandbox {name} was deleted, and another has its name")
+
+
+def _telling_condition(body: Json) -> Condition | None:
+    """Return the condition that says what the object is waiting for."""
+    ready = _ready_condition(body)
+    if ready and ready.status != "True" and ready.reason != Reason.MOVING:
+        return ready
+    return Status.model_validate(body.get("status", {})).condition(ConditionType.MOVING)
 
 
 def _ready_condition(body: Json) -> Condition | None:

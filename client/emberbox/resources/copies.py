@@ -11,7 +11,7 @@ from emberbox.resources import manifests
 from emberbox.resources.client import ResourceClient
 from emberbox_api.kube import Json
 from emberbox_api.names import INDEX_LABEL, SOURCE_UID_ANNOTATION, Kind
-from emberbox_api.sandbox import State
+from emberbox_api.sandbox import Phase, State
 
 FORK_LIMIT = 100
 _SHARED_CHECKPOINT_LIFETIME = "1h"
@@ -23,11 +23,17 @@ class ForkOptions(TypedDict, total=False):
     """Seconds, in place of the source's duration. With 0 the forks have no `ttl`."""
 
 
-def require_memory(source: Json) -> Json:
-    """Refuse a stopped source. A manifest would wait for it to run, but a caller would rather be told."""
-    if source["spec"]["state"] == State.STOPPED:
-        name = source["metadata"]["name"]
-        raise EmberboxError(f"Sandbox {name} is Stopped and has no memory to copy: resume it first")
+def require_contents(source: Json, disk_only: bool) -> Json:
+    """Refuse a source that lacks them. A manifest would wait, but a caller would rather be told."""
+    name, state = source["metadata"]["name"], source["spec"]["state"]
+    if state == State.STOPPED and not disk_only:
+        raise EmberboxError(
+            f"Sandbox {name} is Stopped and has no memory to copy: resume it, or keep only its disk"
+        )
+    if disk_only and (state == State.PAUSED or source["status"].get("phase") == Phase.PAUSED):
+        raise EmberboxError(
+            f"Sandbox {name} is Paused, so some of its writes are only in memory: resume or stop it"
+        )
     return source
 
 
@@ -95,7 +101,9 @@ async def fork(
         raise EmberboxError(
             "several forks need a wait above 0, so that their shared Checkpoint can be deleted"
         )
-    manifest = manifests.copy(Kind.CHECKPOINT, None, parent["metadata"]["name"])
+    manifest = manifests.checkpoint(
+        None, parent["metadata"]["name"], parent["spec"]["state"] == State.STOPPED
+    )
     manifest["spec"]["deleteAfter"] = _SHARED_CHECKPOINT_LIFETIME
     shared = await create(client, manifest, parent)
     try:

@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from emberbox.config import DEFAULT_TTL, DefaultSeconds
 from emberbox.errors import EmberboxError
+from emberbox_api.checkpoint import Contents
 from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.names import API_VERSION, Kind
@@ -68,6 +69,14 @@ def sandbox(name: str | None, options: SandboxOptions) -> Json:
 
 def copy(kind: Kind, name: str | None, source: str, labels: Mapping[str, str] | None = None) -> Json:
     return manifest(kind, name, source, {"source": {"sandbox": source}}, labels)
+
+
+def checkpoint(
+    name: str | None, source: str, disk_only: bool, labels: Mapping[str, str] | None = None
+) -> Json:
+    body = copy(Kind.CHECKPOINT, name, source, labels)
+    body["spec"] |= {"contents": Contents.DISK.value} if disk_only else {}
+    return body
 
 
 def ttl(seconds: float | None) -> Json | None:

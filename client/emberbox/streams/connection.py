@@ -48,6 +48,10 @@ class _BrokenError(Exception):
     """The connection broke, but the process may still be there to attach to."""
 
 
+class _MovingError(_BrokenError):
+    """The sandbox is moving, and takes the same request again where it arrives."""
+
+
 def open_request(**fields: Any) -> OpenRequest:
     with sdk_errors():
         return OpenRequest(**{"id": secrets.token_hex(6), **fields})
@@ -159,7 +163,7 @@ class Connection:
     async def _keep_connected(self) -> None:
         try:
             try:
-                await self._run_socket(self._request)
+                await self._run_first_socket()
             except _BrokenError as broken:
                 if not self.opened:
                     raise StreamError(str(broken)) from None
@@ -170,6 +174,17 @@ class Connection:
             self._failure = StreamError(f"the node agent's answer is malformed: {error}")
         finally:
             self._fail_waiters()
+
+    async def _run_first_socket(self) -> None:
+        deadline, backoff = time.monotonic() + self._timeout, _FIRST_BACKOFF
+        while True:
+            try:
+                return await self._run_socket(self._request)
+            except _MovingError:
+                if self.opened or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
     async def _reconnect(self, why: str, uid: str) -> None:
         """Attach again until it works or time runs out. The request is not repeated: nothing runs twice."""
@@ -229,7 +244,8 @@ class Connection:
     def _on_notice(self, notice: Notice) -> bool:
         """Apply a notice. Return whether it is the one that opens the stream."""
         if notice.error and not self.ended:
-            raise _BrokenError(notice.error) if notice.temporary else StreamError(notice.error)
+            broken = _MovingError if notice.may_repeat else _BrokenError
+            raise broken(notice.error) if notice.temporary else StreamError(notice.error)
         if notice.opened:
             if not self._has_written:
                 self._input_offset = notice.opened.input_offset

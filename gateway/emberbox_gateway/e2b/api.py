@@ -239,8 +239,7 @@ class Api:
 
     async def _fork(self, request: web.Request, tenant: Tenant) -> web.Response:
         fork = await bodies.read(request, requests.Fork)
-        body, sandbox = await self._sandbox(request, tenant)
-        parent = copies.require_memory(body)
+        parent, sandbox = await self._sandbox(request, tenant)
         children = copies.fork_manifests(
             parent, sandbox.metadata.name, [None] * fork.count, {"ttl": fork.timeout}
         )
@@ -268,12 +267,10 @@ class Api:
 
     async def _snapshot(self, request: web.Request, tenant: Tenant) -> web.Response:
         snapshot = await bodies.read(request, requests.Snapshot)
-        if not snapshot.memory:
-            raise errors.unsupported("a snapshot without memory")
         body, sandbox = await self._sandbox(request, tenant)
         labels = {SNAPSHOT_OF_LABEL: sandbox_id(sandbox.metadata.uid)}
-        manifest = manifests.copy(Kind.CHECKPOINT, snapshot.name, sandbox.metadata.name, labels)
-        created = await copies.create(tenant, manifest, copies.require_memory(body))
+        manifest = manifests.checkpoint(snapshot.name, sandbox.metadata.name, not snapshot.memory, labels)
+        created = await copies.create(tenant, manifest, copies.require_contents(body, not snapshot.memory))
         try:
             await tenant.wait_until_ready(created)
         except BaseException:

@@ -31,6 +31,7 @@ _FALLBACK_SHA256 = {
     "firecracker": "b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930",
     "jailer": "86622337f91df329cca72bb21cd1324fb8b6fa47931601d65ee4b2c72ef2cae5",
 }
+FALLBACK_PROGRAMS = [f"{name}@sha256:{digest}" for name, digest in _FALLBACK_SHA256.items()]
 
 
 class _UnreachableError(Exception):

@@ -6,6 +6,7 @@ jailer and Firecracker run there. It needs no root. It sees this machine's /usr 
 
 import base64
 import fcntl
+import itertools
 import json
 import os
 import secrets
@@ -19,12 +20,13 @@ from emberbox_local import registry
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads import kernels
 from emberbox_local.downloads.cache import location
+from emberbox_local.downloads.firecracker import FALLBACK_PROGRAMS
 from emberbox_local.nodes import proxy
-from emberbox_local.nodes.node import CAPACITY, Node, agent_command, python_path
+from emberbox_local.nodes.node import CAPACITY, Node, agent_command, peer_port_name, python_path
 from emberbox_local.pki import LOOPBACK
 from emberbox_local.shell import LocalError, run
 from emberbox_local.system import QEMU
-from emberbox_node.wire import DEFAULT_PORT
+from emberbox_node.wire import DEFAULT_PEER_PORT, DEFAULT_PORT
 
 _MEMORY_MIB = 4096
 _DISK_GIB = 64
@@ -53,6 +55,7 @@ TIMEOUTS = {
     "reattach": 20,
     "shutdown": 30,
     "pull": 3600,
+    "peer": 120,
 }
 
 
@@ -66,6 +69,10 @@ class EmulatedNode(Node):
     @property
     def store(self) -> Path:
         return _DATA / "store"
+
+    @property
+    def peer_address(self) -> str:
+        return peer_address(self.number)
 
     def start(self, firecracker: Path, debian: Path) -> None:
         self.directory.mkdir(exist_ok=True)
@@ -97,10 +104,17 @@ class EmulatedNode(Node):
         )
 
     def inward_ports(self) -> dict[int, int]:
-        return {self._cluster_dir.ports.claim(self.name): DEFAULT_PORT}
+        ports = self._cluster_dir.ports
+        return {
+            ports.claim(self.name): DEFAULT_PORT,
+            ports.claim(peer_port_name(self.number)): DEFAULT_PEER_PORT,
+        }
 
     def outward_ports(self) -> dict[str, int]:
-        return {REGISTRY: self._cluster_dir.ports["registry"]}
+        ports = self._cluster_dir.ports
+        numbers = itertools.takewhile(lambda number: peer_port_name(number) in ports, itertools.count(1))
+        peers = {peer_address(number): ports[peer_port_name(number)] for number in numbers}
+        return {REGISTRY: ports["registry"], **peers}
 
     def run(self, script: str) -> str:
         """Run a script over the node's second serial port, which `init.sh` serves."""
@@ -152,6 +166,8 @@ class EmulatedNode(Node):
             "timeouts": TIMEOUTS,
             "spares": {"delay": 3},
             "capacity": CAPACITY,
+            # A cluster may have begun with these, before the pinned release came within reach.
+            "transfers": {"trustedPrograms": FALLBACK_PROGRAMS},
         }
         exports = "" if self._offline else proxy.exports(_THIS_MACHINE, REGISTRY)
         for name, text in {
@@ -169,6 +185,11 @@ class EmulatedNode(Node):
         names = "\n".join(str(path.relative_to(boot)) for path in sorted(boot.rglob("*"))).encode()
         archive = run(boot / "busybox", "cpio", "-o", "-H", "newc", "-R", "0:0", input=names, cwd=boot)
         (self.directory / "initramfs").write_bytes(archive)
+
+
+def peer_address(number: int) -> str:
+    """Inside QEMU's own network, like the registry's."""
+    return f"10.0.2.101:{DEFAULT_PEER_PORT + number}"
 
 
 def _outermost(directories: list[Path]) -> list[Path]:

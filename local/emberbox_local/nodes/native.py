@@ -5,7 +5,7 @@ from pathlib import Path
 
 from emberbox_local import registry
 from emberbox_local.nodes import proxy
-from emberbox_local.nodes.node import CAPACITY, Node, agent_command
+from emberbox_local.nodes.node import CAPACITY, Node, agent_command, peer_port_name
 from emberbox_local.pki import LOOPBACK, write_secret
 from emberbox_local.shell import SEARCH_PATH, run_as_root
 
@@ -36,6 +36,7 @@ class NativeNode(Node):
             "registriesConf": registries,
             "machineId": self.machine_id(),
             "port": port,
+            "peerPort": self._cluster_dir.ports.claim(peer_port_name(self.number)),
             "cgroupParent": self.cgroup,
             "capacity": CAPACITY,
             # No two agents on this machine share a port, so none share uids.

@@ -12,7 +12,9 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import TypeVar
 
+from emberbox_api.kube import Json
 from emberbox_api.names import OPERATOR
+from emberbox_local import manifests
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads.cache import location
 from emberbox_local.pki import LOOPBACK
@@ -33,7 +35,7 @@ _SUSPEND_SECONDS = 1800
 
 class Node(ABC):
     def __init__(self, cluster_dir: ClusterDir, number: int) -> None:
-        self.name = f"node-{number}"
+        self.name, self.number = f"node-{number}", number
         self.daemon = cluster_dir.daemon(self.name)
         self.directory = cluster_dir.path / self.name
         self.cgroup = f"emberbox-{hashlib.sha256(bytes(self.directory)).hexdigest()[:12]}"
@@ -71,6 +73,14 @@ class Node(ABC):
     @property
     def address(self) -> str:
         return f"{LOOPBACK}:{self._cluster_dir.ports[self.name]}"
+
+    @property
+    def peer_address(self) -> str:
+        """Where other nodes find it."""
+        return f"{LOOPBACK}:{self._cluster_dir.ports[peer_port_name(self.number)]}"
+
+    def manifest(self) -> Json:
+        return manifests.node(self.name, self.address, self.peer_address)
 
     def vmm_pids(self) -> list[int]:
         """The node's live Firecracker processes, as its kernel sees them, less the spare ones."""
@@ -121,11 +131,24 @@ class Node(ABC):
         return asyncio.run(call())
 
 
+def peer_port_name(number: int) -> str:
+    return f"node-{number}-peers"
+
+
 def python_path() -> list[Path]:
     """The directories that the agent is imported from, free of symlinks so that a node can mount them."""
     specs = map(
         importlib.util.find_spec,
-        ("emberbox_agent", "emberbox_api", "aiohttp", "dns", "prometheus_client", "pydantic", "tenacity"),
+        (
+            "emberbox_agent",
+            "emberbox_api",
+            "aiohttp",
+            "dns",
+            "prometheus_client",
+            "pydantic",
+            "tenacity",
+            "zstandard",
+        ),
     )
     return list(
         dict.fromkeys(Path(spec.origin).resolve().parents[1] for spec in specs if spec and spec.origin)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from enum import Enum, auto
 from typing import Protocol
 
 from emberbox_agent.admission.capacity import Capacity
@@ -15,9 +16,18 @@ from emberbox_api.status import Reason
 _HEADROOM = 64 * MIB
 
 
+class Purpose(Enum):
+    COPY = auto()
+    PAUSE = auto()
+    """Or the arrival of a sandbox. It is never refused to a namespace's only one."""
+    DEPARTURE = auto()
+    """The checkpoint will soon leave the node, so only the free space counts."""
+
+
 class Holder(Protocol):
     uid: str
     namespace: str
+    serves: str | None
     reserved_bytes: int
     claimed_disk_mib: int
     """Above 0 for each sandbox that has its content, and for nothing else."""
@@ -33,28 +43,32 @@ class Quotas:
         self._holders = holders
         self._lock = asyncio.Lock()
 
-    async def reserve_capture(self, holder: Holder, at_most: int, is_pause: bool) -> None:
-        """Set aside room for a capture. One is admitted at a time, so that no two count on the same room."""
-        need, limits = at_most + _HEADROOM, self._limits
+    async def reserve(self, holder: Holder, at_most: int, purpose: Purpose) -> None:
+        """Set aside room for a checkpoint. One is admitted at a time, so that no two count on one room."""
+        need, keep_free = at_most + _HEADROOM, self._limits.keep_free
         async with self._lock:
-            # The holder's own checkpoint is left out, since this capture replaces it.
-            others = [each for each in self._holders() if each is not holder]
-            peers = [each for each in others if each.namespace == holder.namespace]
-            is_alone = is_pause and not any(map(self._is_sandbox_with_checkpoint, peers))
-            if not is_alone:
-                await self._require_room(
-                    need, peers, limits.namespace_checkpoints, f"namespace {holder.namespace}"
-                )
-            # One that is larger than the node's whole quota would wait for ever.
-            if not is_alone or need <= limits.node_checkpoints:
-                await self._require_room(need, others, limits.node_checkpoints, "the node")
+            # The holder's own checkpoint is left out, since this one replaces it.
+            others = [each for each in self._holders() if each is not holder and each.serves != holder.uid]
+            if purpose is not Purpose.DEPARTURE:
+                await self._require_quota(need, holder, others, purpose)
             free = self._store.free_bytes() - sum(each.reserved_bytes for each in others)
-            if free - need < limits.keep_free:
-                kept = from_bytes(limits.keep_free)
-                raise _refusal(
-                    need, f"the node has {from_bytes(max(free, 0))} free and must keep {kept} free"
+            if free - need < keep_free:
+                why = (
+                    f"the node has {from_bytes(max(free, 0))} free and must keep {from_bytes(keep_free)} free"
                 )
+                raise _refusal(need, why)
             holder.reserved_bytes = need
+
+    async def _require_quota(self, need: int, holder: Holder, others: list[Holder], purpose: Purpose) -> None:
+        limits, peers = self._limits, [each for each in others if each.namespace == holder.namespace]
+        is_alone = purpose is Purpose.PAUSE and not any(map(self._is_sandbox_with_checkpoint, peers))
+        if not is_alone:
+            await self._require_room(
+                need, peers, limits.namespace_checkpoints, f"namespace {holder.namespace}"
+            )
+        # One that is larger than the node's whole quota would wait for ever.
+        if not is_alone or need <= limits.node_checkpoints:
+            await self._require_room(need, others, limits.node_checkpoints, "the node")
 
     async def require_room_to_keep(self, holder: Holder) -> None:
         """A lone sandbox's pauses pass the quota, so Checkpoints of them could grow without end."""
@@ -94,9 +108,10 @@ class Quotas:
         """Finding which blocks are shared takes time, so a figure up to `harmless` may count them twice."""
         checkpoints, uids = self._store.checkpoints, [each.uid for each in holders]
         reserved = sum(each.reserved_bytes for each in holders)
-        if (at_most := reserved + checkpoints.held_bytes(uids)) <= harmless:
+        held = checkpoints.held(uids)
+        if (at_most := reserved + sum(ref.summary.bytes for ref in held.values())) <= harmless:
             return at_most
-        directories = map(checkpoints.directory, checkpoints.held(uids))
+        directories = map(checkpoints.directory, held)
         return reserved + await asyncio.to_thread(usage.occupied, directories)
 
 
@@ -105,5 +120,5 @@ _WAITS = "This goes on by itself when there is room."
 
 def _refusal(need: int, why: str) -> AgentError:
     return AgentError(
-        Reason.QUOTA_EXCEEDED, f"A capture needs room for {from_bytes(need)}, and {why}. {_WAITS}"
+        Reason.QUOTA_EXCEEDED, f"Its checkpoint needs room for {from_bytes(need)}, and {why}. {_WAITS}"
     )

@@ -1,9 +1,14 @@
-"""A Checkpoint object on a node: a lasting hold on a checkpoint in the store."""
+"""A pin: a lasting hold on a checkpoint in the store, for a Checkpoint object or for a transfer."""
 
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.errors import AgentError
-from emberbox_agent.lifecycle import copying
-from emberbox_agent.lifecycle.worker import Content, Record, Worker
-from emberbox_api.checkpoint import CheckpointPhase
+from emberbox_agent.lifecycle import copying, importing
+from emberbox_agent.lifecycle.worker import Content, NodeContext, Record, Worker
+from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.names import Kind
 from emberbox_api.network import Network
 from emberbox_api.status import Reason
@@ -17,6 +22,13 @@ class CheckpointRecord(Record):
 class CheckpointWorker(Worker[Desired, CheckpointRecord]):
     kind = Kind.CHECKPOINT
 
+    def __init__(
+        self, node: NodeContext, directory: Path, desired: Desired, record: CheckpointRecord
+    ) -> None:
+        super().__init__(node, directory, desired, record)
+        self._is_unused = False
+        self._unused_timer = self._start_unused_timer()
+
     def observe(self) -> ObservedCheckpoint:
         held = self.record.checkpoint
         waiting = CheckpointPhase.PENDING if self.problem else CheckpointPhase.CAPTURING
@@ -24,27 +36,70 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
             **dict(self.desired),
             progress=str(self.progress),
             has_content=bool(held),
+            needs_ticket=self.needs_ticket,
             problem=self.problem,
             phase=CheckpointPhase.READY if held else waiting,
             stored=held.summary if held else None,
             size=held.size if held else None,
             network=self.record.network,
             differences=self.deps.host.differences(held.summary.compatibility) if held else [],
+            unused=self._is_unused,
         )
 
-    def content(self, since: float) -> Content:
-        if not self.record.checkpoint:
-            message = f"Checkpoint {self.desired.name} has not been captured yet."
-            raise AgentError(Reason.SOURCE_NOT_READY, message)
-        return Content(self.record.checkpoint, self.record.network)
+    def content(self, since: float, contents: Contents | None) -> Content:
+        self._unused_timer.cancel()
+        self._unused_timer = self._start_unused_timer()
+        self._set_unused(False)
+        if self.record.checkpoint:
+            return Content(self.record.checkpoint, self.record.network)
+        if not self.desired.replica:
+            raise AgentError(
+                Reason.SOURCE_NOT_READY, f"Checkpoint {self.desired.name} has not been captured yet."
+            )
+        if self.problem:
+            raise AgentError(Reason(self.problem.reason), self.problem.message)
+        raise AgentError(Reason.TRANSFERRING, "Its source is being sent to its node.")
+
+    async def remove(self) -> None:
+        self._unused_timer.cancel()
+        # An eviction leaves no tombstone. So after a crash the pin is back, and must not name what is gone.
+        if self.desired.is_disposable and self.record.checkpoint:
+            with suppress(OSError):
+                await self.commit(CheckpointRecord())
+        await super().remove()
+
+    def _start_unused_timer(self) -> asyncio.TimerHandle:
+        delay = self.deps.settings.transfers.keep_unused
+        return asyncio.get_running_loop().call_later(delay, self._set_unused, True)
+
+    def _set_unused(self, is_unused: bool) -> None:
+        if is_unused != self._is_unused:
+            self._is_unused = is_unused
+            self.announce()
 
 
-async def reconcile(worker: CheckpointWorker) -> bool:
-    if worker.record.checkpoint or worker.desired.orphaned:
-        await worker.verify_if_requested()
+async def reconcile(pin: CheckpointWorker) -> bool:
+    if pin.record.checkpoint or pin.desired.orphaned:
+        await pin.verify_if_requested()
         return False
-    with worker.progress.waiting_for("its source to be captured"):
-        content = await copying.hold_content(worker, copying.source_of(worker))
-        await worker.node.quotas.require_room_to_keep(worker)
-        await worker.commit(CheckpointRecord(checkpoint=content.checkpoint, network=content.network))
+    content = await (_import(pin) if pin.desired.replica else _capture(pin))
+    await pin.commit(CheckpointRecord(checkpoint=content.checkpoint, network=content.network))
     return True
+
+
+async def _capture(pin: CheckpointWorker) -> Content:
+    with pin.progress.waiting_for("its source to be captured"):
+        content = await copying.hold_content(pin, copying.source_of(pin))
+        if not pin.serves:
+            await pin.node.quotas.require_room_to_keep(pin)
+    return content
+
+
+async def _import(pin: CheckpointWorker) -> Content:
+    is_for_move = pin.serves and pin.serves == pin.desired.source.sandbox
+    with pin.progress.waiting_for("its data from another node"):
+        async with importing.attempt(pin) as incoming:
+            checkpoint = await pin.unless_deleted(
+                incoming.hold(Purpose.PAUSE if is_for_move else Purpose.COPY)
+            )
+    return Content(checkpoint, incoming.ticket.network)

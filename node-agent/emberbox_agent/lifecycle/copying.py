@@ -5,6 +5,7 @@ import asyncio
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle.sandbox.capture import capture_live
+from emberbox_agent.lifecycle.sandbox.capture_disk import capture_disk
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import AnyWorker, Content
 from emberbox_api.status import Reason
@@ -20,13 +21,13 @@ def source_of(copy: AnyWorker) -> AnyWorker:
 
 async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
     """Hold the source's checkpoint for the copy, whose `clean_up` releases it unless its record names it."""
-    asked_at = asyncio.get_running_loop().time()
+    asked_at, contents = asyncio.get_running_loop().time(), copy.desired.contents
 
     def hold_if_stored() -> Content | None:
         if source.deleted.is_set():
             raise AgentError(Reason.SOURCE_NOT_FOUND, f"The source {source.desired.name} is being deleted.")
         try:
-            content = source.content(since=asked_at)
+            content = source.content(asked_at, contents)
         except AgentError:
             source.waiting_copies.add(copy)
             raise
@@ -42,6 +43,9 @@ async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
         if content := hold_if_stored():
             return content
         with metrics.operation("capture"), source.progress.waiting_for("its capture for a copy"):
-            content = await capture_live(source)
+            if source.gives_disk(contents):
+                content = await capture_disk(source)
+            else:
+                content = await capture_live(source, is_for_move=copy.serves == source.uid)
         copy.store.checkpoints.hold(content.checkpoint, copy.uid)
         return content

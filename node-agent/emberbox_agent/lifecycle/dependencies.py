@@ -1,5 +1,6 @@
 """The parts of a node that workers use."""
 
+import asyncio
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from emberbox_agent.settings import Settings
 from emberbox_agent.store import extents, records, volume
 from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.store import Store
+from emberbox_agent.transfer.grants import Grants
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
 from emberbox_agent.vmm.launcher import Launcher
@@ -31,6 +33,10 @@ class Dependencies:
     """What a cold boot uses. A restore uses its checkpoint's."""
     initramfs: Path
     diff_snapshots: bool
+    grants: Grants
+    imports: asyncio.Semaphore
+    urgent_imports: asyncio.Semaphore
+    """For those that a paused guest is waiting for, so that they never queue behind the others."""
 
     @classmethod
     async def open(cls, settings: Settings) -> Self:
@@ -48,7 +54,7 @@ class Dependencies:
         network.install()
         return cls(
             settings=settings,
-            host=Host.read(settings.machine_id),
+            host=Host.read(settings),
             store=store,
             images=ImagePuller(settings, layout, store.blobs, store.gc_lock),
             network=network,
@@ -56,4 +62,7 @@ class Dependencies:
             runtime=await runtime.install(settings, store.blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,
+            grants=Grants(store.blobs, settings.transfers.ticket_lifetime),
+            imports=asyncio.Semaphore(settings.transfers.at_once),
+            urgent_imports=asyncio.Semaphore(settings.transfers.at_once),
         )

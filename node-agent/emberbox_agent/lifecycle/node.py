@@ -75,7 +75,7 @@ class Node:
     async def put(self, desired: Desired) -> None:
         """A request that is late, repeated, or for something deleted changes nothing."""
         async with self._request_lock(desired.uid):
-            if desired.uid in self._tombstones:
+            if self._tombstones.refuses(desired.uid, desired.epoch):
                 raise OutdatedError(f"{desired.uid} was deleted from this node")
             if worker := self.find(desired.uid):
                 await self._change(worker, desired)
@@ -109,6 +109,19 @@ class Node:
             for parent in (layout.sandboxes, layout.pins, layout.scratch):
                 await asyncio.to_thread(durable.remove, parent / uid)
             return True
+
+    async def evict(self, uid: str, epoch: int) -> None:
+        """Remove a copy that another node makes needless. A late request cannot remove an original."""
+        async with self._request_lock(uid):
+            if not (worker := self.find(uid)) or worker.desired.epoch != epoch or worker.deleted.is_set():
+                return
+            if not worker.desired.is_disposable:
+                raise OutdatedError(f"{worker} is this node's own")
+            if isinstance(worker, SandboxWorker):
+                await asyncio.to_thread(self._tombstones.prune, set(self._workers))
+                await self._begin_removal(worker, epoch)
+            else:
+                worker.begin_removal()
 
     async def delete_orphan(self, uid: str) -> bool:
         async with self._request_lock(uid):
@@ -152,6 +165,7 @@ class Node:
                     removed=[uid for uid in uids if uid not in self._workers],
                     capacity=self.capacity.total,
                     features=list(Feature),
+                    classes=self.deps.host.classes,
                 )
                 await changed.wait()
         finally:
@@ -160,12 +174,16 @@ class Node:
     def find(self, uid: str) -> AnyWorker | None:
         return self._workers.get(uid)
 
+    def has_moved_away(self, uid: str) -> bool:
+        return self._tombstones.has_moved_away(uid)
+
     def known_uids(self) -> set[str]:
         return {*self._workers, *self._tombstones.uids()}
 
     def blobs_in_use(self) -> set[Blob]:
         """Apart from those of checkpoints."""
-        return {*self.deps.runtime.blobs, *(blob for each in self.sandboxes for blob in each.blobs)}
+        lists = [each.blobs for each in self.sandboxes] + [each.importing for each in self.workers]
+        return set(self.deps.runtime.blobs).union(*lists)
 
     def announce(self, uid: str) -> None:
         for changed, uids in self._watchers.items():
@@ -180,6 +198,8 @@ class Node:
                 worker.wake()
 
     async def _change(self, worker: AnyWorker, desired: Desired) -> None:
+        if worker.deleted.is_set() or (desired.replica and desired.epoch != worker.desired.epoch):
+            raise OutdatedError(f"an earlier copy of {worker} has yet to be removed from this node")
         if desired.revision < worker.desired.revision:
             raise OutdatedError(f"revision {desired.revision} is older than {worker.desired.revision}")
         if desired != worker.desired:
@@ -190,10 +210,10 @@ class Node:
             else:
                 worker.want(desired)
 
-    async def _begin_removal(self, worker: AnyWorker) -> None:
+    async def _begin_removal(self, worker: AnyWorker, epoch: int | None = None) -> None:
         # A full disk must not prevent what would free it. The request that finds it gone writes this again.
         with suppress(OSError):
-            await asyncio.to_thread(self._tombstones.add, worker.uid)
+            await asyncio.to_thread(self._tombstones.add, worker.uid, epoch)
         if not worker.deleted.is_set():
             worker.begin_removal()
 

@@ -38,7 +38,7 @@ async def recover(node: NodeContext, tombstones: Tombstones) -> Recovered:
             try:
                 if desired := _load_desired(directory, model):
                     worker = found.workers[directory.name] = load_worker(node, directory, desired)
-                    if directory.name in tombstones:
+                    if tombstones.refuses(directory.name, desired.epoch):
                         worker.deleted.set()
             except UnreadableError as error:
                 log.error(

@@ -22,13 +22,15 @@ from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.progress import Progress
 from emberbox_agent.store import durable, records
+from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_api import telemetry
+from emberbox_api.checkpoint import Contents
 from emberbox_api.names import Kind
 from emberbox_api.network import Network
 from emberbox_api.schema import Model
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, Observed, Problem
+from emberbox_node.wire import Desired, Observed, Problem, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,8 @@ class NodeContext(Protocol):
     suspended: bool
     is_short_of_room: bool
 
+    @property
+    def workers(self) -> "list[AnyWorker]": ...
     def find(self, uid: str) -> "AnyWorker | None": ...
     def announce(self, uid: str) -> None: ...
     def room_changed(self) -> None: ...
@@ -72,7 +76,7 @@ class Worker(ABC, Generic[D, R]):
 
     def __init__(self, node: NodeContext, directory: Path, desired: D, record: R) -> None:
         self.node, self.deps, self.store = node, node.deps, node.deps.store
-        self.uid, self.namespace = desired.uid, desired.namespace
+        self.uid, self.namespace, self.serves = desired.uid, desired.namespace, desired.serves
         self.directory = directory
         self.desired = desired
         self.record = record
@@ -80,12 +84,14 @@ class Worker(ABC, Generic[D, R]):
         self.progress = Progress(self.deps.settings.timeouts.quiet, self.announce)
         self.reserved_bytes = 0
         self.claimed_disk_mib = 0
+        self.importing: list[Blob] = []
         self.waits_for_room = False
         self.waiting_copies: set[AnyWorker] = set()
         self.deleted = asyncio.Event()
         self.idle = asyncio.Event()
         self._lock = asyncio.Lock()
         self._woken = asyncio.Event()
+        self._ticket: asyncio.Future[Ticket] | None = None
         self._record_unflushed = False
         self._must_verify = False
         if record.checkpoint:
@@ -98,8 +104,29 @@ class Worker(ABC, Generic[D, R]):
     def observe(self) -> Observed: ...
 
     @abstractmethod
-    def content(self, since: float) -> Content | None:
+    def content(self, since: float, contents: Contents | None) -> Content | None:
         """Its content as of `since` or later, or None if that takes a capture. Raise if it has none."""
+
+    @property
+    def needs_ticket(self) -> bool:
+        return bool(self._ticket and not self._ticket.done())
+
+    async def ticket(self) -> Ticket:
+        """Report that an import needs a ticket, and wait for the operator to send one."""
+        wanted: asyncio.Future[Ticket] = asyncio.Future()
+        self._ticket = wanted
+        self.announce()
+        try:
+            await self.unless_woken(asyncio.wait([wanted]))
+            return wanted.result()
+        finally:
+            self._ticket = None
+            self.announce()
+
+    def deliver(self, ticket: Ticket) -> None:
+        """One that nothing is waiting for is dropped, and so is one from an earlier move."""
+        if self._ticket and self.needs_ticket and ticket.epoch == self.desired.epoch:
+            self._ticket.set_result(ticket)
 
     def want(self, desired: D) -> None:
         self.desired, self.problem = desired, None
@@ -145,6 +172,8 @@ class Worker(ABC, Generic[D, R]):
                 self.problem = problem if self.desired.asks_the_same_as(pursued) else None
                 backoff = min(2 * delay or timeouts.first_retry, timeouts.longest_retry)
                 delay = (error.retry_after if isinstance(error, AgentError) else None) or backoff
+                if self.desired.replica:
+                    self._wake_waiting_copies()
             self.announce()
             if not stepped and not self._woken.is_set():
                 self.idle.set()
@@ -239,7 +268,7 @@ class Worker(ABC, Generic[D, R]):
             log.warning("%s: %s", self, error, exc_info=None if expected else error)
         if not isinstance(error, AgentError):
             error = AgentError(Reason.NODE_ERROR, f"On the node: {str(error) or repr(error)}")
-        if error.reason is not Reason.PROBE_PENDING:
+        if error.reason not in (Reason.PROBE_PENDING, Reason.TRANSFERRING):
             metrics.FAILURES.labels(error.reason).inc()
         if error.reason is Reason.QUOTA_EXCEEDED:
             metrics.QUOTA_REFUSALS.inc()

@@ -10,7 +10,7 @@ def report(node: Node) -> PreflightReport:
     for worker in node.workers:
         if isinstance(worker, SandboxWorker) and worker.vm:
             needs = host.compatibility(worker.vm.record.runtime)
-        elif worker.record.checkpoint:
+        elif worker.record.checkpoint and worker.record.checkpoint.summary.compatibility:
             needs = worker.record.checkpoint.summary.compatibility
         else:
             continue
@@ -25,5 +25,8 @@ def report(node: Node) -> PreflightReport:
             )
         )
     return PreflightReport(
-        host_kernel=host.kernel, firecracker=node.deps.runtime.firecracker_version, held=held
+        host_kernel=host.kernel,
+        node_class=host.classes[0],
+        firecracker=node.deps.runtime.firecracker_version,
+        held=held,
     )

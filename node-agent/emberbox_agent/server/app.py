@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle import exporting
 from emberbox_agent.lifecycle.node import Node, OutdatedError
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.maintenance import gc, preflight
@@ -27,6 +28,7 @@ from emberbox_node.wire import (
     Desired,
     DesiredSandbox,
     Secrets,
+    Ticket,
 )
 
 _NODE = web.AppKey("node", Node)
@@ -45,6 +47,9 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
         (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
         (OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
+        (OPERATOR, "DELETE", f"/v1/objects/{uid}/epochs/{{epoch:[0-9]+}}", _evict),
+        (OPERATOR, "POST", f"/v1/objects/{uid}/grants", _grant),
+        (OPERATOR, "PUT", f"/v1/objects/{uid}/ticket", _put_ticket),
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
         (OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
@@ -109,6 +114,23 @@ async def _delete(request: web.Request) -> web.StreamResponse:
     return web.json_response({"gone": await request.app[_NODE].delete(request.match_info["uid"])})
 
 
+async def _evict(request: web.Request) -> web.StreamResponse:
+    await request.app[_NODE].evict(request.match_info["uid"], int(request.match_info["epoch"]))
+    return web.json_response({})
+
+
+async def _grant(request: web.Request) -> web.StreamResponse:
+    grant = await exporting.grant(request.app[_NODE].find(request.match_info["uid"]))
+    return web.json_response(grant.to_json())
+
+
+async def _put_ticket(request: web.Request) -> web.StreamResponse:
+    ticket = Ticket.model_validate_json(await request.read())
+    if worker := request.app[_NODE].find(request.match_info["uid"]):
+        worker.deliver(ticket)
+    return web.json_response({})
+
+
 async def _orphan(request: web.Request) -> web.StreamResponse:
     return web.json_response({"held": await request.app[_NODE].orphan(request.match_info["uid"])})
 
@@ -137,7 +159,7 @@ async def _preflight(request: web.Request) -> web.StreamResponse:
 
 def _stream(subresource: Subresource) -> Handler:
     async def stream(request: web.Request) -> web.StreamResponse:
-        return await streams.serve(request, subresource, request.app[_NODE].find(request.match_info["uid"]))
+        return await streams.serve(request, subresource, request.app[_NODE], request.match_info["uid"])
 
     return stream
 

@@ -15,9 +15,9 @@ from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
 from emberbox_agent.guest.readers import Reader
-from emberbox_agent.lifecycle.sandbox.record import Stage
+from emberbox_agent.lifecycle.node import Node
+from emberbox_agent.lifecycle.sandbox.record import Stage, Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.lifecycle.worker import AnyWorker
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
 from emberbox_api.schema import describe
@@ -57,36 +57,49 @@ _REFUSALS = {
 
 
 async def serve(
-    request: web.Request, subresource: Subresource, worker: AnyWorker | None
+    request: web.Request, subresource: Subresource, node: Node, uid: str
 ) -> web.WebSocketResponse:
     socket = web.WebSocketResponse(max_msg_size=MESSAGE_LIMIT, compress=False)
     await socket.prepare(request)
-    sandbox = worker if isinstance(worker, SandboxWorker) else None
+    sandbox = worker if isinstance(worker := node.find(uid), SandboxWorker) else None
+    has_begun = False
     with suppress(ConnectionError, TimeoutError):
         try:
             opening = await _opening(socket, subresource)
-            if not sandbox or opening.uid not in (None, sandbox.uid):
+            if opening.uid not in (None, uid) or not (sandbox or node.has_moved_away(uid)):
                 raise BadRequestError("the sandbox was deleted")
+            if not sandbox:
+                raise GuestError("the sandbox has moved")
             with nullcontext() if subresource is Subresource.LOG else sandbox.idle_timer.in_use():
-                await _Request(socket, sandbox, opening).serve(subresource)
+                accepted, has_begun = _Request(socket, sandbox, opening), True
+                await accepted.serve(subresource)
         except GuestError as error:
-            assert sandbox
-            if isinstance(error, GuestTimeoutError) and sandbox.vm:
+            if isinstance(error, GuestTimeoutError) and sandbox and sandbox.vm:
                 sandbox.vm.may_be_hung = True
                 sandbox.wake()
-            why = _REFUSALS.get(error.errno) if isinstance(error, RefusedError) else None
-            coming_back = (
-                sandbox.record.stage is Stage.PAUSED
-                or sandbox.frozen_by_deadline
-                or (sandbox.vm and sandbox.record.pending_setup)
-            )
-            await notify(socket, Notice(error=why or str(error), temporary=bool(coming_back)))
+            # Input and signals are the only requests that would count twice.
+            is_repeatable = not (has_begun and (opening.control or opening.signal))
+            await notify(socket, _notice_of(error, sandbox, is_repeatable))
         except BadRequestError as error:
             await notify(socket, Notice(error=str(error)))
         except ValidationError as error:
             await notify(socket, Notice(error=f"bad request: {describe(error)}"))
     await socket.close()
     return socket
+
+
+def _notice_of(error: GuestError, sandbox: SandboxWorker | None, is_repeatable: bool) -> Notice:
+    if not sandbox:
+        return Notice(error=str(error), temporary=True, may_repeat=True)
+    why = _REFUSALS.get(error.errno) if isinstance(error, RefusedError) else None
+    pending_setup = sandbox.record.pending_setup if sandbox.vm else None
+    is_paused = sandbox.record.stage is Stage.PAUSED
+    is_moving = (is_paused and sandbox.desired.is_disposable) or pending_setup is Start.RESUME
+    return Notice(
+        error=why or str(error),
+        temporary=bool(is_paused or sandbox.frozen_by_deadline or pending_setup),
+        may_repeat=is_moving and is_repeatable and not why,
+    )
 
 
 async def _opening(socket: web.WebSocketResponse, subresource: Subresource) -> OpenRequest:

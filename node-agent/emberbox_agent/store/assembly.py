@@ -19,7 +19,7 @@ from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
 from emberbox_api.stored import Digests, StoredCheckpoint
 
-_STATE_LIMIT = 16 * MIB
+STATE_LIMIT = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -58,23 +58,32 @@ def assemble(
         memory=_merge_memory(snapshot, memory, staged / MEMORY, provenance.machine.size.memory_mib * MIB),
         disk=_hash_disk(disk, staged / DISK),
     )
-    written = _write(staged / MANIFEST, records.encode(manifest))
+    return reference(staged, manifest, _write(staged / MANIFEST, records.encode(manifest)))
+
+
+def assemble_disk(staged: Path, disk: Base | None, provenance: Provenance) -> CheckpointRef:
+    """The same, for a checkpoint that has no memory."""
+    manifest = Manifest(**dict(provenance), chunk_bytes=chunks.CHUNK, disk=_hash_disk(disk, staged / DISK))
+    return reference(staged, manifest, _write(staged / MANIFEST, records.encode(manifest)))
+
+
+def reference(directory: Path, manifest: Manifest, written: Artifact) -> CheckpointRef:
     summary = StoredCheckpoint(
         id=written.sha256,
-        bytes=usage.allocated(staged),
+        bytes=usage.allocated(directory),
         digests=Digests(
-            state=f"sha256:{manifest.state.sha256}",
-            memory=f"sha256:{manifest.memory.table.sha256}",
+            state=f"sha256:{manifest.state.sha256}" if manifest.state else None,
+            memory=f"sha256:{manifest.memory.table.sha256}" if manifest.memory else None,
             disk=f"sha256:{manifest.disk.table.sha256}",
         ),
-        compatibility=provenance.compatibility,
+        compatibility=manifest.compatibility,
     )
-    return CheckpointRef(summary=summary, manifest=written, size=provenance.machine.size)
+    return CheckpointRef(summary=summary, manifest=written, size=manifest.machine.size)
 
 
 def _copy_state(source: int, path: Path) -> Artifact:
-    content = os.pread(source, _STATE_LIMIT + 1, 0)
-    if not 0 < len(content) <= _STATE_LIMIT:
+    content = os.pread(source, STATE_LIMIT + 1, 0)
+    if not 0 < len(content) <= STATE_LIMIT:
         raise AgentError(Reason.CAPTURE_FAILED, f"Firecracker wrote a state file of {len(content)} bytes")
     return _write(path, content)
 

@@ -45,13 +45,14 @@ class Blobs:
                 return Blob(name=name, length=stored.stat().st_size, sha256=stored.parent.name)
         with source.open("rb") as file:
             blob = Blob(name=name, length=os.fstat(file.fileno()).st_size, sha256=sha256_of(file.fileno()))
-        self._copy_in(source, self.path(blob))
+        if not source.is_relative_to(self._layout.scratch):
+            source = shutil.copyfile(source, self._layout.scratch / name)
+        self.publish(source, blob)
         return blob
 
-    def _copy_in(self, source: Path, path: Path) -> None:
-        staged = source
-        if not source.is_relative_to(self._layout.scratch):
-            staged = shutil.copyfile(source, self._layout.scratch / path.name)
+    def publish(self, staged: Path, blob: Blob) -> None:
+        """Move in a file of the store that has just been hashed."""
+        path = self.path(blob)
         staged.chmod(_READ_AND_RUN)
         durable.sync(staged)
         durable.make_directory(path.parent)

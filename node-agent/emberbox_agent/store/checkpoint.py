@@ -8,13 +8,15 @@ from pathlib import Path
 
 from emberbox_agent.store import chunks, durable, records
 from emberbox_agent.store.blobs import Artifact, Blobs
-from emberbox_agent.store.manifest import Manifest
+from emberbox_agent.store.manifest import ChunkedArtifact, Manifest
 from emberbox_agent.store.verified import VerifiedFiles
 
 MANIFEST = "manifest.json"
 STATE = "state"
 MEMORY = "memory"
 DISK = "disk"
+IMPORTER = "importer"
+"""In a checkpoint from another node: the UID of the object that it was imported for."""
 
 
 def table_name(name: str) -> str:
@@ -22,6 +24,16 @@ def table_name(name: str) -> str:
 
 
 DATA_FILES = (STATE, MEMORY, DISK, table_name(MEMORY), table_name(DISK))
+
+
+def chunked_files(manifest: Manifest) -> dict[str, ChunkedArtifact]:
+    return {MEMORY: manifest.memory, DISK: manifest.disk} if manifest.memory else {DISK: manifest.disk}
+
+
+def whole_files(manifest: Manifest) -> dict[str, Artifact]:
+    """Apart from the manifest itself."""
+    tables = {table_name(name): each.table for name, each in chunked_files(manifest).items()}
+    return {STATE: manifest.state, **tables} if manifest.state else tables
 
 
 class Checkpoint:
@@ -34,9 +46,8 @@ class Checkpoint:
         path, id = directory / MANIFEST, directory.name
         verified.verify_whole(path, None, id)
         self.manifest = records.decode(Manifest, content := durable.read(path), path)
-        self.chunked_files = {MEMORY: self.manifest.memory, DISK: self.manifest.disk}
-        self.whole_files = {MANIFEST: Artifact(length=len(content), sha256=id), STATE: self.manifest.state}
-        self.whole_files |= {table_name(name): each.table for name, each in self.chunked_files.items()}
+        self.chunked_files = chunked_files(self.manifest)
+        self.whole_files = {MANIFEST: Artifact(length=len(content), sha256=id), **whole_files(self.manifest)}
 
     def verify(self) -> None:
         """Verify every file, and the image and programs that a restore needs."""

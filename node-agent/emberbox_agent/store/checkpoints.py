@@ -8,10 +8,11 @@ import asyncio
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from emberbox_agent.store import durable, records
 from emberbox_agent.store.blobs import Blobs
-from emberbox_agent.store.checkpoint import DATA_FILES, MANIFEST, Checkpoint
+from emberbox_agent.store.checkpoint import DATA_FILES, IMPORTER, MANIFEST, Checkpoint
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import CheckpointRef, Manifest
 from emberbox_agent.store.records import UnreadableError
@@ -27,6 +28,7 @@ class Checkpoints:
         """By holder, and then by id."""
         self._protected: set[str] = set()
         """Those that must stay although they may have no holder."""
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def ids(self) -> set[str]:
         return {entry.name for entry in self._directory.iterdir()}
@@ -37,13 +39,18 @@ class Checkpoints:
     def open(self, id: str) -> Checkpoint:
         return Checkpoint(self.directory(id), self._verified, self._blobs)
 
+    def lock(self, id: str) -> asyncio.Lock:
+        """Held to remove a checkpoint and to import it, since an import can bring the same id back."""
+        return self._locks.setdefault(id, asyncio.Lock())
+
     async def publish(self, staged: Path, ref: CheckpointRef, holder: str) -> None:
         """Move a flushed directory into the store. It is held even if that fails, so `release` cleans up."""
 
         def move() -> None:
             durable.publish(staged, self.directory(ref.id))
-            for name in (MANIFEST, *DATA_FILES):
-                self._verified.mark_verified(self.directory(ref.id) / name)
+            for path in self.directory(ref.id).iterdir():
+                if path.name != IMPORTER:
+                    self._verified.mark_verified(path)
 
         self._protected.add(ref.id)
         try:
@@ -77,21 +84,32 @@ class Checkpoints:
         for ref in [each for each in holds.values() if not keep or each.id != keep.id]:
             # Dropped first, so that one of two holders that release at once sees that it is the last.
             del holds[ref.id]
-            if ref.id not in self._protected and not any(ref.id in each for each in self._holds.values()):
-                try:
-                    await asyncio.to_thread(self.remove, ref.id)
-                except OSError:
-                    holds[ref.id] = ref
-                    raise
-                removed = True
+            try:
+                removed |= await self._remove_if_unheld(ref.id)
+            except OSError:
+                holds[ref.id] = ref
+                raise
         if not holds:
             self._holds.pop(holder, None)
         return removed
 
+    async def _remove_if_unheld(self, id: str) -> bool:
+        def is_needed() -> bool:
+            return id in self._protected or any(id in each for each in self._holds.values())
+
+        if is_needed():
+            return False
+        async with self.lock(id):
+            if is_unneeded := not is_needed():
+                await asyncio.to_thread(self.remove, id)
+        return is_unneeded
+
     def is_garbage(self, id: str, known_uids: Container[str]) -> bool:
-        """Whether an unheld checkpoint is surely nobody's, since its sandbox is known and does not hold it.
+        """Whether an unheld checkpoint is surely nobody's, since its maker is known and does not hold it.
 
         Any other may be all that is left of a sandbox whose records were lost."""
+        with suppress(OSError):
+            return durable.read(self.directory(id) / IMPORTER).decode() in known_uids
         try:
             manifest = records.load(Manifest, self.directory(id) / MANIFEST)
         except UnreadableError:

@@ -3,6 +3,7 @@
 A table maps a chunk's index to its digest, and leaves out chunks that are all zero.
 """
 
+import bisect
 import hashlib
 import os
 import struct
@@ -16,7 +17,7 @@ CHUNK = 64 << 10
 
 Table = dict[int, bytes]
 
-_ENTRY = struct.Struct("<I32s")
+ENTRY = struct.Struct("<I32s")
 _ZEROS = bytes(CHUNK)
 
 
@@ -35,16 +36,46 @@ class LocalFile:
         return (os.pread(self.fd, CHUNK, index * CHUNK) for index in indexes)
 
 
+@dataclass(frozen=True)
+class TableFile:
+    """A table that is read in parts, so that its size costs no memory."""
+
+    fd: int
+
+    def __len__(self) -> int:
+        return os.fstat(self.fd).st_size // ENTRY.size
+
+    def __getitem__(self, position: int) -> tuple[int, bytes]:
+        return ENTRY.unpack(os.pread(self.fd, ENTRY.size, position * ENTRY.size))
+
+    def slice(self, position: int, count: int) -> Table:
+        return decode(os.pread(self.fd, count * ENTRY.size, position * ENTRY.size))
+
+    def between(self, first: int, last: int) -> Table:
+        """The entries from one index to another, both included."""
+        start, end = (bisect.bisect_left(self, (index, b"")) for index in (first, last + 1))
+        return self.slice(start, end - start)
+
+
 def encode(table: Table) -> bytes:
-    return b"".join(_ENTRY.pack(index, table[index]) for index in sorted(table))
+    return b"".join(ENTRY.pack(index, table[index]) for index in sorted(table))
 
 
 def decode(content: bytes) -> Table:
-    return dict(_ENTRY.iter_unpack(content))
+    return dict(ENTRY.iter_unpack(content))
 
 
 def touched_by(ranges: Iterable[Range]) -> set[int]:
     return {index for start, end in ranges for index in range(start // CHUNK, -(-end // CHUNK))}
+
+
+def ranges_of(indexes: Iterable[int]) -> list[Range]:
+    """The bytes of these chunks, with neighbours joined."""
+    ranges: list[Range] = []
+    for index in sorted(indexes):
+        start = ranges.pop()[0] if ranges and ranges[-1][1] == index * CHUNK else index * CHUNK
+        ranges.append((start, (index + 1) * CHUNK))
+    return ranges
 
 
 def covered_by(ranges: Iterable[Range]) -> set[int]:

@@ -84,8 +84,8 @@ class Provenance(Model):
     namespace: str
     created_at: datetime
     machine: Machine
-    runtime: Runtime
-    compatibility: Compatibility
+    runtime: Runtime | None = None
+    compatibility: Compatibility | None = None
     index: int | None = None
     """The sandbox's index as the guest has been told it, if that is known."""
     throttled: bool = False
@@ -93,16 +93,18 @@ class Provenance(Model):
 
 
 class Manifest(Provenance):
-    snapshot_type: Literal["Diff", "Full"]
+    """One that has only a disk lacks the memory, the state, and all that describes them."""
+
+    snapshot_type: Literal["Diff", "Full"] | None = None
     """How the memory was captured. The files are complete either way."""
     chunk_bytes: int
-    state: Artifact
-    memory: ChunkedArtifact
+    state: Artifact | None = None
+    memory: ChunkedArtifact | None = None
     disk: ChunkedArtifact
 
     @property
     def blobs(self) -> list[Blob]:
-        return [self.machine.image.rootfs, *self.runtime.blobs]
+        return [self.machine.image.rootfs, *(self.runtime.blobs if self.runtime else ())]
 
 
 class CheckpointRef(Model):
@@ -115,3 +117,7 @@ class CheckpointRef(Model):
     @property
     def id(self) -> str:
         return self.manifest.sha256
+
+    @property
+    def has_memory(self) -> bool:
+        return bool(self.summary.digests.memory)

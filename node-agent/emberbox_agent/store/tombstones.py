@@ -1,5 +1,9 @@
-"""Deletions, remembered so that a late request cannot bring an object back. Each is an empty file."""
+"""Removals, remembered so that a late request cannot bring an object back.
 
+Each is an empty file. `UID` is a deletion, and `UID@EPOCH` the end of a sandbox's stay on this node.
+"""
+
+import math
 import os
 import time
 from pathlib import Path
@@ -13,26 +17,42 @@ _PRUNE_EVERY_SECONDS = 3600
 class Tombstones:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._unwritten: set[str] = set()
+        self._last_epochs: dict[str, float] = {}
         self._next_pruning = 0.0
+        for path in directory.iterdir():
+            uid, _, epoch = path.name.partition("@")
+            self._remember(uid, int(epoch) if epoch.isdecimal() else None)
 
-    def __contains__(self, uid: str) -> bool:
-        return uid in self._unwritten or (self._directory / uid).exists()
+    def refuses(self, uid: str, epoch: int) -> bool:
+        return epoch <= self._last_epochs.get(uid, -1)
+
+    def has_moved_away(self, uid: str) -> bool:
+        return self._last_epochs.get(uid, math.inf) < math.inf
 
     def uids(self) -> list[str]:
-        return [path.name for path in self._directory.iterdir()]
+        return list(self._last_epochs)
 
-    def add(self, uid: str) -> None:
-        """If this fails, the deletion is still remembered for as long as this agent runs."""
-        self._unwritten.add(uid)
-        with durable.opened(self._directory / uid, os.O_WRONLY | os.O_CREAT):
+    def add(self, uid: str, epoch: int | None = None) -> None:
+        """If this fails, the removal is still remembered for as long as this agent runs."""
+        self._remember(uid, epoch)
+        name = uid if epoch is None else f"{uid}@{epoch}"
+        with durable.opened(self._directory / name, os.O_WRONLY | os.O_CREAT):
             durable.sync(self._directory)
-        self._unwritten.discard(uid)
 
-    def prune(self, still_deleting: set[str]) -> None:
+    def prune(self, still_here: set[str]) -> None:
         if time.time() < self._next_pruning:
             return
         self._next_pruning = time.time() + _PRUNE_EVERY_SECONDS
+        expired, kept = set(), set()
         for path in self._directory.iterdir():
-            if path.name not in still_deleting and path.stat().st_mtime < time.time() - _KEEP_SECONDS:
+            uid = path.name.partition("@")[0]
+            if uid not in still_here and path.stat().st_mtime < time.time() - _KEEP_SECONDS:
                 path.unlink()
+                expired.add(uid)
+            else:
+                kept.add(uid)
+        for uid in expired - kept:
+            self._last_epochs.pop(uid, None)
+
+    def _remember(self, uid: str, epoch: int | None) -> None:
+        self._last_epochs[uid] = max(self._last_epochs.get(uid, -1), math.inf if epoch is None else epoch)

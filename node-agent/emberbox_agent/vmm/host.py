@@ -10,12 +10,14 @@ from typing import Self
 
 from emberbox_agent.errors import SetupError, UnusableCheckpointError
 from emberbox_agent.guest import protocol
+from emberbox_agent.settings import Settings
 from emberbox_agent.store.manifest import Runtime
 from emberbox_api.status import Reason
-from emberbox_api.stored import Compatibility
+from emberbox_api.stored import Compatibility, node_class
 from emberbox_node import requirements
 
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "stepping", "microcode", "flags")
+_OF_PROGRAMS = {"firecracker", "snapshot_format", "guest_kernel"}
 
 
 def require_virtualisation() -> None:
@@ -38,9 +40,12 @@ class Host:
     kernel: str
     identity: str
     cpu: str
+    class_pairs: frozenset[tuple[str, str]] = frozenset()
+    """From and to: where the administrator has found that memory restores although the classes differ."""
 
     @classmethod
-    def read(cls, machine_id: Path) -> Self:
+    def read(cls, settings: Settings) -> Self:
+        machine_id = settings.machine_id
         if not machine_id.is_file() or not (secret := machine_id.read_bytes().strip()):
             raise SetupError(f"{machine_id} is missing or empty: create it, or set machineId to another file")
         cpu = _cpu()
@@ -50,7 +55,14 @@ class Host:
             kernel=platform.release(),
             identity=hmac.new(secret, b"emberbox host", "sha256").hexdigest()[:32],
             cpu=hashlib.sha256(fingerprint.encode()).hexdigest()[:32],
+            class_pairs=frozenset((each.source, each.target) for each in settings.transfers.class_pairs),
         )
+
+    @property
+    def classes(self) -> list[str]:
+        """Its own class, and then the others whose memory it restores."""
+        own = node_class(self.architecture, self.kernel, self.cpu)
+        return [own, *sorted(source for source, target in self.class_pairs if target == own)]
 
     def compatibility(self, runtime: Runtime) -> Compatibility:
         return Compatibility(
@@ -64,24 +76,22 @@ class Host:
             guest_protocol=runtime.guest_protocol,
         )
 
-    def differences(self, needed: Compatibility) -> list[str]:
+    def differences(self, needed: Compatibility | None) -> list[str]:
         """Leaves out Firecracker and the guest kernel, of which a checkpoint holds its own."""
-        return _differences(needed, self._offered())
+        return _differences(needed, self._offered(needed)) if needed else []
 
-    def require_match(self, needed: Compatibility, runtime: Runtime) -> None:
+    def require_match(self, needed: Compatibility, runtime: Runtime, any_class: bool) -> None:
         """Firecracker itself only logs a CPU that differs."""
-        if differences := _differences(needed, self.compatibility(runtime).to_json() | self._offered()):
+        of_programs = self.compatibility(runtime).model_dump(include=_OF_PROGRAMS)
+        if differences := _differences(needed, of_programs | self._offered(needed, any_class)):
             message = f"The checkpoint does not fit this node: {'; '.join(differences)}"
             raise UnusableCheckpointError(Reason.CHECKPOINT_INCOMPATIBLE, message)
 
-    def _offered(self) -> dict[str, object]:
-        return {
-            "architecture": self.architecture,
-            "hostKernel": self.kernel,
-            "host": self.identity,
-            "cpu": self.cpu,
-            "guestProtocol": protocol.VERSION,
-        }
+    def _offered(self, needed: Compatibility, any_class: bool = False) -> dict[str, object]:
+        always = {"architecture": self.architecture, "guestProtocol": protocol.VERSION}
+        if any_class or needed.node_class in self.classes:
+            return always
+        return {"hostKernel": self.kernel, "cpu": self.cpu, **always}
 
 
 def _differences(needed: Compatibility, offered: dict[str, object]) -> list[str]:

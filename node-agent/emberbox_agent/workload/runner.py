@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+from emberbox_agent.errors import AgentError
 from emberbox_agent.guest import accounts, machine, protocol, tools
 from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
 from emberbox_agent.guest.process import Process, Purpose
@@ -16,6 +17,9 @@ from emberbox_agent.guest.readers import Reader
 from emberbox_agent.network.namespace import GUEST_ADDRESS
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Vm
+from emberbox_api.status import Reason
+
+_FLUSH_SECONDS = 120
 
 
 class Runner:
@@ -52,6 +56,11 @@ class Runner:
                 yield process
         except TimeoutError as error:
             raise GuestError(f"it took more than {timeout} s") from error
+
+    async def flush_disk(self) -> None:
+        async with self.running(await tools.program(self.channel, "sync"), _FLUSH_SECONDS) as flushing:
+            if why := await why_failed(flushing, _FLUSH_SECONDS):
+                raise AgentError(Reason.CAPTURE_FAILED, f"The guest could not flush its disk: {why}.")
 
     @property
     def last_command(self) -> Process | None:

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "tools.h"
 
@@ -45,7 +46,9 @@ int main(int count, char **arguments)
     if (count > 2 && !strcmp(verb, "exec"))
         return exec_without_input(arguments + 2);
     umask(022);
-    if (count == 3 && !strcmp(verb, "pack"))
+    if (count == 2 && !strcmp(verb, "sync"))
+        sync();
+    else if (count == 3 && !strcmp(verb, "pack"))
         pack(arguments[2]);
     else if (count == 5 && !strcmp(verb, "unpack"))
         unpack(arguments[2], number(arguments[3]), number(arguments[4]));
@@ -58,7 +61,7 @@ int main(int count, char **arguments)
         relay(dial(atoi(arguments[2]), arguments + 3));
     else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
-        fputs("usage: pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
+        fputs("usage: sync | pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
               "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;
     }

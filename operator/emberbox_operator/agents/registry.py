@@ -1,5 +1,6 @@
 """The nodes and the connections to their agents. It turns what they report into keys on the queue."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import aiohttp
@@ -7,7 +8,7 @@ import aiohttp
 from emberbox_api.kube import Kube
 from emberbox_api.names import Maintenance
 from emberbox_node.client import AgentClient
-from emberbox_node.wire import Feature
+from emberbox_node.wire import Feature, Observed
 from emberbox_operator.agents import addresses
 from emberbox_operator.agents.addresses import Addresses
 from emberbox_operator.agents.connection import AgentConnection
@@ -31,6 +32,7 @@ class NodeRegistry:
         """The open connections, by node."""
         self._keys: dict[str, Key] = {}
         self._uids: dict[Key, str] = {}
+        self._reporters: defaultdict[str, set[str]] = defaultdict(set)
 
     def on_node_event(self, name: str) -> None:
         self._enqueue(node_key(name))
@@ -47,7 +49,7 @@ class NodeRegistry:
             self.known[name] = node
         if node and node.takes_sandboxes:
             self.connect(name)
-        self._notify(name)
+        self.notify(name)
 
     def connect(self, name: str) -> AgentConnection | None:
         """Return the node's connection, opened if need be. None if there is no such Node, or no address.
@@ -58,7 +60,7 @@ class NodeRegistry:
             self.agents[name] = AgentConnection(
                 AgentClient(self._session, name, node.address),
                 self.addresses,
-                on_change=lambda: self._notify(name),
+                on_change=lambda: self.notify(name),
                 on_report=lambda uid: self._on_report(name, uid),
                 on_room=lambda: self._cache.notify(ANY_NODE),
             )
@@ -84,6 +86,12 @@ class NodeRegistry:
         """Return what each reachable agent has, by node."""
         return {name: agent.inventory for name, agent in self.agents.items() if agent.up}
 
+    def copies(self, uid: str) -> dict[str, Observed]:
+        """Return what each reachable agent reports under this UID, by node."""
+        agents = {name: self.agents.get(name) for name in sorted(self._reporters.get(uid, ()))}
+        found = {name: agent.inventory.get(uid) for name, agent in agents.items() if agent and agent.up}
+        return {name: observed for name, observed in found.items() if observed}
+
     def track(self, key: Key, uid: str | None) -> None:
         """Note the UID by which agents report an object. What had that name before may now be an orphan."""
         if (before := self._uids.pop(key, None)) and before != uid:
@@ -100,6 +108,12 @@ class NodeRegistry:
             agent.close()
 
     def _on_report(self, name: str, uid: str) -> None:
+        if self.agents[name].inventory.get(uid):
+            self._reporters[uid].add(name)
+        else:
+            self._reporters[uid].discard(name)
+            if not self._reporters[uid]:
+                del self._reporters[uid]
         self._enqueue(self._keys.get(uid) or orphan_key(name, uid))
         self._enqueue(node_key(name))
 
@@ -108,9 +122,9 @@ class NodeRegistry:
             self._enqueue(node_key(name))
             # Whether this agent is too old for its sandboxes depends on the addresses.
             if Feature.CLUSTER_DENY not in agent.inventory.features:
-                self._notify(name)
+                self.notify(name)
 
-    def _notify(self, name: str) -> None:
+    def notify(self, name: str) -> None:
         self._enqueue(node_key(name))
         self._cache.notify(node_key(name))
         self._cache.notify(ANY_NODE)

@@ -29,6 +29,7 @@ class WorkQueue(Generic[K]):
         self._processing: set[K] = set()
         self._retries: dict[K, tuple[float, asyncio.TimerHandle]] = {}
         self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._reminders: dict[K, asyncio.TimerHandle] = {}
 
     def depth(self) -> int:
         return self._ready.qsize()
@@ -46,6 +47,19 @@ class WorkQueue(Generic[K]):
         if moment:
             delay = min((moment - datetime.now(UTC)).total_seconds(), _LONGEST_SLEEP)
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+
+    def add_within(self, key: K, seconds: float) -> None:
+        """Work on the key again by then. This is apart from its timer, and cannot be cancelled."""
+        loop = asyncio.get_running_loop()
+        if earlier := self._reminders.get(key):
+            if earlier.when() <= loop.time() + seconds:
+                return
+            earlier.cancel()
+        self._reminders[key] = loop.call_later(seconds, self._remind, key)
+
+    def _remind(self, key: K) -> None:
+        del self._reminders[key]
+        self.add(key)
 
     async def run(self, work: Callable[[K], Awaitable[None]], workers: int) -> None:
         await asyncio.gather(*(self._serve(work) for _ in range(workers)))

@@ -5,7 +5,10 @@ from collections.abc import Collection
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import ClusterAddresses, Feature
 
-_PURPOSES = {Feature.CLUSTER_DENY: "keep sandboxes from the cluster's public addresses"}
+_PURPOSES = {
+    Feature.CLUSTER_DENY: "keep sandboxes from the cluster's public addresses",
+    Feature.TRAVEL: "move data between nodes, or capture a disk alone",
+}
 
 
 def needed(guest: GuestSpec, cluster: ClusterAddresses) -> list[Feature]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from emberbox_node.wire import Observed, ObservedCheckpoint, ObservedSandbox, Problem, Report, Size
+from emberbox_node.wire import Feature, Observed, ObservedCheckpoint, ObservedSandbox, Problem, Report, Size
 
 _IMAGE_GRACE = 3600
 """How long an agent keeps an unused image, by default."""
@@ -17,6 +17,7 @@ class Inventory:
         self.checkpoints: dict[str, ObservedCheckpoint] = {}
         self.unreadable: dict[str, Problem] = {}
         self.features: set[str] = set()
+        self.classes: list[str] = []
         self.capacity = self.used = _NOTHING
         self._reserved: set[str] = set()
         """The UIDs that have been placed here and not yet reported."""
@@ -31,6 +32,14 @@ class Inventory:
 
     def get(self, uid: str) -> Observed | None:
         return self.sandboxes.get(uid) or self.checkpoints.get(uid)
+
+    @property
+    def can_travel(self) -> bool:
+        return Feature.TRAVEL in self.features
+
+    def restores(self, node_class: str | None) -> bool:
+        """Whether memory of this class works here. What has no memory has no class."""
+        return not node_class or node_class in self.classes
 
     def has_image(self, image: str, now: float) -> bool:
         return self._images.get(image, 0) > now
@@ -50,7 +59,7 @@ class Inventory:
         reported = [each.uid for each in (*report.sandboxes, *report.checkpoints)]
         removed = set(report.removed)
         if is_complete:
-            self.features = set(report.features)
+            self.features, self.classes = set(report.features), report.classes
             removed |= {*self.sandboxes, *self.checkpoints}.difference(reported)
         self.sandboxes |= {each.uid: each for each in report.sandboxes}
         self.checkpoints |= {each.uid: each for each in report.checkpoints}

@@ -1,7 +1,7 @@
 """Chooses a node for a sandbox: pure functions that filter the nodes, and score those that are left."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +11,7 @@ from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL, Maintenance
 from emberbox_api.sandbox import SandboxSpec, State
 from emberbox_api.sizes import from_mib
 from emberbox_api.status import Reason
-from emberbox_node.client import agent_address
+from emberbox_node.client import agent_address, peer_address
 from emberbox_node.wire import Feature, Size
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.scheduling.features import why_too_old
@@ -19,6 +19,10 @@ from emberbox_operator.scheduling.inventory import Inventory
 
 _IMAGE_BONUS = 0.05
 """A node that has the image is chosen until it is this much fuller than another."""
+_DATA_BONUS = 0.25
+"""The same for a node that has the source of a copy."""
+_OTHER_CLASS = "of another class"
+_AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class NodeInfo:
     taints: list[Json]
     cordoned: bool
     maintenance: Maintenance | None
+    peer_address: str | None = None
 
     @classmethod
     def of(cls, node: Json) -> Self:
@@ -43,11 +48,17 @@ class NodeInfo:
             taints=spec.get("taints", []),
             cordoned=spec.get("unschedulable", False),
             maintenance=Maintenance(mode) if mode in list(Maintenance) else None,
+            peer_address=peer_address(node),
         )
 
     @property
     def takes_sandboxes(self) -> bool:
         return self.labels.get(NODE_LABEL) == "true"
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether it has been marked as each kind of drain marks a node first."""
+        return self.cordoned or any(each["key"] in _AUTOSCALERS_TAINTS for each in self.taints)
 
 
 @dataclass(frozen=True)
@@ -55,45 +66,97 @@ class Request:
     spec: SandboxSpec
     size: Size
     features: list[Feature]
+    node_class: str | None = None
+    """The class that its memory needs."""
+    home: str | None = None
+    """The node of its source. A copy may start there whatever that node's taints and class."""
+    with_data: Collection[str] = ()
+    """The nodes that have its source, or are getting it."""
+    is_travelling: bool = False
+    """Whether its data must be sent to any node but `home`."""
+    is_at_rest: bool = False
+    """True for one that moves while it is paused."""
+    last_choice: str | None = None
+
+    @property
+    def runs(self) -> bool:
+        return not self.is_at_rest and self.spec.state is not State.STOPPED
 
     @property
     def load(self) -> Size:
-        """What the sandbox takes of its node. A stopped one takes only disk."""
-        is_stopped = self.spec.state is State.STOPPED
-        return Size(cpu=0, memory_mib=0, disk_mib=self.size.disk_mib) if is_stopped else self.size
+        """What the sandbox takes of its node. One that does not run takes only disk."""
+        return self.size if self.runs else Size(cpu=0, memory_mib=0, disk_mib=self.size.disk_mib)
 
 
 def choose(
     nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], request: Request, now: float
 ) -> str:
     """Return the name of the best node. If none will do, raise a WaitError that counts the causes."""
-    spec, size, image = request.spec, request.size, request.spec.source.image or ""
+    size, image = request.size, request.spec.source.image or ""
     rejections: Counter[str] = Counter()
     ranked = []
     for node in nodes:
         if not node.takes_sandboxes:
             continue
-        taints = node.taints and _untolerated(node, spec)
-        if why := _why_closed(node, spec) or (taints and _why_tainted(taints)):
+        inventory = reachable.get(node.name)
+        if why := why_unfit(node, inventory, request) or (inventory and _why_full(inventory, request)):
             rejections[why] += 1
-        elif not (inventory := reachable.get(node.name)):
-            rejections["unreachable"] += 1
-        elif why := why_too_old(request.features, inventory.features) or _why_full(inventory, request):
-            rejections[why] += 1
-        else:
+        elif inventory:
             score = _fullness(inventory, size) - _IMAGE_BONUS * inventory.has_image(image, now)
-            ranked.append((bool(taints), score, inventory.count, node.name))
+            score -= _DATA_BONUS * (node.name in request.with_data)
+            is_poor = node.name == request.last_choice or not inventory.restores(request.node_class)
+            is_tainted = bool(node.taints and _untolerated(node, request.spec))
+            ranked.append((is_poor and inventory.can_travel, is_tainted, score, inventory.count, node.name))
     if ranked:
         return min(ranked)[-1]
-    raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(size, rejections))
+    raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(request, rejections))
+
+
+def why_unfit(node: NodeInfo, inventory: Inventory | None, request: Request) -> str | None:
+    """Say what rules the node out, apart from room, in words that follow "the node is"."""
+    is_home = node.name == request.home
+    if why := _why_closed(node, request.spec.node_selector):
+        return why
+    if node.taints and not is_home and (why := _why_tainted(_untolerated(node, request.spec))):
+        return why
+    if not inventory:
+        return "unreachable"
+    needs = [*request.features, Feature.TRAVEL] if request.is_travelling and not is_home else request.features
+    if why := why_too_old(needs, inventory.features):
+        return why
+    return None if is_home or inventory.restores(request.node_class) else _OTHER_CLASS
+
+
+def may_have_class(nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], request: Request) -> bool:
+    """Whether some open node restores this memory, or might once it answers or has room."""
+    causes = (why_unfit(node, reachable.get(node.name), request) for node in nodes)
+    return any(why in (None, "unreachable") for why in causes)
+
+
+def keepers(
+    nodes: Iterable[NodeInfo],
+    reachable: Mapping[str, Inventory],
+    node_class: str | None,
+    selector: Mapping[str, str] | None = None,
+) -> list[str]:
+    """Return the nodes that could take a copy of a Checkpoint, the best first."""
+    ranked = [
+        (bool(node.taints), inventory.used.disk_mib - inventory.capacity.disk_mib, node.name)
+        for node in nodes
+        if not _why_closed(node, selector)
+        and (inventory := reachable.get(node.name))
+        and inventory.can_travel
+        and inventory.restores(node_class)
+    ]
+    return [name for _, _, name in sorted(ranked)]
 
 
 def check_source_node(node: NodeInfo, inventory: Inventory | None, request: Request) -> None:
     """Raise a WaitError unless a copy may start on the node that has its source.
 
-    Taints are not checked, since the copy has no other choice. Nor is room: the agent makes the copy wait.
+    Room is not checked: the agent makes the copy at once, and has it wait.
     """
-    why = _why_closed(node, request.spec)
+    why = _why_closed(node, request.spec.node_selector)
     if not why and request.features:
         why = why_too_old(request.features, inventory.features) if inventory else "unreachable"
     if why:
@@ -101,14 +164,14 @@ def check_source_node(node: NodeInfo, inventory: Inventory | None, request: Requ
         raise WaitError(Reason.UNSCHEDULABLE, message)
 
 
-def _why_closed(node: NodeInfo, spec: SandboxSpec) -> str | None:
+def _why_closed(node: NodeInfo, selector: Mapping[str, str] | None) -> str | None:
     if not node.takes_sandboxes:
         return f"not labelled {NODE_LABEL}=true"
-    if node.cordoned:
+    if node.is_closing:
         return "cordoned"
     if node.maintenance:
         return "in maintenance"
-    if not (spec.node_selector or {}).items() <= node.labels.items():
+    if not (selector or {}).items() <= node.labels.items():
         return "not matched by nodeSelector"
     return None
 
@@ -134,8 +197,7 @@ def _tolerates(toleration: Toleration, taint: Json) -> bool:
 
 def _why_full(inventory: Inventory, request: Request) -> str | None:
     """A stopped sandbox needs no free CPU or memory, but must fit the node when that is empty."""
-    size, used, total = request.size, inventory.used, inventory.capacity
-    runs = request.spec.state is not State.STOPPED
+    size, runs, used, total = request.size, request.runs, inventory.used, inventory.capacity
     if size.cpu + used.cpu * runs > total.cpu:
         return "short of CPU"
     if size.memory_mib + used.memory_mib * runs > total.memory_mib:
@@ -153,9 +215,11 @@ def _fullness(inventory: Inventory, size: Size) -> float:
     )
 
 
-def _no_node_message(size: Size, rejections: Counter[str]) -> str:
+def _no_node_message(request: Request, rejections: Counter[str]) -> str:
     if not rejections:
         return f"No node takes sandboxes. Run the node agent on one, and label it {NODE_LABEL}=true."
+    size = request.size
     room = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
+    which = f"a node of class {request.node_class}" if _OTHER_CLASS in rejections else "a node"
     causes = ", ".join(f"{count} {why}" for why, count in sorted(rejections.items()))
-    return f"It needs a node with {room} free, and starts when there is one. Nodes: {causes}."
+    return f"It needs {which} with {room} free, and starts when there is one. Nodes: {causes}."

@@ -1,11 +1,11 @@
-"""With this directory on its PYTHONPATH, an operator dies right after its first write or dispatch."""
+"""With this directory on its PYTHONPATH, an operator dies right after its first write or order."""
 
 import os
 
 from emberbox_api.kube import Kube
 from emberbox_node.client import AgentClient
 
-request, put = Kube.request, AgentClient.put
+request = Kube.request
 
 
 async def request_then_die(kube, method, *arguments):
@@ -13,9 +13,14 @@ async def request_then_die(kube, method, *arguments):
     return os._exit(9) if method == "PATCH" else answer
 
 
-async def put_then_die(*arguments):
-    await put(*arguments)
-    os._exit(9)
+def then_die(call):
+    async def dying(*arguments):
+        await call(*arguments)
+        os._exit(9)
+
+    return dying
 
 
-Kube.request, AgentClient.put = request_then_die, put_then_die
+Kube.request = request_then_die
+for name in ("put", "put_ticket", "evict"):
+    setattr(AgentClient, name, then_die(getattr(AgentClient, name)))

@@ -2,9 +2,11 @@
 
 import pytest
 
+from emberbox_api.checkpoint import Contents
 from emberbox_api.names import SOURCE_UID_ANNOTATION
 from emberbox_api.network import ENTRY_LIMIT
 from emberbox_operator.controllers.common import inheritance, source
+from emberbox_operator.controllers.common.desired import source_of
 from emberbox_operator.controllers.common.objects import uid_on_node
 from emberbox_operator.controllers.common.observation import Observation
 from emberbox_operator.controllers.sandbox import run_policy, status
@@ -72,12 +74,24 @@ def test_when_a_source_can_be_copied(parent, error):
     assert result.startswith(error) if error else result is parent
 
 
-@pytest.mark.parametrize(("node", "stalls"), [(None, False), ("a", False), ("b", True)])
-def test_a_placed_copy_stalls_if_its_source_is_elsewhere(node, stalls):
-    assert (
-        str(outcome(source.require_on_node, running(), node)).startswith("StallError SourceOnOtherNode")
-        == stalls
-    )
+@pytest.mark.parametrize(
+    ("phase", "state", "copied"),
+    [
+        ("Running", "Running", ["fork", "Full", "Disk"]),
+        ("Paused", "Paused", ["fork", "Full"]),
+        ("Stopped", "Stopped", ["fork", "Disk"]),
+        ("Stopped", "Running", []),
+    ],
+)
+def test_what_each_kind_of_copy_needs_of_a_sandbox(phase, state, copied):
+    parent, full = sandbox({"phase": phase}, state=state), checkpoint(source=FORK)
+    disk = full.model_copy(update={"spec": full.spec.model_copy(update={"contents": Contents.DISK})})
+    copies = {"fork": sandbox(source=FORK), "Full": full, "Disk": disk}
+    results = {
+        name: outcome(source.require_ready, each, source.key_of(each), parent)
+        for name, each in copies.items()
+    }
+    assert [name for name, result in results.items() if result is parent] == copied
 
 
 @pytest.mark.parametrize(
@@ -91,7 +105,7 @@ def test_a_placed_copy_stalls_if_its_source_is_elsewhere(node, stalls):
 def test_the_lineage_names_the_object_and_the_agent_gets_the_uid_that_it_knows(parent, memory_from, field):
     copy = fork_of(parent)
     assert (copy.status.lineage.parent.uid, copy.status.lineage.sandbox) == (uid(1), memory_from)
-    assert desired_state(copy, parent, None).source.to_json() == {field: uid_on_node(parent)}
+    assert desired_state(copy, source_of(parent), None).source.to_json() == {field: uid_on_node(parent)}
 
 
 @pytest.mark.parametrize(
@@ -128,14 +142,14 @@ def test_a_copy_s_rules_are_laid_over_its_source_s_even_once_that_is_gone(inheri
     new = sandbox(source=FORK, **spec)
     assert inheritance.egress_as_copy_of(new, parent).to_json() == rules
     assert status.must_precede_dispatch(new, Observation("a", parent=parent), None, has_quota=False)
-    sent = desired_state(fork_of(parent, **spec), None, None).guest.network.egress
+    sent = desired_state(fork_of(parent, **spec), source_of(None), None).guest.network.egress
     assert sent.to_json() == rules if own else sent is None
 
 
 def test_too_many_rules_close_the_network_and_stall():
     full = OPEN | {"denyOut": [f"192.0.2.{number}" for number in range(ENTRY_LIMIT)]}
     copy = fork_of(running(full), network={"egress": {"denyOut": ["198.51.100.1"]}})
-    assert desired_state(copy, None, None).guest.network.egress.to_json() == CLOSED
+    assert desired_state(copy, source_of(None), None).guest.network.egress.to_json() == CLOSED
     assert summary(with_status(copy, Observation("a", observed())).status) == "False NetworkInvalid Stalled"
 
 

@@ -2,14 +2,24 @@ from unittest import mock
 
 import pytest
 
-from emberbox_api.names import IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION, Maintenance
+from emberbox_api.names import (
+    CANNOT_DRAIN_ANNOTATION,
+    IN_USE_ANNOTATION,
+    MAINTENANCE_REACHED_ANNOTATION,
+    Maintenance,
+)
 from emberbox_node.wire import Report
 from emberbox_operator.controllers.node.reconciler import wanted_annotations
 from emberbox_operator.scheduling.inventory import Inventory
 from tests.unit.operator.objects import observed, observed_checkpoint, size, uid
 
 KARPENTER = "karpenter.sh/do-not-disrupt"
-IN_USE = {IN_USE_ANNOTATION, KARPENTER, "cluster-autoscaler.kubernetes.io/scale-down-disabled"}
+STUCK = {
+    IN_USE_ANNOTATION,
+    CANNOT_DRAIN_ANNOTATION,
+    KARPENTER,
+    "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+}
 
 
 def inventory(**report):
@@ -19,17 +29,17 @@ def inventory(**report):
 
 
 @pytest.mark.parametrize(
-    ("report", "present", "wanted"),
+    ("report", "why_stuck", "present", "wanted"),
     [
-        ({}, {}, set()),
-        ({"sandboxes": [observed("Stopped")]}, {}, IN_USE),
-        ({"checkpoints": [observed_checkpoint()]}, {}, IN_USE),
-        ({"unreadable": {uid(1): {"reason": "RecordUnreadable", "message": ""}}}, {}, IN_USE),
-        ({"sandboxes": [observed()]}, {KARPENTER: "false"}, IN_USE - {KARPENTER}),
+        ({}, None, {}, set()),
+        ({"sandboxes": [observed("Stopped")]}, None, {}, {IN_USE_ANNOTATION}),
+        ({"checkpoints": [observed_checkpoint()]}, None, {}, {IN_USE_ANNOTATION}),
+        ({"unreadable": {uid(1): {"reason": "RecordUnreadable", "message": ""}}}, "why", {}, STUCK),
+        ({"sandboxes": [observed()]}, "why", {KARPENTER: "false"}, STUCK - {KARPENTER}),
     ],
 )
-def test_autoscalers_must_leave_a_node_that_has_anything(report, present, wanted):
-    assert wanted_annotations(present, inventory(**report), None) == dict.fromkeys(wanted, "true")
+def test_autoscalers_must_leave_only_a_node_that_cannot_be_emptied(report, why_stuck, present, wanted):
+    assert wanted_annotations(present, inventory(**report), None, why_stuck).keys() == wanted
 
 
 @pytest.mark.parametrize(
@@ -45,5 +55,5 @@ def test_autoscalers_must_leave_a_node_that_has_anything(report, present, wanted
     ],
 )
 def test_when_maintenance_is_reached(sandbox, reached):
-    wanted = (wanted_annotations({}, inventory(sandboxes=[sandbox]), mode) for mode in Maintenance)
+    wanted = (wanted_annotations({}, inventory(sandboxes=[sandbox]), mode, None) for mode in Maintenance)
     assert [mode for each in wanted if (mode := each.get(MAINTENANCE_REACHED_ANNOTATION))] == reached

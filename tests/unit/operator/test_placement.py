@@ -1,5 +1,6 @@
 """Which node a sandbox gets, and how the room on a node is counted."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -23,11 +24,14 @@ def report(*sandboxes, **fields):
     return Report(sandboxes=list(sandboxes), capacity=CAPACITY, **fields)
 
 
-def node(name="a", used=(0, 0, 0), objects=0, has_image=False, up=True, metadata=None, **spec):
+def node(name="a", used=(0, 0, 0), objects=0, has_image=False, up=True, metadata=None, classes=(), **spec):
     metadata = {"name": name, "labels": {NODE_LABEL: "true", "name": name}} | (metadata or {})
     inventory, source = Inventory(mock.Mock()), {"image": "busybox" if has_image else "other"}
+    about = {"classes": classes, "features": [Feature.TRAVEL] * bool(classes)}
     others = [observed_checkpoint(uid=uid(2 + number)) for number in range(objects)]
-    inventory.apply(report(observed(load=size(*used), source=source), checkpoints=others), True, now=0)
+    inventory.apply(
+        report(observed(load=size(*used), source=source), checkpoints=others, **about), True, now=0
+    )
     return NodeInfo.of({"metadata": metadata, "spec": spec}), inventory if up else None
 
 
@@ -99,6 +103,47 @@ def test_the_best_node(a, b, chosen):
 def test_what_rules_a_node_out(only, spec, cause):
     result = outcome(choose, [node(**only)], request(**spec))
     assert f"Nodes: 1 {cause}" in result if cause else result == "a"
+
+
+X, Y = {"classes": ["x"]}, {"classes": ["y"]}
+
+
+@pytest.mark.parametrize(
+    ("home", "other", "chosen"),
+    [
+        pytest.param(X | {"used": (3, 0, 0)}, X, "home", id="it has the data"),
+        pytest.param(X | {"used": (5, 0, 0)}, X, "other", id="too full for that"),
+        pytest.param(X | {"unschedulable": True}, X, "other", id="cordoned"),
+        pytest.param(
+            X | {"taints": [RED | {"key": "karpenter.sh/disrupted"}]}, X, "other", id="being removed"
+        ),
+        pytest.param(X | {"taints": [RED]}, X | {"taints": [RED]}, "home", id="its taints do not count"),
+        pytest.param(X | {"used": (15, 0, 0)}, Y, "home", id="another class"),
+        pytest.param(X | {"used": (15, 0, 0)}, {"classes": ["y", "x"]}, "other", id="an allowed pair"),
+        pytest.param(X | {"used": (15, 0, 0)}, {}, "home", id="an old agent"),
+        pytest.param(Y, X | {"used": (15, 0, 0)}, "other", id="its kernel has changed"),
+        pytest.param(Y, Y, "home", id="no node has the class any more"),
+    ],
+)
+def test_the_best_node_for_a_copy(home, other, chosen):
+    copy = replace(request(), node_class="x", home="home", with_data=["home"], is_travelling=True)
+    assert choose([node("home", **home), node("other", **other)], copy) == chosen
+
+
+@pytest.mark.parametrize(
+    ("other", "is_hopeful"),
+    [
+        (X, True),
+        (X | {"used": (16, 0, 0)}, True),
+        (Y | {"up": False}, True),
+        (Y, False),
+        (X | {"unschedulable": True}, False),
+    ],
+)
+def test_memory_is_not_given_up_while_a_node_might_take_it(other, is_hopeful):
+    info, inventory = node(**other)
+    moving = replace(request(), node_class="x", is_travelling=True)
+    assert placement.may_have_class([info], {"a": inventory} if inventory else {}, moving) == is_hopeful
 
 
 def test_the_message_counts_the_causes_among_labelled_nodes():

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import UTC, datetime
 
 from emberbox_agent import metrics
+from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.errors import AgentError, CorruptError, StalledError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -19,6 +20,7 @@ from emberbox_agent.store.manifest import CheckpointRef, Provenance
 from emberbox_agent.vmm import runtime, working_set
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.workload import hooks
+from emberbox_agent.workload.hooks import AfterRestore
 from emberbox_api.network import RateLimits
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
@@ -26,11 +28,25 @@ from emberbox_api.status import Reason
 log = logging.getLogger(__name__)
 
 
-async def capture_live(sandbox: SandboxWorker) -> Content:
-    """Capture a guest for a copy. A crash leaves what it would in a pause, but the guest thaws early."""
-    began, vm = asyncio.get_running_loop().time(), sandbox.running_vm
-    await reserve_room(sandbox, is_pause=False)
-    await prepare_guest(sandbox)
+async def capture_live(sandbox: SandboxWorker, is_for_move: bool) -> Content:
+    """Capture a guest for a copy, or for the first pass of its move."""
+    began = asyncio.get_running_loop().time()
+    await reserve_room(sandbox, Purpose.DEPARTURE if is_for_move else Purpose.COPY)
+    await prepare_guest(sandbox, must_go_on=is_for_move)
+    try:
+        return await _capture_and_thaw(sandbox, began)
+    finally:
+        # Nobody asked for this capture, so the guest gets back what its hook has dropped.
+        spec = sandbox.workload.hooks
+        if is_for_move and spec and spec.before_capture and spec.after_restore:
+            sandbox.after_restore.cancel()
+            sandbox.after_restore = AfterRestore()
+            await sandbox.commit(sandbox.record.with_after_restore_pending())
+
+
+async def _capture_and_thaw(sandbox: SandboxWorker, began: float) -> Content:
+    """A crash leaves what it would in a pause, but the guest thaws early."""
+    vm = sandbox.running_vm
     async with capturing(sandbox) as capture:
         await sandbox.commit(sandbox.record.capture_begun(sandbox.reserved_bytes))
         async with capture.snapshot() as snapshot:
@@ -44,14 +60,16 @@ async def capture_live(sandbox: SandboxWorker) -> Content:
     return Content(checkpoint, sandbox.workload.network)
 
 
-async def reserve_room(sandbox: SandboxWorker, is_pause: bool) -> None:
+async def reserve_room(sandbox: SandboxWorker, purpose: Purpose) -> None:
     # When the node is shutting down, a refusal would cost the memory. Only a full disk can stop that pause.
     if not sandbox.node.suspended:
         at_most = sandbox.machine.size.memory_mib * MIB + usage.allocated(sandbox.disk)
-        await sandbox.node.quotas.reserve_capture(sandbox, at_most, is_pause)
+        await sandbox.node.quotas.reserve(
+            sandbox, at_most, Purpose.DEPARTURE if sandbox.desired.leaving else purpose
+        )
 
 
-async def prepare_guest(sandbox: SandboxWorker) -> None:
+async def prepare_guest(sandbox: SandboxWorker, must_go_on: bool = False) -> None:
     """Run the hook `beforeCapture`, and note any disk errors, which the checkpoint inherits."""
     vm, spec = sandbox.running_vm, sandbox.workload.hooks
     if sandbox.frozen_by_deadline:
@@ -64,9 +82,11 @@ async def prepare_guest(sandbox: SandboxWorker) -> None:
             with sandbox.progress.waiting_for("hooks.beforeCapture"):
                 await sandbox.unless_deleted(hook)
     except AgentError as error:
-        if not plan.must_rest(sandbox.desired, sandbox.node.suspended):
+        if not (must_go_on or plan.must_rest(sandbox.desired, sandbox.node.suspended)):
             raise
-        log.warning("%s: pausing it all the same: %s", sandbox, error)
+        log.warning("%s: capturing it all the same: %s", sandbox, error)
+    if sandbox.desired.flushes and not (sandbox.record.pending_setup or vm.frozen_for_space):
+        await sandbox.unless_deleted(sandbox.runner.flush_disk())
     vm.look_for_disk_errors()
     await sandbox.record_disk_errors()
 
@@ -130,7 +150,7 @@ async def capturing(sandbox: SandboxWorker) -> AsyncIterator[Capture]:
 
 async def read_ahead(sandbox: SandboxWorker, checkpoint: CheckpointRef) -> None:
     """Have the kernel cache the pages that the guest has used, so that the next restore finds them."""
-    if sandbox.node.suspended:
+    if sandbox.node.suspended or sandbox.desired.leaving:
         return
     pid, length = sandbox.running_vm.record.process.pid, checkpoint.size.memory_mib * MIB
     with metrics.stage("hint"):

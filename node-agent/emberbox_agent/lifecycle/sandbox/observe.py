@@ -39,6 +39,8 @@ class Live:
     frozen_by_deadline: bool = False
     idle: bool = False
     node_suspended: bool = False
+    node_class: str | None = None
+    needs_ticket: bool = False
 
 
 def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> ObservedSandbox:
@@ -48,7 +50,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
     step = live.step or plan.next_step(desired, record, live.node_suspended)
     is_unfinished = bool(plan.wanted_step(desired, record))
     problem = live.problem or (_NOT_PROBED if step is Step.PROBE else None)
-    if live.frozen_for_space and stage in (Stage.RUNNING, Stage.STOPPING):
+    if live.frozen_for_space and stage in (Stage.RUNNING, Stage.STOPPING) and not desired.leaving:
         problem = _STORE_FULL
     if live.node_suspended and is_unfinished and not problem:
         problem = _SUSPENDED
@@ -58,6 +60,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         problem=problem,
         progress=live.progress,
         needs=live.needs,
+        needs_ticket=live.needs_ticket,
         settled=not (step or problem or live.limits_pending),
         held_back=is_unfinished and not step,
         has_content=stage is not Stage.NEW,
@@ -75,7 +78,19 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         has_command=bool(machine and machine.workload.commands),
         exit_code=record.exit_code,
         network=_network(desired, record) if machine and not live.limits_pending else None,
+        node_class=_node_class(record, live),
+        is_leaving=bool(desired.leaving),
+        can_leave=bool(
+            desired.leaving and not (live.step or live.has_vm or plan.step_to_leave(desired.leaving, record))
+        ),
     )
+
+
+def _node_class(record: SandboxRecord, live: Live) -> str | None:
+    if record.stage in (Stage.RUNNING, Stage.STOPPING):
+        return live.node_class
+    compatibility = record.checkpoint.summary.compatibility if record.checkpoint else None
+    return compatibility.node_class if compatibility else None
 
 
 def _phase(record: SandboxRecord, goal: State, step: Step | None) -> Phase:
@@ -110,6 +125,8 @@ def _expected_load(
     if not (size and record.checkpoint):
         size = desired.size_at_boot(size)
     will_start = step and desired.state is not State.STOPPED and not (problem and problem.stalled)
+    if desired.is_disposable:
+        will_start = desired.is_to_run
     return size if will_start else Size(cpu=0, memory_mib=0, disk_mib=size.disk_mib)
 
 

@@ -2,13 +2,13 @@
 
 from enum import Enum, auto
 
-from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Limits
 from emberbox_agent.workload import spec
 from emberbox_api.network import CLOSED, RateLimits
 from emberbox_api.sandbox import State
-from emberbox_node.wire import DesiredSandbox
+from emberbox_node.wire import DesiredSandbox, Leaving
 
 
 class Step(Enum):
@@ -21,10 +21,16 @@ class Step(Enum):
     PAUSE = auto()
     STOP = auto()
     RECOVER = auto()
+    PACK = auto()
+    ARRIVE = auto()
 
 
 def next_step(desired: DesiredSandbox, record: SandboxRecord, node_suspended: bool) -> Step | None:
     """The step that it may take now."""
+    if desired.replica:
+        return Step.ARRIVE if record.stage is Stage.NEW else None
+    if desired.leaving and not (node_suspended or desired.orphaned):
+        return step_to_leave(desired.leaving, record)
     if must_rest(desired, node_suspended):
         step = _step_toward(desired.state, record.stage, None)
         if step in (Step.STOP, Step.RECOVER):
@@ -35,6 +41,17 @@ def next_step(desired: DesiredSandbox, record: SandboxRecord, node_suspended: bo
     return None if may_not_start and step in (Step.BOOT, Step.RESTORE) else step
 
 
+def step_to_leave(leaving: Leaving, record: SandboxRecord) -> Step | None:
+    """What it must still do before all that it has is in its checkpoint."""
+    if record.stage in WITHOUT_MEMORY:
+        return None if record.checkpoint else Step.PACK
+    if record.stage is Stage.NEW:
+        return None
+    if leaving is Leaving.WITHOUT_MEMORY or record.stage is Stage.STOPPING:
+        return _step_toward(State.STOPPED, record.stage, None)
+    return Step.PAUSE if record.stage is Stage.RUNNING else None
+
+
 def wanted_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
     """The step that it would take if nothing held it back."""
     return _step_toward(desired.state, record.stage, guest_step(desired, record))
@@ -42,7 +59,8 @@ def wanted_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
 
 def must_rest(desired: DesiredSandbox, node_suspended: bool) -> bool:
     """Whether it must not run for now, whatever its spec says."""
-    return node_suspended or desired.orphaned or bool(desired.hold and desired.hold.state is State.PAUSED)
+    is_held = bool(desired.hold and desired.hold.state is State.PAUSED)
+    return node_suspended or desired.orphaned or is_held or bool(desired.leaving)
 
 
 def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
@@ -52,7 +70,7 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
         return None
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
         return Step.BUILD if desired.is_build else Step.SET_UP
-    probe = desired.guest.readiness_probe or record.inherited.readiness_probe
+    probe = workload(desired, record).readiness_probe
     must_be_ready = goal is State.RUNNING or record.pause_when_ready
     return Step.PROBE if must_be_ready and probe and probe != record.passed_probe else None
 

@@ -9,7 +9,7 @@ from emberbox_agent.guest.channel import GuestTimeoutError
 from emberbox_agent.guest.protocol import Op
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
-from emberbox_agent.lifecycle.sandbox.steps import boot, build, fetch, pause, restore, setup, stop
+from emberbox_agent.lifecycle.sandbox.steps import boot, build, fetch, move, pause, restore, setup, stop
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.workload import spec
@@ -29,6 +29,8 @@ _STEPS = {
     Step.PAUSE: (pause.pause, "its memory to be stored"),
     Step.STOP: (stop.stop, "its guest to shut down"),
     Step.RECOVER: (stop.recover, "its record to be saved"),
+    Step.PACK: (move.pack, "its disk to be captured"),
+    Step.ARRIVE: (move.arrive, "its data from another node"),
 }
 _NO_ROOM = "Its node's store is nearly full. It starts when there is room."
 _DISK_FAILED = (
@@ -51,7 +53,7 @@ async def reconcile(sandbox: SandboxWorker) -> bool:
             await sandbox.vm.apply_limits(sandbox.limits)
     if sandbox.frozen_for_space and step is not Step.PAUSE:
         return False
-    if sandbox.node.is_short_of_room and step in (Step.FETCH, Step.BOOT, Step.RESTORE):
+    if sandbox.node.is_short_of_room and step in (Step.FETCH, Step.ARRIVE, Step.BOOT, Step.RESTORE):
         raise AgentError(Reason.STORE_FULL, _NO_ROOM)
     await (_take(sandbox, step) if step else _check_health(sandbox))
     return bool(step)

@@ -1,5 +1,6 @@
 """What is stored about a sandbox. A record changes only by the transitions here."""
 
+from collections.abc import Set
 from enum import StrEnum
 from typing import Self
 
@@ -16,7 +17,7 @@ class Stage(StrEnum):
     NEW = "New"
     """Only the desired state is stored."""
     PREPARED = "Prepared"
-    """Has an image, and has never run."""
+    """Has an image and perhaps a copied disk, and has never run."""
     COPIED = "Copied"
     """Holds its source's checkpoint, and has never run."""
     RUNNING = "Running"
@@ -28,6 +29,10 @@ class Stage(StrEnum):
     """Its VM ended unasked. The disk is as a power cut would leave it."""
 
 
+WITHOUT_MEMORY = frozenset({Stage.PREPARED, Stage.STOPPED, Stage.LOST})
+"""The stages in which the disk is all that a sandbox has."""
+
+
 class Start(StrEnum):
     FIRST_BOOT = "FirstBoot"
     BOOT = "Boot"
@@ -35,8 +40,16 @@ class Start(StrEnum):
     RESUME = "Resume"
 
 
+_PORTABLE = (
+    *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done"),
+    *("passed_probe", "pause_when_ready", "exit_code"),
+)
+
+
 class SandboxRecord(Record):
-    """`checkpoint` is what a paused sandbox resumes from, and the base of a running one's next Diff."""
+    """`checkpoint` is what a paused sandbox resumes from, and the base of a running one's next Diff.
+
+    One without memory has a checkpoint only while it is leaving."""
 
     stage: Stage = Field(default=Stage.NEW, alias="life")
     machine: Machine | None = None
@@ -64,13 +77,28 @@ class SandboxRecord(Record):
     """True if it was started only to be paused, so that the pause waits for the probe."""
     exit_code: int | None = None
 
-    def pulled(self, machine: Machine, inherited: Workload) -> Self:
+    def prepared(self, machine: Machine, inherited: Workload) -> Self:
         return self._move({Stage.NEW}, Stage.PREPARED, machine=machine, inherited=inherited)
 
     def copied(self, checkpoint: CheckpointRef, machine: Machine, inherited: Workload) -> Self:
         return self._move(
             {Stage.NEW}, Stage.COPIED, checkpoint=checkpoint, machine=machine, inherited=inherited
         )
+
+    def arrived(self, theirs: "SandboxRecord", checkpoint: CheckpointRef, machine: Machine) -> Self:
+        """Take on the record from another node. All that names a file or a process is this node's own."""
+        if theirs.stage not in ({Stage.COPIED, Stage.PAUSED} if checkpoint.has_memory else WITHOUT_MEMORY):
+            raise ValueError(f"a sandbox cannot arrive as {theirs.stage} with that checkpoint")
+        return self._move(
+            {Stage.NEW},
+            theirs.stage,
+            checkpoint=checkpoint if checkpoint.has_memory else None,
+            machine=machine.model_copy(update={"workload": (theirs.machine or machine).workload}),
+            **{name: getattr(theirs, name) for name in _PORTABLE},
+        )
+
+    def packed(self, checkpoint: CheckpointRef | None) -> Self:
+        return self._move(WITHOUT_MEMORY, self.stage, checkpoint=checkpoint)
 
     def with_new_workload(self, workload: Workload, applied: GuestSpec, pause_when_ready: bool) -> Self:
         """For a boot or a copy, which starts the spec's command. A resume goes on with what it had."""
@@ -107,8 +135,9 @@ class SandboxRecord(Record):
     def stopping(self) -> Self:
         return self._move({Stage.RUNNING, Stage.STOPPING}, Stage.STOPPING)
 
-    def stopped(self) -> Self:
-        return self._move({Stage.STOPPING, Stage.LOST}, Stage.STOPPED, vm=None, checkpoint=None)
+    def stopped(self, against_spec: bool = False) -> Self:
+        stopped = self._move({Stage.STOPPING, Stage.LOST}, Stage.STOPPED, vm=None, checkpoint=None)
+        return stopped._with(restarts=self.restarts + against_spec)
 
     def lost(self) -> Self:
         return self._move({Stage.RUNNING}, Stage.LOST, vm=None, checkpoint=None)
@@ -123,6 +152,9 @@ class SandboxRecord(Record):
 
     def with_script_done(self) -> Self:
         return self._with(scripts_done=self.scripts_done + 1)
+
+    def with_after_restore_pending(self) -> Self:
+        return self._with(pending_setup=self.pending_setup or Start.RESUME)
 
     def with_setup_finished(self) -> Self:
         return self._with(pending_setup=None)
@@ -139,7 +171,7 @@ class SandboxRecord(Record):
     def with_disk_errors(self) -> Self:
         return self._with_machine(disk_failed=True)
 
-    def _move(self, allowed: set[Stage], stage: Stage, **changes: object) -> Self:
+    def _move(self, allowed: Set[Stage], stage: Stage, **changes: object) -> Self:
         if self.stage not in allowed:
             raise ValueError(f"a sandbox cannot go from {self.stage} to {stage}")
         return self._with(stage=stage, **changes)

@@ -8,7 +8,7 @@ from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
 from emberbox_agent.lifecycle.sandbox.plan import Step
-from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage, Start
+from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.lifecycle.sandbox.secrets import SecretRequests
 from emberbox_agent.lifecycle.worker import Content, NodeContext, Worker
 from emberbox_agent.store.blobs import Blob
@@ -17,6 +17,7 @@ from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Limits, Vm
 from emberbox_agent.workload.hooks import AfterRestore
 from emberbox_agent.workload.runner import Runner
+from emberbox_api.checkpoint import Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
@@ -107,16 +108,30 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             frozen_by_deadline=self.frozen_by_deadline,
             idle=self.idle_timer.is_idle,
             node_suspended=self.node.suspended,
+            node_class=self.deps.host.classes[0],
+            needs_ticket=self.needs_ticket,
         )
         return observe(self.desired, self.record, live)
 
-    def content(self, since: float) -> Content | None:
-        stage, checkpoint = self.record.stage, self.record.checkpoint
-        if stage not in (Stage.RUNNING, Stage.PAUSED) or self.record.pending_setup not in (
-            None,
-            Start.RESUME,
-        ):
-            message = f"Sandbox {self.desired.name} has no memory to copy until it is Running or Paused."
+    def gives_disk(self, contents: Contents | None) -> bool:
+        """Whether a copy that asks for this gets the disk alone."""
+        is_stopped = self.record.stage in WITHOUT_MEMORY and self.desired.state is State.STOPPED
+        return contents is Contents.DISK or (not contents and is_stopped)
+
+    def content(self, since: float, contents: Contents | None) -> Content | None:
+        stage, checkpoint, name = self.record.stage, self.record.checkpoint, self.desired.name
+        is_set_up = self.record.pending_setup in (None, Start.RESUME)
+        if self.gives_disk(contents):
+            # A paused guest has some of its writes only in memory. Only a builder flushes them first.
+            is_flushed = stage in WITHOUT_MEMORY or (stage is Stage.PAUSED and self.desired.flushes)
+            if not is_flushed and not (stage is Stage.RUNNING and is_set_up):
+                message = (
+                    f"The disk of Sandbox {name} can be copied alone only while it is Running or Stopped."
+                )
+                raise AgentError(Reason.SOURCE_NOT_READY, message)
+            return None
+        if stage not in (Stage.RUNNING, Stage.PAUSED) or not is_set_up:
+            message = f"Sandbox {name} has no memory to copy until it is Running or Paused."
             raise AgentError(Reason.SOURCE_NOT_READY, message)
         is_current = stage is Stage.PAUSED or self.last_capture_began >= since
         return Content(checkpoint, self.workload.network) if checkpoint and is_current else None
@@ -172,7 +187,10 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         if self.vm and self.record.stage is Stage.RUNNING:
             await (self.vm.freeze() if self.frozen_by_deadline else self._keep_running(self.vm))
             await self.record_disk_errors()
-        if self.claimed and not self.vm:
+        if self.record.checkpoint and self.record.stage in WITHOUT_MEMORY and not self.desired.leaving:
+            await self.commit(self.record.packed(None))
+        # A replica keeps its room, so that it can start as soon as it is handed over.
+        if self.claimed and not (self.vm or self.desired.replica):
             self.claimed = None
             self.node.room_changed()
 

@@ -4,22 +4,24 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from emberbox_api.checkpoint import Checkpoint, Template
+from emberbox_api.checkpoint import Checkpoint, Contents, Template
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import KubeError
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.wire import Desired, ObservedCheckpoint
-from emberbox_operator.controllers.checkpoint import build, status
+from emberbox_node.wire import Desired, Feature, ObservedCheckpoint
+from emberbox_operator.agents.connection import AgentConnection
+from emberbox_operator.controllers.checkpoint import build, replicas, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
-from emberbox_operator.controllers.common import source
-from emberbox_operator.controllers.common.desired import common_state
+from emberbox_operator.controllers.common import source, transit
+from emberbox_operator.controllers.common.desired import common_state, source_of
 from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.index import owner_of
 from emberbox_operator.runtime.keys import key_of
+from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
 
 
@@ -29,16 +31,18 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
     async def converge(self) -> None:
         await self.apply_delete_after()
         await self.add_finalizer()
+        await self.elect_home()
         if template := self.obj.spec.source.template:
             await self.build(template)
         if not self.seen.node:
             await self.schedule()
-        agent = self.connect()
-        await self.check_rollback()
-        self.check_data_exists()
+        agent = await self.connect_and_check()
         self.resolve_source()
+        await self.follow_source()
         if not self.is_dispatched(agent):
+            self.check_agent_features(agent)
             await self.dispatch(agent)
+        await self.tend_replicas(agent)
 
     async def finalize(self) -> None:
         if is_template(self.obj):
@@ -51,6 +55,28 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if due and due <= datetime.now(UTC):
             await self.delete_expired()
         self.ctx.queue.add_at(self.key, due)
+
+    async def elect_home(self) -> None:
+        """Make a replica the original if the node that has that is being drained, is away, or has lost it."""
+        nodes = replicas.nodes_after_election(self.ctx, self.obj)
+        await self.write_status(self.obj.status.model_copy(update={"nodes": nodes}))
+        self.seen.node = node_of(self.obj)
+
+    async def follow_source(self) -> None:
+        """Go with a sandbox that has moved before it could be captured."""
+        if (parent := self.seen.parent) and (node := node_of(parent)) != self.seen.node and node:
+            await self.write_status(self.obj.status.model_copy(update={"nodes": [node]}))
+            raise WaitError
+
+    def check_agent_features(self, agent: AgentConnection) -> None:
+        needs = [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else []
+        if why := why_too_old(needs, agent.inventory.features):
+            raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
+
+    async def tend_replicas(self, agent: AgentConnection) -> None:
+        if (original := self.seen.observed) and transit.is_sound(original) and self.obj.status.digests:
+            others = replicas.Replicas(self.ctx, self.obj, agent.client.node, original)
+            self.seen.replicas, self.seen.moving = others.nodes(), await others.tend()
 
     async def build(self, template: Template) -> None:
         """Return once the template has been captured, or its builder is ready to be captured."""
@@ -78,7 +104,8 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         await self.write_status(status.next_status(self.obj, self.seen, datetime.now(UTC)))
 
     def desired(self) -> Desired:
-        return common_state(self.obj, self.seen.parent)
+        contents = self.obj.spec.contents or Contents.FULL
+        return common_state(self.obj, source_of(self.seen.parent)).model_copy(update={"contents": contents})
 
     def find_in(self, inventory: Inventory) -> ObservedCheckpoint | None:
         return inventory.checkpoints.get(self.uid)

@@ -17,15 +17,16 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
     before, observed = checkpoint.status, seen.observed
     problem = seen.problem or (observed.problem if observed else None)
     phase = _phase(checkpoint, seen, problem)
+    others = (before.nodes or [])[1:] if seen.replicas is None else seen.replicas
     fields: dict[str, Any] = {
         "phase": phase,
         "source": str(checkpoint.spec.source),
-        "nodes": [seen.node] if seen.node else None,
+        "nodes": [seen.node, *others] if seen.node else None,
         "build_failed": isinstance(seen.error, build.BuildFailedError) or before.build_failed,
     }
     if observed and (stored := observed.stored):
         fields |= {
-            "bytes": stored.bytes,
+            "bytes": before.bytes or stored.bytes,
             "digests": stored.digests,
             "compatibility": stored.compatibility,
             "resources": seen.resources(checkpoint),
@@ -39,6 +40,7 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
     else:
         why = before.rebuilt_because
         updates = conditions.ready(reason, f"Built again, because {why}." if why else progress)
+    updates += [seen.moving] if seen.moving else []
     return before.model_copy(update=fields | conditions.status_fields(checkpoint, updates, now))
 
 

@@ -16,6 +16,9 @@ WARNING_REASONS = frozenset(Reason) - {
     Reason.EXPIRED,
     Reason.BUILDING,
     Reason.CHILDREN_PENDING,
+    Reason.TRANSFERRING,
+    Reason.MOVING,
+    Reason.QUEUED,
 }
 """The reasons that mean something is in the way. The others belong to the usual course."""
 
@@ -43,6 +46,10 @@ def not_ready(problem: Problem) -> list[ConditionUpdate]:
         ConditionUpdate(ConditionType.READY, status, problem.reason, problem.message),
         ConditionUpdate(abnormal, "True", problem.reason, problem.message),
     ]
+
+
+def cannot_move(problem: Problem) -> ConditionUpdate:
+    return ConditionUpdate(ConditionType.MOVING, "False", problem.reason, problem.message)
 
 
 def status_fields(obj: Resource, updates: list[ConditionUpdate], now: datetime) -> dict[str, Any]:

@@ -2,9 +2,12 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from emberbox_api.kube import Json, Kube
+from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
+from emberbox_operator.options import Options
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.events import Recorder
 from emberbox_operator.runtime.keys import Key
@@ -12,8 +15,17 @@ from emberbox_operator.runtime.queue import WorkQueue
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
 from emberbox_operator.scheduling.quota import Quotas
+from emberbox_operator.scheduling.turns import Turns
 
 _CHILD_WRITES_AT_ONCE = 16
+
+
+class Mobility(NamedTuple):
+    """What was last found out about emptying a node."""
+
+    why_stuck: str | None
+    was_draining: bool
+    valid_until: float
 
 
 @dataclass(frozen=True)
@@ -24,8 +36,12 @@ class Context:
     writer: Writer
     events: Recorder
     nodes: NodeRegistry
+    guards: Guards
+    move_turns: Turns
     quotas: Quotas
     default_limits: Limits
+    options: Options
+    mobility: dict[str, Mobility] = field(default_factory=dict)
     child_writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHILD_WRITES_AT_ONCE))
     """Shared by all SandboxSets, so that they cannot flood the API server."""
 
@@ -33,3 +49,7 @@ class Context:
         """Return an object from the cache, and reconcile `subscriber` again when it changes or appears."""
         self.cache.subscribe(subscriber, to=key)
         return self.cache.get(key)
+
+    def is_draining(self, name: str) -> bool:
+        node = self.nodes.known.get(name)
+        return bool(node and node.is_closing and self.guards.is_evicted(name))

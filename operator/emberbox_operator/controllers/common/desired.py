@@ -8,7 +8,13 @@ from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
 from emberbox_api.sandbox import Sandbox
 from emberbox_node.wire import Desired, Observed, Source, Stamp
-from emberbox_operator.controllers.common.objects import Placed, extensions_of, revision_of, uid_on_node
+from emberbox_operator.controllers.common.objects import (
+    Placed,
+    epoch_of,
+    extensions_of,
+    revision_of,
+    uid_on_node,
+)
 
 
 def digest(content: Json) -> str:
@@ -20,17 +26,22 @@ def spec_digest(obj: Placed) -> str:
     return digest(obj.spec.model_dump(mode="json", exclude_defaults=True))
 
 
-def common_state(obj: Placed, parent: Placed | None, image: str | None = None) -> Desired:
+def source_of(parent: Placed | None) -> Source:
+    """How an agent is told to copy an object on its own node."""
+    return Source(
+        sandbox=parent.metadata.uid if isinstance(parent, Sandbox) else None,
+        checkpoint=uid_on_node(parent) if isinstance(parent, Checkpoint) else None,
+    )
+
+
+def common_state(obj: Placed, source: Source) -> Desired:
     return Desired(
         uid=uid_on_node(obj),
         namespace=obj.metadata.namespace,
         name=obj.metadata.name,
         revision=revision_of(obj),
-        source=Source(
-            image=image,
-            sandbox=parent.metadata.uid if isinstance(parent, Sandbox) else None,
-            checkpoint=uid_on_node(parent) if isinstance(parent, Checkpoint) else None,
-        ),
+        source=source,
+        epoch=epoch_of(obj),
     )
 
 
@@ -52,4 +63,5 @@ def with_stamp(desired: Desired, obj: Placed, features: Collection[str]) -> Desi
 def has_reached_node(desired: Desired, observed: Observed, keeps_stamps: bool) -> bool:
     same_source = observed.has_content or observed.source == desired.source
     same_content = observed.stamp == desired.stamp or not keeps_stamps
-    return observed.revision == desired.revision and same_content and same_source and not observed.orphaned
+    is_own = not (observed.orphaned or observed.replica)
+    return observed.revision == desired.revision and same_content and same_source and is_own

@@ -5,6 +5,7 @@ from typing import TypeGuard
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
+from emberbox_api.move import MoveStep
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.schema import NAME_LIMIT
@@ -18,6 +19,7 @@ def parse(body: Json) -> Placed:
 
 
 def node_of(obj: Placed) -> str | None:
+    """The node that has the object. A Checkpoint can have replicas on others."""
     return obj.status.node_name if isinstance(obj, Sandbox) else next(iter(obj.status.nodes or ()), None)
 
 
@@ -33,9 +35,30 @@ def has_data(obj: Placed) -> bool:
 
 
 def revision_of(obj: Placed) -> int:
-    """The number that orders what an agent is told: it rises with the spec, and with each change of hold."""
-    hold_changes = obj.status.hold_changes if isinstance(obj, Sandbox) else None
-    return obj.metadata.generation + (hold_changes or 0) + (obj.status.revision_offset or 0)
+    """The number that orders what an agent is told: it rises with the spec, the hold and each handover."""
+    revision = obj.metadata.generation + (obj.status.revision_offset or 0)
+    if isinstance(obj, Sandbox):
+        revision += (obj.status.hold_changes or 0) + 2 * epoch_of(obj) + is_leaving(obj)
+    return revision
+
+
+def epoch_of(obj: Placed) -> int:
+    return (obj.status.epoch or 0) if isinstance(obj, Sandbox) else 0
+
+
+def is_leaving(sandbox: Sandbox) -> bool:
+    return bool(sandbox.status.move and sandbox.status.move.step is MoveStep.HANDING_OVER)
+
+
+def transit_uid(sandbox: Sandbox) -> str | None:
+    """The UID of the pins that carry data for this sandbox, while it may need any.
+
+    They carry its source's until it has been copied, and its own in the first pass of a move."""
+    move = sandbox.status.move
+    is_moving = move and move.step in (MoveStep.COPYING, MoveStep.HANDING_OVER)
+    if has_data(sandbox) and not is_moving:
+        return None
+    return str(uuid.uuid5(uuid.UUID(sandbox.metadata.uid), f"{has_data(sandbox)} {epoch_of(sandbox)}"))
 
 
 def extensions_of(obj: Placed) -> int:

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.sizes import from_mib
 from emberbox_node.wire import ObservedCheckpoint, ObservedSandbox, Problem
+from emberbox_operator.controllers.common.conditions import ConditionUpdate
 from emberbox_operator.controllers.common.objects import Placed
 from emberbox_operator.runtime.errors import ReconcileError
 
@@ -21,6 +22,9 @@ class Observation(Generic[Reported]):
     """The object that it is copied from, until the agent has made the copy."""
     error: ReconcileError | None = None
     """What ended the reconcile early."""
+    moving: ConditionUpdate | None = None
+    replicas: list[str] | None = None
+    """The other nodes that have a Checkpoint, if the reconcile got as far as asking."""
 
     @property
     def problem(self) -> Problem | None:

@@ -70,6 +70,13 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         if FINALIZER not in (finalizers := self.obj.metadata.finalizers):
             self.obj = await self.ctx.writer.set_finalizers(self.obj, [*finalizers, FINALIZER])
 
+    async def connect_and_check(self) -> AgentConnection:
+        """Connect, and stall unless the node has what the status says that it has."""
+        agent = self.connect()
+        await self.check_rollback()
+        self.check_data_exists()
+        return agent
+
     def connect(self) -> AgentConnection:
         """Return the agent of the object's node, and note what it has reported of the object."""
         node = node_of(self.obj)
@@ -115,7 +122,6 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         parent = source.require_ready(self.obj, key, objects.parse(body) if body else None)
         if objects.is_template(parent) and (agent := self.ctx.nodes.connect(node_of(parent) or "")):
             source.require_restorable(key, agent.inventory.checkpoints.get(uid_on_node(parent)))
-        source.require_on_node(parent, self.seen.node)
         self.seen.parent = parent
 
     def is_dispatched(self, agent: AgentConnection) -> bool:
@@ -137,8 +143,11 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         raise WaitError
 
     async def delete_from_node(self) -> None:
-        """Have the agent delete the data, and wait until it has. A deleted Node is not waited for."""
+        """Have the agents delete the data, and wait until they have. A deleted Node is not waited for."""
         node = self.seen.node
+        others = [self.ctx.nodes.agents[name] for name in self.ctx.nodes.copies(self.uid) if name != node]
+        if not all([await agent.client.delete(self.uid) for agent in others]):
+            raise WaitError
         if node and await self.ctx.nodes.exists(node) and not await self.connect().client.delete(self.uid):
             self._observe()
             await self.update_status()
@@ -149,7 +158,8 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
 
     def _observe(self, error: ReconcileError | None = None) -> None:
         agent = self.ctx.nodes.reachable(node := node_of(self.obj))
-        self.seen = Observation(node, self.find_in(agent.inventory) if agent else None, error=error)
+        observed = self.find_in(agent.inventory) if agent else None
+        self.seen = Observation(node, observed, error=error, moving=self.seen.moving)
 
     async def _report(self, error: ReconcileError) -> None:
         """Put an error into the conditions, unless the spec has changed while the step ran."""

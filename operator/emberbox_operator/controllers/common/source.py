@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 
-from emberbox_api.checkpoint import CheckpointPhase
+from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, Contents
 from emberbox_api.names import SOURCE_UID_ANNOTATION, Kind
-from emberbox_api.sandbox import COPIED_CREDENTIALS, Phase, Sandbox
+from emberbox_api.sandbox import COPIED_CREDENTIALS, Phase, Sandbox, State
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedCheckpoint
 from emberbox_operator.controllers.common.inheritance import has_network_pending
-from emberbox_operator.controllers.common.objects import Placed, builder_key, has_data, is_template, node_of
+from emberbox_operator.controllers.common.objects import Placed, builder_key, has_data, is_template
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 
-_COPYABLE = (Phase.RUNNING, Phase.PAUSING, Phase.PAUSED, Phase.RESUMING, CheckpointPhase.READY)
+_WITH_MEMORY = (Phase.RUNNING, Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
 
 
 def key_of(obj: Placed) -> Key | None:
@@ -42,8 +42,7 @@ def require_ready(copy: Placed, key: Key, parent: Placed | None) -> Placed:
             f"{name} was deleted, and another has its name."
             f" To copy that one, remove the annotation {SOURCE_UID_ANNOTATION}.",
         )
-    if parent.status.phase not in _COPYABLE:
-        needed = "Running or Paused" if key.kind == Kind.SANDBOX else "Ready"
+    if needed := _awaited_phases(copy, parent):
         message = f"{name} is {parent.status.phase or 'new'}. It will be copied once it is {needed}."
         error = StallError if parent.status.holds(ConditionType.STALLED) else WaitError
         raise error(Reason.SOURCE_NOT_READY, message)
@@ -58,14 +57,18 @@ def require_restorable(template: Key, observed: ObservedCheckpoint | None) -> No
         raise WaitError(Reason.SOURCE_NOT_READY, f"Checkpoint {template.name} is about to be built again.")
 
 
-def require_on_node(parent: Placed, node: str | None) -> None:
-    """Stall a copy that has been placed on a node which does not have its source."""
-    if node not in (None, node_of(parent)):
-        raise StallError(
-            Reason.SOURCE_ON_OTHER_NODE,
-            f"{parent.kind} {parent.metadata.name} is now on another node."
-            " Delete this object and apply it again.",
-        )
+def _awaited_phases(copy: Placed, parent: Placed) -> str | None:
+    """Name the phases in which the copy can be made, unless its source is in one."""
+    phase = parent.status.phase
+    if isinstance(parent, Checkpoint):
+        return None if phase is CheckpointPhase.READY else "Ready"
+    hold = parent.status.hold
+    is_stopped = phase is Phase.STOPPED and State.STOPPED in (parent.spec.state, hold and hold.state)
+    if isinstance(copy, Sandbox):
+        return None if is_stopped or phase in _WITH_MEMORY else "Running, Paused or Stopped"
+    if copy.spec.contents is Contents.DISK and not copy.spec.source.template:
+        return None if is_stopped or phase is Phase.RUNNING else "Running or Stopped"
+    return None if phase in _WITH_MEMORY else "Running or Paused"
 
 
 def copied_events(before: Placed, after: Placed) -> Iterator[Event]:

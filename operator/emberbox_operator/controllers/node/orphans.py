@@ -1,14 +1,16 @@
 """Finds orphans: what a node has for an object that has vanished, as when someone removes its finalizer.
 
-An orphan may be days of work, so it is paused and reported, and never deleted from here.
+An orphan may be days of work, so it is paused and reported, and never deleted from here. Only replicas and
+the pins of a finished transfer are, since they never had the only copy of anything.
 """
 
 import logging
 
 from emberbox_api.kube import Json, resource_path
 from emberbox_api.names import Kind
+from emberbox_api.sandbox import Sandbox
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.objects import parse, uid_on_node
+from emberbox_operator.controllers.common.objects import parse, transit_uid, uid_on_node
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 
@@ -18,7 +20,16 @@ log = logging.getLogger(__name__)
 async def reconcile(ctx: Context, orphan_key: Key) -> None:
     _, node, uid = orphan_key
     agent = ctx.nodes.connect(node)
-    if not agent or not (observed := agent.inventory.get(uid)) or observed.orphaned:
+    observed = agent.inventory.get(uid) if agent else None
+    if not agent or not observed or observed.orphaned:
+        return
+    if observed.serves:
+        key = Key(Kind.SANDBOX, observed.namespace, observed.name)
+        body = ctx.watch(orphan_key, key)
+        if body and transit_uid(Sandbox.model_validate(body)) == uid:
+            ctx.queue.add(key)
+        else:
+            await agent.client.evict(uid, observed.epoch)
         return
     kind = Kind.SANDBOX if uid in agent.inventory.sandboxes else Kind.CHECKPOINT
     key = Key(kind, observed.namespace, observed.name)
@@ -27,7 +38,9 @@ async def reconcile(ctx: Context, orphan_key: Key) -> None:
     # The cache can lag, so the API server decides.
     if _has_uid(await ctx.kube.find(resource_path(kind, key.namespace, key.name)), uid):
         return
-    if await agent.client.orphan(uid):
+    if observed.replica:
+        await agent.client.evict(uid, observed.epoch)
+    elif await agent.client.orphan(uid):
         message = f"{key} has no object any more. Its data is kept until `kubectl sandbox gc --orphans`."
         log.warning("on %s: %s", node, message)
         ctx.events.record_for_node(node, Event("Warning", "Orphaned", message))

@@ -1,28 +1,30 @@
 """Turns a Sandbox into the desired state that its agent is sent."""
 
-from emberbox_api.checkpoint import Template
+from emberbox_api.checkpoint import Checkpoint, Contents
 from emberbox_api.durations import to_timedelta
-from emberbox_api.names import INDEX_LABEL
+from emberbox_api.names import CANARY_ANNOTATION, INDEX_LABEL
 from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
-from emberbox_node.wire import Desired, DesiredSandbox
+from emberbox_node.wire import DesiredSandbox, Leaving, RequestedSize, Size, Source
 from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.inheritance import desired_network
-from emberbox_operator.controllers.common.objects import Placed
+from emberbox_operator.controllers.common.objects import epoch_of, is_leaving
 from emberbox_operator.scheduling.sizes import requested_size
 
 
-def desired_state(sandbox: Sandbox, parent: Placed | None, template: Template | None) -> Desired:
-    """`parent` is the source while the agent still needs it, and `template` is what a builder builds."""
+def desired_state(sandbox: Sandbox, source: Source, built: Checkpoint | None) -> DesiredSandbox:
+    """`source` is empty unless the agent still has to copy it, and `built` is what a builder builds."""
+    template, leaving = built.spec.source.template if built else None, _leaving(sandbox)
     spec, hold, index = sandbox.spec, sandbox.status.hold, sandbox.metadata.labels.get(INDEX_LABEL, "")
     guest = {name: getattr(spec, name) for name in GuestSpec.model_fields}
     size = requested_size(sandbox)
     if capped_at := sandbox.status.disk_capped_at:
         size = size.model_copy(update={"disk_mib": to_mib(capped_at)})
+    must_stop = (hold and hold.state is State.STOPPED) or leaving is Leaving.WITHOUT_MEMORY
     return DesiredSandbox(
-        **dict(common_state(sandbox, parent, spec.source.image)),
-        state=State.STOPPED if hold and hold.state is State.STOPPED else spec.state,
+        **dict(common_state(sandbox, Source(image=spec.source.image) if spec.source.image else source)),
+        state=State.STOPPED if must_stop else spec.state,
         size=size,
         on_memory_loss=spec.on_memory_loss,
         guest=GuestSpec(**guest | {"network": desired_network(sandbox)}),
@@ -32,4 +34,23 @@ def desired_state(sandbox: Sandbox, parent: Placed | None, template: Template | 
         index=int(index) if index.isdecimal() else 0,
         setup=(template.setup or []) if template else None,
         setup_egress=template.setup_egress.resolved() if template and template.setup_egress else None,
+        flushes=bool(built and built.spec.contents is Contents.DISK),
+        leaving=leaving,
+        any_class=is_canary(sandbox),
     )
+
+
+def replica_state(sandbox: Sandbox, size: Size) -> DesiredSandbox:
+    """What the node that a sandbox moves to is sent, until the sandbox is its own."""
+    changes = {"replica": True, "epoch": epoch_of(sandbox) + 1, "size": RequestedSize(**dict(size))}
+    return desired_state(sandbox, Source(), None).model_copy(update=changes | {"leaving": None})
+
+
+def is_canary(sandbox: Sandbox) -> bool:
+    return sandbox.metadata.annotations.get(CANARY_ANNOTATION) == "true"
+
+
+def _leaving(sandbox: Sandbox) -> Leaving | None:
+    if not (move := sandbox.status.move) or not is_leaving(sandbox):
+        return None
+    return Leaving.WITHOUT_MEMORY if move.discards_memory else Leaving.WITH_MEMORY

@@ -3,15 +3,24 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from emberbox_api.checkpoint import Checkpoint, Template
+from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, ObservedSandbox
+from emberbox_node.wire import Desired, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source
+from emberbox_operator.controllers.common.objects import is_leaving
 from emberbox_operator.controllers.common.placed import PlacedReconciler
-from emberbox_operator.controllers.sandbox import admission, run_policy, scheduling, secrets, status
+from emberbox_operator.controllers.sandbox import (
+    admission,
+    fetching,
+    moving,
+    run_policy,
+    scheduling,
+    secrets,
+    status,
+)
 from emberbox_operator.controllers.sandbox.desired import desired_state
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
 from emberbox_operator.runtime.errors import WaitError
@@ -23,6 +32,8 @@ from emberbox_operator.scheduling.inventory import Inventory
 
 class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     model = Sandbox
+    _source = Source()
+    """What the agent is to copy, until it has."""
 
     async def converge(self) -> None:
         if run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now()):
@@ -30,10 +41,11 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         await self.add_finalizer()
         if not self.seen.node:
             await self.schedule()
-        agent = self.connect()
-        await self.check_rollback()
-        self.check_data_exists()
-        self.resolve_source()
+        await self.write_status(moving.latest_epoch(self.ctx, self.obj))
+        await self.connect_and_check()
+        agent = await self.move()
+        if not is_leaving(self.obj):
+            await self.fetch_source(agent)
         if not self.is_dispatched(agent):
             await self.commit_admission()
             await self.dispatch(agent)
@@ -41,6 +53,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         self.check_agent_features(agent)
 
     async def finalize(self) -> None:
+        self.ctx.move_turns.release(self.key)
         await self.delete_from_node()
         self.ctx.quotas.release(self.key.namespace, self.uid)
 
@@ -53,6 +66,21 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             node = scheduling.choose_node(self.ctx, self.obj, self.seen.parent)
         self.seen.node = node
         await self.update_status()
+
+    async def move(self) -> AgentConnection:
+        """Take a move as far as it can go now. Return the agent of the node that has the sandbox then."""
+        while True:
+            agent, mover = self.connect(), moving.Mover(self.ctx, self.obj, self.seen, _now())
+            if (new := await mover.next_status()) == self.obj.status:
+                await mover.remove_stale_copies()
+                return agent
+            # Each step is stored before any node hears of it, so that another operator can go on from there.
+            await self.write_status(new)
+
+    async def fetch_source(self, agent: AgentConnection) -> None:
+        self.resolve_source()
+        if parent := self.seen.parent:
+            self._source = await fetching.bring_source(self.ctx, self.obj, parent, agent.client.node)
 
     async def commit_admission(self) -> None:
         """Write the status before the agent is told anything that a new operator could not derive again."""
@@ -79,13 +107,17 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.write_status(new)
 
     def desired(self) -> Desired:
-        return desired_state(self.obj, self.seen.parent, self._template())
+        return desired_state(self.obj, self._source, self._template())
 
     def find_in(self, inventory: Inventory) -> ObservedSandbox | None:
         return inventory.sandboxes.get(self.uid)
 
     def events(self, before: Sandbox) -> Iterable[Event]:
-        return *source.copied_events(before, self.obj), *status.events(before, self.obj)
+        return (
+            *source.copied_events(before, self.obj),
+            *status.events(before, self.obj),
+            *moving.events(before, self.obj),
+        )
 
     def _admit(self) -> RunPolicy | None:
         """A sandbox that is being deleted, or whose node is ahead, keeps its deadline, hold and charges."""
@@ -93,7 +125,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             return None
         return admission.admit(self.ctx, self.obj, self.seen, _now())
 
-    def _template(self) -> Template | None:
+    def _template(self) -> Checkpoint | None:
         """Return the template that this sandbox builds, if a Checkpoint owns it."""
         owner = self.obj.metadata.controller
         if not owner or owner.kind != Kind.CHECKPOINT:
@@ -101,7 +133,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         body = self.ctx.cache.get(Key(owner.kind, self.key.namespace, owner.name))
         if not body or body["metadata"]["uid"] != owner.uid:
             raise WaitError(Reason.SOURCE_NOT_FOUND, f"Checkpoint {owner.name}, which owns it, is gone.")
-        return Checkpoint.model_validate(body).spec.source.template
+        return Checkpoint.model_validate(body)
 
 
 def _now() -> datetime:

@@ -1,15 +1,23 @@
-"""Finds a node for a sandbox that has none. The choice itself is made by `scheduling/placement.py`."""
+"""Finds a node for a sandbox. The choice itself is made by `scheduling/placement.py`."""
 
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 
-from emberbox_api.network import Network
-from emberbox_api.sandbox import Sandbox
+from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.machine import EffectiveResources
+from emberbox_api.network import Egress, Network
+from emberbox_api.sandbox import Sandbox, State
+from emberbox_api.status import Reason
+from emberbox_node.wire import ObservedSandbox, Size
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.inheritance import egress_as_copy_of, own_egress
-from emberbox_operator.controllers.common.objects import Placed, node_of
+from emberbox_operator.controllers.common.objects import Placed, node_of, uid_on_node
+from emberbox_operator.controllers.sandbox.desired import is_canary
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import ANY_NODE, key_of, node_key
 from emberbox_operator.scheduling import features, placement
+from emberbox_operator.scheduling.placement import NodeInfo
 from emberbox_operator.scheduling.sizes import largest_size
 
 
@@ -18,36 +26,90 @@ def node_that_has(ctx: Context, sandbox: Sandbox) -> str | None:
     if not sandbox.status.conditions:
         return None
     _wait_for_connections(ctx, sandbox)
-    uid = sandbox.metadata.uid
-    return next((name for name, agent in ctx.nodes.agents.items() if uid in agent.inventory.sandboxes), None)
+    return next(iter(ctx.nodes.copies(sandbox.metadata.uid)), None)
 
 
-def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str | None:
-    """Return the best node for a sandbox from an image, and the source's node for a copy."""
+def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
+    """Return the best node for a new sandbox, and reserve room there."""
     egress = egress_as_copy_of(sandbox, parent) if parent else own_egress(sandbox)
-    size = largest_size(sandbox, parent.status.resources if parent else None)
+    request = _request(ctx, sandbox, egress, parent.status.resources if parent else None)
+    if parent and (home := node_of(parent)):
+        return _choose_for_copy(ctx, sandbox, parent, replace(request, home=home, is_travelling=True), home)
+    return _reserve(ctx, sandbox, _best(ctx, sandbox, ctx.nodes.known.values(), request), request)
+
+
+def choose_destination(
+    ctx: Context, sandbox: Sandbox, observed: ObservedSandbox | None, only: str | None, may_discard: bool
+) -> tuple[str, bool, Size]:
+    """Return the node to move to, whether the move costs the sandbox its memory, and its load there."""
+    status, is_new = sandbox.status, not (observed and observed.has_content)
+    request = replace(
+        _request(ctx, sandbox, status.network.egress if status.network else None, status.resources),
+        node_class=observed.node_class if observed and not is_canary(sandbox) else None,
+        is_travelling=True,
+        is_at_rest=not is_new and (sandbox.spec.state is not State.RUNNING or bool(status.hold)),
+        last_choice=status.move.to_node if status.move and status.move.failures else None,
+    )
+    # A node that still has an earlier copy must remove that first.
+    taken = {status.node_name, *ctx.nodes.copies(sandbox.metadata.uid)}
+    nodes = [
+        each for each in ctx.nodes.known.values() if each.name not in taken and only in (None, each.name)
+    ]
+    if not any(each.takes_sandboxes for each in nodes):
+        which = f"There is no Node {only} that" if only else "No other node"
+        raise WaitError(Reason.UNSCHEDULABLE, f"{which} takes sandboxes.")
+    discards = bool(may_discard and request.node_class)
+    if discards := discards and not placement.may_have_class(nodes, ctx.nodes.inventories(), request):
+        request = replace(request, node_class=None)
+    return _best(ctx, sandbox, nodes, request), discards, request.load
+
+
+def _request(
+    ctx: Context, sandbox: Sandbox, egress: Egress | None, resources: EffectiveResources | None
+) -> placement.Request:
     guest = sandbox.spec.model_copy(update={"network": Network(egress=egress)})
-    request = placement.Request(sandbox.spec, size, features.needed(guest, ctx.nodes.addresses.public))
-    if not parent:
-        return _reserve_best_node(ctx, sandbox, request)
-    if node := node_of(parent):
-        ctx.cache.subscribe(key_of(sandbox), to=node_key(node))
-        if info := ctx.nodes.known.get(node):
-            agent = ctx.nodes.reachable(node)
-            placement.check_source_node(info, agent.inventory if agent else None, request)
-    return node
+    needs = features.needed(guest, ctx.nodes.addresses.public)
+    return placement.Request(sandbox.spec, largest_size(sandbox, resources), needs)
 
 
-def _reserve_best_node(ctx: Context, sandbox: Sandbox, request: placement.Request) -> str:
+def _choose_for_copy(
+    ctx: Context, sandbox: Sandbox, parent: Placed, request: placement.Request, home: str
+) -> str:
+    """The source's own node is the last resort for a fork, which is then made at once and waits for room."""
+    ctx.cache.subscribe(key_of(sandbox), to=node_key(home))
+    agent, uid = ctx.nodes.reachable(home), uid_on_node(parent)
+    if agent and agent.inventory.can_travel:
+        if isinstance(parent, Checkpoint):
+            needs, with_data = parent.status.compatibility, set(ctx.nodes.copies(uid))
+            request = replace(request, node_class=needs.node_class if needs else None, with_data=with_data)
+        elif observed := agent.inventory.sandboxes.get(uid):
+            request = replace(request, node_class=observed.node_class, with_data=[home])
+        try:
+            return _reserve(ctx, sandbox, _best(ctx, sandbox, ctx.nodes.known.values(), request), request)
+        except WaitError:
+            if isinstance(parent, Checkpoint) or placement.why_unfit(
+                ctx.nodes.known[home], agent.inventory, request
+            ):
+                raise
+    _wait_for_connections(ctx, sandbox)
+    if info := ctx.nodes.known.get(home):
+        placement.check_source_node(info, agent.inventory if agent else None, request)
+    return home
+
+
+def _best(ctx: Context, sandbox: Sandbox, nodes: Iterable[NodeInfo], request: placement.Request) -> str:
     # An earlier reconcile may have reserved room, and then failed to write the status.
     for agent in ctx.nodes.agents.values():
         agent.inventory.unreserve(sandbox.metadata.uid)
     try:
-        node = placement.choose(ctx.nodes.known.values(), ctx.nodes.inventories(), request, time.monotonic())
+        return placement.choose(nodes, ctx.nodes.inventories(), request, time.monotonic())
     except WaitError:
         _wait_for_connections(ctx, sandbox)
         ctx.cache.subscribe(key_of(sandbox), to=ANY_NODE)
         raise
+
+
+def _reserve(ctx: Context, sandbox: Sandbox, node: str, request: placement.Request) -> str:
     ctx.nodes.agents[node].inventory.reserve(sandbox.metadata.uid, request.load)
     return node
 

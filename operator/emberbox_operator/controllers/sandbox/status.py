@@ -25,6 +25,7 @@ _TOO_MANY_RULES = Problem(
     " entries. Shorten its own denyOut.",
     stalled=True,
 )
+_IN_A_HANDOVER = (Phase.PAUSING, Phase.PAUSED, Phase.STOPPING, Phase.STOPPED)
 _PHASE_BY_REASON: dict[str, Phase] = {
     Reason.NODE_UNREACHABLE: Phase.UNKNOWN,
     Reason.RECORD_UNREADABLE: Phase.UNKNOWN,
@@ -56,6 +57,7 @@ def next_status(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, now: dat
     updates = [*_readiness(sandbox, seen, policy, phase), _running(observed, phase)]
     if observed.has_command if observed else sandbox.status.condition(ConditionType.COMPLETED):
         updates.append(_completed(observed.exit_code if observed else sandbox.status.exit_code))
+    updates += [seen.moving] if seen.moving else []
     return sandbox.status.model_copy(update=fields | conditions.status_fields(sandbox, updates, now))
 
 
@@ -98,8 +100,14 @@ def _phase(sandbox: Sandbox, seen: Seen) -> Phase:
         return _PHASE_BY_REASON[problem.reason]
     if not observed:
         return Phase.PENDING if problem else Phase.CREATING
+    if sandbox.status.is_between_nodes and _is_meant_to_run(sandbox) and observed.phase in _IN_A_HANDOVER:
+        return Phase.RESUMING
     lacks_secrets = problem and observed.needs and observed.phase is Phase.CREATING
     return Phase.PENDING if lacks_secrets else observed.phase
+
+
+def _is_meant_to_run(sandbox: Sandbox) -> bool:
+    return sandbox.spec.state is State.RUNNING and not sandbox.status.hold
 
 
 def _lineage(sandbox: Sandbox, seen: Seen) -> Lineage | None:
@@ -138,6 +146,8 @@ def _readiness(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, phase: Ph
         return conditions.not_ready(seen.problem)
     if not (observed := seen.observed):
         return conditions.reconciling(phase)
+    if (move := sandbox.status.move) and move.is_between_nodes:
+        return conditions.reconciling(Reason.MOVING, f"It is moving from {move.from_node} to {move.to_node}.")
     if policy and (policy.changes_request(sandbox) or not is_current(sandbox, observed)):
         return conditions.reconciling("Updating")
     if not policy or not observed.settled:

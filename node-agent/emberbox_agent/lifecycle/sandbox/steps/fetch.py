@@ -4,7 +4,9 @@ import asyncio
 
 from emberbox_agent.lifecycle import copying
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.store.manifest import Machine, Workload
+from emberbox_agent.store import disks
+from emberbox_agent.store.checkpoint import DISK
+from emberbox_agent.store.manifest import CheckpointRef, Machine, Workload
 from emberbox_agent.workload import spec
 from emberbox_node.wire import Need
 
@@ -12,6 +14,20 @@ from emberbox_node.wire import Need
 async def fetch(sandbox: SandboxWorker) -> None:
     reference = sandbox.desired.source.image
     await (_pull(sandbox, reference) if reference else _copy(sandbox))
+
+
+async def allow_disk(sandbox: SandboxWorker) -> None:
+    """Save the record as it is. After a crash, a disk with no record would look like a lost record."""
+    await sandbox.commit(sandbox.record)
+
+
+async def clone_disk(sandbox: SandboxWorker, checkpoint: CheckpointRef) -> None:
+    def clone() -> None:
+        disks.replace_with_clone(
+            sandbox.disk, sandbox.store.checkpoints.open(checkpoint.id).verified_path(DISK)
+        )
+
+    await asyncio.to_thread(clone)
 
 
 async def _pull(sandbox: SandboxWorker, reference: str) -> None:
@@ -23,7 +39,7 @@ async def _pull(sandbox: SandboxWorker, reference: str) -> None:
         sandbox.progress.show("")
     machine = Machine(image=image, size=sandbox.desired.size_at_boot(None), workload=Workload())
     sandbox.node.quotas.claim_disk(sandbox, machine.size.disk_mib)
-    await sandbox.commit(sandbox.record.pulled(machine, inherited=spec.of_image(image)))
+    await sandbox.commit(sandbox.record.prepared(machine, inherited=spec.of_image(image)))
 
 
 async def _copy(sandbox: SandboxWorker) -> None:
@@ -35,4 +51,9 @@ async def _copy(sandbox: SandboxWorker) -> None:
     machine = (await asyncio.to_thread(sandbox.store.checkpoints.open, checkpoint.id)).manifest.machine
     quotas.claim_disk(sandbox, machine.size.disk_mib)
     inherited = machine.workload.model_copy(update={"network": network})
-    await sandbox.commit(sandbox.record.copied(checkpoint, machine, inherited))
+    if checkpoint.has_memory:
+        await sandbox.commit(sandbox.record.copied(checkpoint, machine, inherited))
+    else:
+        await allow_disk(sandbox)
+        await clone_disk(sandbox, checkpoint)
+        await sandbox.commit(sandbox.record.prepared(machine, inherited))

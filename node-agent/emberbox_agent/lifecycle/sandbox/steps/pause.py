@@ -1,5 +1,6 @@
 """Pause: store a running guest's memory and disk as a checkpoint, and end its VM."""
 
+from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.capture import capturing, prepare_guest, read_ahead, reserve_room
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -13,7 +14,7 @@ async def pause(sandbox: SandboxWorker) -> None:
     sandbox.after_restore.cancel()
     try:
         # Crash: the guest runs on. The pause begins again, so `beforeCapture` may run twice.
-        await reserve_room(sandbox, is_pause=True)
+        await reserve_room(sandbox, Purpose.PAUSE)
         await prepare_guest(sandbox)
         async with capturing(sandbox) as capture:
             await sandbox.commit(sandbox.record.capture_begun(sandbox.reserved_bytes))
@@ -31,6 +32,6 @@ async def pause(sandbox: SandboxWorker) -> None:
     await sandbox.commit(sandbox.record.paused(checkpoint, before_ready))
     # Crash: the sandbox is paused. Its frozen VM is killed, and never runs past the checkpoint.
     await read_ahead(sandbox, checkpoint)
-    await sandbox.end_vm("the sandbox is Paused")
+    await sandbox.end_vm("the sandbox is moving" if sandbox.desired.leaving else "the sandbox is Paused")
     # Crash: the previous checkpoint is left over. It is removed, unless a copy or a Checkpoint holds it.
     await sandbox.release_checkpoints(keep=checkpoint)

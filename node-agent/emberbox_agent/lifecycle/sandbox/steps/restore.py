@@ -8,10 +8,10 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError, UnusableCheckpointError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Stage, Start
-from emberbox_agent.lifecycle.sandbox.steps import start
+from emberbox_agent.lifecycle.sandbox.steps import fetch, start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.store import disks
-from emberbox_agent.store.checkpoint import DISK, MEMORY, STATE, Checkpoint
+from emberbox_agent.store.checkpoint import DISK, MEMORY, STATE
 from emberbox_agent.store.manifest import Manifest
 from emberbox_agent.vmm import api, jail
 from emberbox_agent.vmm.vm import Vm
@@ -51,9 +51,12 @@ async def restore(sandbox: SandboxWorker) -> None:
 
 async def _restore_vm(sandbox: SandboxWorker) -> Vm:
     def verify_and_clone_disk() -> tuple[Manifest, dict[str, Path]]:
-        checkpoint = _open_checkpoint(sandbox)
+        assert sandbox.record.checkpoint
+        checkpoint = sandbox.store.checkpoints.open(sandbox.record.checkpoint.id)
         manifest = checkpoint.manifest
-        sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime)
+        assert manifest.compatibility
+        assert manifest.runtime
+        sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime, sandbox.desired.any_class)
         checkpoint.verify()
         disks.replace_with_clone(sandbox.disk, checkpoint.verified_path(DISK))
         return manifest, {
@@ -64,6 +67,7 @@ async def _restore_vm(sandbox: SandboxWorker) -> Vm:
 
     with metrics.stage("verify"):
         manifest, files = await asyncio.to_thread(verify_and_clone_disk)
+    assert manifest.runtime
     is_copy = manifest.sandbox_uid != sandbox.uid
     async with sandbox.deps.launcher.starting(
         sandbox.id, manifest.runtime, manifest.machine.size, sandbox.disk, files, sandbox.limits.egress
@@ -82,12 +86,6 @@ async def _discard_memory(sandbox: SandboxWorker, cause: AgentError) -> None:
     if sandbox.desired.on_memory_loss is not OnMemoryLoss.COLD_BOOT:
         raise StalledError(cause.reason, f"{cause}. {_ADVICE}") from cause
     log.warning("%s: discarding its memory: %s", sandbox, cause)
-    if sandbox.record.stage is Stage.COPIED:
-        disk = await asyncio.to_thread(lambda: _open_checkpoint(sandbox).verified_path(DISK))
-        await asyncio.to_thread(disks.replace_with_clone, sandbox.disk, disk)
+    if sandbox.record.stage is Stage.COPIED and sandbox.record.checkpoint:
+        await fetch.clone_disk(sandbox, sandbox.record.checkpoint)
     await sandbox.commit(sandbox.record.memory_discarded())
-
-
-def _open_checkpoint(sandbox: SandboxWorker) -> Checkpoint:
-    assert sandbox.record.checkpoint
-    return sandbox.store.checkpoints.open(sandbox.record.checkpoint.id)

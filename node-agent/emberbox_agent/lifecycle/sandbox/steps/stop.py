@@ -4,6 +4,7 @@ from emberbox_agent.errors import StalledError
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_api.sandbox import OnMemoryLoss, State
 from emberbox_api.status import Reason
+from emberbox_node.wire import Leaving
 
 _LOST = (
     "The VM ended: the guest shut down or crashed, or the node restarted. The disk is kept. To boot from it,"
@@ -17,7 +18,9 @@ async def stop(sandbox: SandboxWorker) -> None:
     await sandbox.commit(sandbox.record.stopping())
     if sandbox.vm:
         await sandbox.vm.shut_down()
-    await sandbox.commit(sandbox.record.stopped())
+    await sandbox.commit(
+        sandbox.record.stopped(against_spec=sandbox.desired.leaving is Leaving.WITHOUT_MEMORY)
+    )
 
 
 async def recover(sandbox: SandboxWorker) -> None:

@@ -1,0 +1,39 @@
+"""Asking for a sandbox to be moved, and waiting until it has been."""
+
+import secrets
+
+from emberbox.errors import NotReadyError
+from emberbox.resources.client import ResourceClient
+from emberbox_api.kube import Json
+from emberbox_api.move import MoveStep
+from emberbox_api.names import MOVE_ANNOTATION, MOVE_TO_ANNOTATION, Kind
+from emberbox_api.sandbox import SandboxStatus
+from emberbox_api.status import ConditionType
+
+
+async def move(client: ResourceClient, sandbox: Json, to: str | None) -> Json:
+    """Return the Sandbox once it is on its new node, and is again what its spec says."""
+    name, uid, request = sandbox["metadata"]["name"], sandbox["metadata"]["uid"], secrets.token_hex(8)
+    annotations = {MOVE_ANNOTATION: request, MOVE_TO_ANNOTATION: to}
+    written = await client.patch(name, {"metadata": {"uid": uid, "annotations": annotations}})
+
+    def has_ended(body: Json | None) -> bool:
+        if not body or body["metadata"]["uid"] != uid or "deletionTimestamp" in body["metadata"]:
+            raise NotReadyError(None, f"Sandbox {name} was deleted meanwhile")
+        status = SandboxStatus.model_validate(body["status"])
+        latest = status.move
+        if not latest or latest.request != request:
+            if body["metadata"].get("annotations", {}).get(MOVE_ANNOTATION) != request:
+                raise NotReadyError(None, f"someone else asked for a move of {name} meanwhile")
+            return False
+        if latest.step is MoveStep.FAILED:
+            message = f"Sandbox {name} stays on {latest.from_node}: {latest.reason}: {latest.message}"
+            raise NotReadyError(latest.reason, message)
+        return latest.step is MoveStep.DONE and not status.holds(ConditionType.MOVING)
+
+    if not client.waits:
+        return written
+    moved = await client.watch(Kind.SANDBOX, name, has_ended) or written
+    # One that had failed or expired before is moved as it is.
+    was_ready = SandboxStatus.model_validate(sandbox["status"]).holds(ConditionType.READY)
+    return await client.wait_until_ready(moved) if was_ready else moved

@@ -1,0 +1,21 @@
+"""Letting a peer read an object's checkpoint."""
+
+import asyncio
+
+from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.lifecycle.worker import AnyWorker
+from emberbox_agent.store import records
+from emberbox_api.status import Reason
+from emberbox_node.wire import Grant
+
+
+async def grant(worker: AnyWorker | None) -> Grant:
+    if not worker or worker.deleted.is_set() or not (ref := worker.record.checkpoint):
+        raise AgentError(Reason.SOURCE_NOT_FOUND, "this node does not have that checkpoint")
+    record = None
+    if isinstance(worker, SandboxWorker):
+        if not worker.observe().can_leave:
+            raise AgentError(Reason.SOURCE_NOT_READY, "the sandbox may still run on this node")
+        record = records.encode(worker.record)
+    return worker.deps.grants.issue(await asyncio.to_thread(worker.store.checkpoints.open, ref.id), record)

@@ -1,0 +1,137 @@
+"""Reads another node's checkpoint with a ticket. It blocks, so its user runs it through `in_thread`."""
+
+import asyncio
+import http.client
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import TypeVar
+
+import zstandard
+
+from emberbox_agent import metrics
+from emberbox_agent.errors import AgentError
+from emberbox_agent.settings import Settings
+from emberbox_agent.store.chunks import ChunkSource
+from emberbox_agent.transfer import protocol
+from emberbox_api.status import Reason
+from emberbox_node import tls
+from emberbox_node.wire import Ticket
+
+T = TypeVar("T")
+Older = Callable[[int], bytes | None]
+"""Gives this node's older version of a chunk, if it has one."""
+
+_WINDOW_LIMIT = 8 << 20
+_REFUSAL_LIMIT = 200
+
+
+class Peer:
+    def __init__(self, ticket: Ticket, settings: Settings) -> None:
+        self.node = ticket.node
+        self._ticket = ticket
+        self._settings = settings
+        self._connection: http.client.HTTPConnection | None = None
+        self._closed = threading.Event()
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """If this is cancelled, it returns only when `work` has stopped touching files."""
+        working = asyncio.ensure_future(asyncio.to_thread(work))
+        try:
+            return await asyncio.shield(working)
+        except asyncio.CancelledError:
+            self._closed.set()
+            if self._connection and (connected := self._connection.sock):
+                with suppress(OSError):
+                    socket.socket.shutdown(connected, socket.SHUT_RDWR)
+            await asyncio.gather(working, return_exceptions=True)
+            raise
+
+    def require_open(self) -> None:
+        if self._closed.is_set():
+            raise self._failure("it was cancelled")
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def small_file(self, name: str) -> bytes:
+        with self._translated_errors():
+            content = _Counted(self._request("GET", name)).read(protocol.SMALL_FILE_LIMIT + 1)
+        if len(content) > protocol.SMALL_FILE_LIMIT:
+            raise self._failure(f"its {name} has more than {protocol.SMALL_FILE_LIMIT} bytes")
+        return content
+
+    def file(self, name: str, older: Older = lambda _: None) -> ChunkSource:
+        return _RemoteFile(self, name, older)
+
+    def read_chunks(self, name: str, indexes: Sequence[int], older: Older) -> Iterator[bytes]:
+        wants = b"".join(protocol.want(index, older(index)) for index in indexes)
+        with self._translated_errors():
+            response = self._request("POST", name, wants)
+            decompressor = zstandard.ZstdDecompressor(max_window_size=_WINDOW_LIMIT)
+            stream = decompressor.stream_reader(_Counted(response))  # type: ignore[arg-type]
+
+            def read(count: int) -> bytes:
+                if len(content := stream.read(count)) != count:
+                    raise http.client.HTTPException("its answer ended early")
+                return content
+
+            for index in indexes:
+                yield protocol.read_answer(read, lambda: older(index))  # noqa: B023
+            # Only an answer that has been read to its end leaves the connection usable.
+            response.read(_REFUSAL_LIMIT)
+
+    def _request(self, method: str, name: str, body: bytes | None = None) -> http.client.HTTPResponse:
+        self.require_open()
+        if not self._connection or not self._connection.sock:
+            self._connection = self._connect()
+        headers = {"Authorization": f"Bearer {self._ticket.token}"}
+        self._connection.request(method, protocol.FILES + name, body, headers)
+        response = self._connection.getresponse()
+        if response.status != HTTPStatus.OK:
+            raise self._failure(f"it answered {response.read(_REFUSAL_LIMIT).decode(errors='replace')!r}")
+        return response
+
+    def _connect(self) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(self._ticket.address, timeout=self._settings.timeouts.peer)
+        connection.connect()
+        context = tls.client_context(self._settings.identity)
+        connection.sock = context.wrap_socket(connection.sock, server_hostname=self._ticket.server_name)
+        return connection
+
+    @contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, http.client.HTTPException, zstandard.ZstdError) as error:
+            raise self._failure(str(error) or repr(error)) from error
+
+    def _failure(self, why: str) -> AgentError:
+        message = f"The transfer from {self.node} at {self._ticket.address} failed: {why}."
+        return AgentError(Reason.TRANSFER_FAILED, message)
+
+
+@dataclass(frozen=True)
+class _RemoteFile:
+    peer: Peer
+    name: str
+    older: Older
+
+    def read(self, indexes: Sequence[int]) -> Iterator[bytes]:
+        for start in range(0, len(indexes), protocol.WANT_LIMIT):
+            batch = indexes[start : start + protocol.WANT_LIMIT]
+            yield from self.peer.read_chunks(self.name, batch, self.older)
+
+
+@dataclass(frozen=True)
+class _Counted:
+    response: http.client.HTTPResponse
+
+    def read(self, count: int) -> bytes:
+        content = self.response.read(count)
+        metrics.TRANSFERRED.labels("received").inc(len(content))
+        return content

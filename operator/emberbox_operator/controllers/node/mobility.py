@@ -1,0 +1,113 @@
+"""Estimates whether all that a node has could go to other nodes now, and says what could not."""
+
+import json
+
+from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.kube import Json
+from emberbox_api.move import MoveStep
+from emberbox_api.names import Kind
+from emberbox_api.sandbox import OnMemoryLoss, SandboxSpec
+from emberbox_api.status import ConditionType, Reason
+from emberbox_node.wire import Feature, Observed, ObservedCheckpoint, ObservedSandbox, Size
+from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.common.objects import is_template
+from emberbox_operator.runtime.keys import Key
+from emberbox_operator.scheduling import placement
+from emberbox_operator.scheduling.features import why_too_old
+
+_NOTHING = Size(cpu=0, memory_mib=0, disk_mib=0)
+
+
+def why_stuck(ctx: Context, name: str) -> str | None:
+    inventory = ctx.nodes.agents[name].inventory
+    if why := why_too_old([Feature.TRAVEL], inventory.features):
+        return f"It is {why}."
+    if inventory.unreadable:
+        return "It has a record that it cannot read."
+    rest = _OtherNodes(ctx, name)
+    for each in (*inventory.sandboxes.values(), *inventory.checkpoints.values()):
+        if each.orphaned:
+            return f"{_name(each)} is an orphan, which only `kubectl sandbox gc --orphans` removes."
+        if not (each.replica or each.serves) and (why := rest.take(each)):
+            return f"{_name(each)} cannot move: {why}"
+    return None
+
+
+class _OtherNodes:
+    """Their free room, which shrinks as sandboxes are given to them."""
+
+    def __init__(self, ctx: Context, name: str) -> None:
+        self._ctx, self._name = ctx, name
+        self._nodes = [each for each in ctx.nodes.known.values() if each.name != name]
+        self._reachable = ctx.nodes.inventories()
+        self._free: dict[str, list[int]] = {}
+        self._fitting: dict[str, list[str]] = {}
+
+    def take(self, observed: Observed) -> str | None:
+        """Return why none can take it."""
+        body = self._ctx.cache.get(_key(observed))
+        if body and isinstance(observed, ObservedSandbox) and not observed.is_leaving:
+            return self._take_sandbox(observed, body)
+        if body and isinstance(observed, ObservedCheckpoint) and observed.stored:
+            needs = observed.stored.compatibility
+            goes_anywhere = observed.differences or is_template(Checkpoint.model_validate(body))
+            node_class = needs.node_class if needs and not goes_anywhere else None
+            if not placement.keepers(self._nodes, self._reachable, node_class):
+                return "no other node matches it."
+        return self._why_failing(body) if body else None
+
+    def _take_sandbox(self, observed: ObservedSandbox, body: Json) -> str | None:
+        move = body["status"].get("move", {})
+        if move.get("toNode") and move["step"] == MoveStep.COPYING:
+            return None
+        if not (fitting := self._fitting_nodes(observed, body["spec"])):
+            return "no other node matches it."
+        load = _amounts(observed.load or _NOTHING)
+        for node in fitting:
+            if all(map(int.__le__, load, free := self._free_on(node))):
+                self._free[node] = list(map(int.__sub__, free, load))
+                return self._why_failing(body)
+        return "no other node has room for it."
+
+    def _why_failing(self, body: Json) -> str | None:
+        """What its own reconciler has found in a drain."""
+        moving = next(
+            (each for each in body["status"].get("conditions", ()) if each["type"] == ConditionType.MOVING),
+            None,
+        )
+        is_failing = moving and moving["status"] == "False" and moving["reason"] != Reason.QUEUED
+        return moving["message"] if moving and is_failing and self._ctx.is_draining(self._name) else None
+
+    def _fitting_nodes(self, observed: ObservedSandbox, spec: Json) -> list[str]:
+        """Most sandboxes have the same needs, so the nodes are looked at once for each kind of need."""
+        node_class = None if spec.get("onMemoryLoss") == OnMemoryLoss.COLD_BOOT else observed.node_class
+        needs = json.dumps([node_class, spec.get("nodeSelector"), spec.get("tolerations")])
+        if needs not in self._fitting:
+            parsed = SandboxSpec.model_validate(spec)
+            request = placement.Request(parsed, _NOTHING, [], node_class, is_travelling=True)
+            self._fitting[needs] = [
+                each.name
+                for each in self._nodes
+                if not placement.why_unfit(each, self._reachable.get(each.name), request)
+            ]
+        return self._fitting[needs]
+
+    def _free_on(self, node: str) -> list[int]:
+        if node not in self._free:
+            inventory = self._reachable[node]
+            free = map(int.__sub__, _amounts(inventory.capacity), _amounts(inventory.used))
+            self._free[node] = [max(each, 0) for each in free]
+        return self._free[node]
+
+
+def _amounts(size: Size) -> list[int]:
+    return [size.cpu, size.memory_mib, size.disk_mib]
+
+
+def _key(observed: Observed) -> Key:
+    kind = Kind.SANDBOX if isinstance(observed, ObservedSandbox) else Kind.CHECKPOINT
+    return Key(kind, observed.namespace, observed.name)
+
+
+def _name(observed: Observed) -> str:
+    return f"{_key(observed).kind} {observed.namespace}/{observed.name}"

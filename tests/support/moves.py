@@ -1,0 +1,57 @@
+"""What tests of moves share."""
+
+from contextlib import contextmanager
+
+from tests.support.nodes import leftovers
+from tests.support.waiting import eventually
+
+
+def on(node):
+    return {"nodeSelector": {"kubernetes.io/hostname": node}}
+
+
+def node_of(tenant, name):
+    return tenant.get(name)["status"]["nodeName"]
+
+
+def node_annotations(tenant, node):
+    return tenant.request("GET", f"/api/v1/nodes/{node}")["metadata"]["annotations"]
+
+
+def set_cordon(tenant, node, is_cordoned):
+    tenant.merge(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": is_cordoned}})
+
+
+@contextmanager
+def cordoned(tenant, node):
+    set_cordon(tenant, node, True)
+    try:
+        yield
+    finally:
+        set_cordon(tenant, node, False)
+
+
+def guards(tenant):
+    pods = tenant.request("GET", "/api/v1/namespaces/emberbox-system/pods")["items"]
+    return {pod["spec"]["nodeName"]: pod for pod in pods}
+
+
+def drain(tenant, node, seconds=None):
+    """Plain `kubectl drain`, after which the node stays cordoned. Return its result."""
+    eventually(lambda: node in guards(tenant))
+    return tenant.attempt("drain", node, "--ignore-daemonsets", *[f"--timeout={seconds}s"] * bool(seconds))
+
+
+def ask_to_move(tenant, name, request):
+    annotations = {"emberbox.dev/move": str(request), "emberbox.dev/move-to": None}
+    tenant.merge(tenant.path(name), {"metadata": {"annotations": annotations}})
+
+
+def move_has_ended(tenant, name, request):
+    move = tenant.get(name)["status"].get("move", {})
+    return move if move.get("request") == str(request) and move["step"] in ("Done", "Failed") else None
+
+
+def holdings(node):
+    """The kinds of all that a node has, less cgroups, which the double does not make."""
+    return sorted(each.replace(" ", "/").partition("/")[0] for each in leftovers(node) if each[0] != "/")

@@ -1,0 +1,196 @@
+"""Real guests on two nodes. The second one joins the shared cluster for these tests only."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+
+from emberbox import NotReadyError
+from emberbox_local import system
+from tests.support.clusters import running_cluster, second_node
+from tests.support.curl import curl
+from tests.support.faults import fault
+from tests.support.moves import (
+    ask_to_move,
+    cordoned,
+    drain,
+    holdings,
+    move_has_ended,
+    node_of,
+    on,
+    set_cordon,
+)
+from tests.support.nodes import flip_byte, leftovers
+from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest, sandbox_set
+from tests.support.waiting import eventually
+from tests.vm.conftest import TIMEOUT
+
+pytestmark = pytest.mark.timeout(1200)
+
+COUNT = "n=0; while [ ! -e /dev/shm/stop ]; do echo $((n += 1)); read -t 0.5 <> /dev/shm/never; done"
+TEMPLATE = {
+    "resources": SMALL,
+    "setup": ["echo warm > /dev/shm/index.html; mkfifo /dev/shm/never"],
+    "command": ["httpd", "-f", "-p", "8000", "-h", "/dev/shm"],
+    "readinessProbe": {"httpGet": {"port": 8000}, "timeoutSeconds": 30},
+}
+
+
+@pytest.fixture(scope="module")
+def pair(cluster, workspace, request):
+    """A tenant with the template `base`, and two emulated nodes."""
+    with ExitStack() as held:
+        if cluster.config.native:
+            held.enter_context(
+                mock.patch.object(system, "why_not_native", return_value="the tests kill agents")
+            )
+            cluster = held.enter_context(running_cluster(workspace / "pair"))
+            tenant = Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
+        else:
+            tenant = request.getfixturevalue("module_tenant")
+        tenant.apply(manifest("Checkpoint", "base", source={"template": BUSYBOX | TEMPLATE | on("node-1")}))
+        second = held.enter_context(second_node(cluster))
+        tenant.wait("base", "Ready", kind="checkpoint")
+        yield tenant, cluster.nodes[0], second
+        tenant.clear(keeping="template")
+        # The shared cluster's own template must be where it was.
+        if leftovers(second):
+            assert drain(tenant, "node-2").returncode == 0
+        assert leftovers(second) == []
+
+
+@pytest.fixture
+def scene(pair):
+    yield pair
+    tenant = pair[0]
+    tenant.kubectl("delete", "sandboxsets,sandboxes", "--all")
+
+
+def start_on_first(tenant, name):
+    with cordoned(tenant, "node-2"):
+        return tenant.sandbox(name, {"checkpoint": "base"}, ttl={"duration": "1h"})
+
+
+def test_six_children_run_on_both_nodes_and_the_second_fetches_the_template_once(scene):
+    tenant, _, second = scene
+    with fault(second, "kill", 0) as steps:
+        # At this size a few fill a node enough for the other to be the better one.
+        tenant.apply(sandbox_set("set", 6, source={"checkpoint": "base"}, resources={"cpu": 8}))
+        tenant.wait("set", "Ready", kind="sandboxset")
+    placed = [node_of(tenant, f"set-{number}") for number in range(6)]
+    assert placed.count("node-2") >= 2
+    assert placed.count("node-1") >= 2
+    assert sum(step.startswith("os.rename in publish") and " move:" in step for step in steps) == 1
+    assert tenant.get("base", "checkpoint")["status"]["nodes"] == ["node-1", "node-2"]
+    assert tenant.guest(name := f"set-{placed.index('node-2')}").sh(
+        "wget -qO- localhost:8000; hostname"
+    ).split() == ["warm", name]
+
+
+def test_a_counter_survives_a_drain_and_a_move_back_and_no_client_notices(scene):
+    tenant, first, _ = scene
+    guest = start_on_first(tenant, "dev")
+    url, before = tenant.kubectl("sandbox", "url", "dev", "8000").strip(), tenant.get("dev")["status"]
+    is_done = threading.Event()
+
+    def request_until_done():
+        answers = []
+        while not is_done.wait(3):
+            answers.append(curl(url))
+        return answers
+
+    with tenant.sdk("dev").exec(COUNT) as counter, ThreadPoolExecutor() as threads:
+        assert counter.read().data.startswith(b"1\n")
+        output, requests = threads.submit(counter.wait), threads.submit(request_until_done)
+        try:
+            result = drain(tenant, "node-1")
+            assert (result.returncode, leftovers(first), node_of(tenant, "dev")) == (0, [], "node-2")
+            set_cordon(tenant, "node-1", False)
+            tenant.kubectl("sandbox", "move", "dev", "--to=node-1")
+        finally:
+            set_cordon(tenant, "node-1", False)
+            is_done.set()
+            guest.sh("sleep 1; touch /dev/shm/stop")
+    numbers = list(map(int, output.result().stdout.split()))
+    assert (numbers, len(numbers) > 10) == (list(range(numbers[0], numbers[0] + len(numbers))), True)
+    assert set(requests.result()) == {"warm\n"}
+    after = tenant.get("dev")["status"]
+    assert [after[each] for each in ("nodeName", "id", "expiresAt")] == [
+        "node-1",
+        before["id"],
+        before["expiresAt"],
+    ]
+
+
+def test_a_disk_alone_has_what_the_guest_had_not_flushed_and_boots_on_the_other_node(scene):
+    tenant, _, _ = scene
+    guest = start_on_first(tenant, "dev")
+    guest.write("file", "unflushed")
+    tenant.kubectl("sandbox", "checkpoint", "dev", "--disk-only", "--name=disk")
+    guest.write("file", "later")
+    spec = {"readinessProbe": {"exec": {"command": ["true"]}, "timeoutSeconds": 30}, **on("node-2")}
+    copy = tenant.sandbox("copy", {"checkpoint": "disk"}, **spec)
+    assert copy.sh("cat /file; ls /dev/shm; hostname").split() == ["unflushed", "copy"]
+    tenant.kubectl("delete", "checkpoint", "disk")
+
+
+@pytest.mark.parametrize(
+    ("victim", "step"),
+    [
+        pytest.param(1, "replace_with_clone", id="the target has the data, and no record of it"),
+        pytest.param(0, "^open.*add:", id="the source is to drop its copy", marks=pytest.mark.long),
+        pytest.param(
+            0, "answer.to.PUT..snapshot.create", id="the first pass is frozen", marks=pytest.mark.long
+        ),
+        pytest.param(
+            0, "rmtree.in.remove:[0-9]+...remove", id="the source has paused", marks=pytest.mark.long
+        ),
+        pytest.param(
+            1, "answer.to.PUT..snapshot.load", id="the target has started it", marks=pytest.mark.long
+        ),
+    ],
+)
+def test_an_agent_is_killed_at_a_decisive_step(scene, victim, step):
+    tenant, *nodes = scene
+    guest = start_on_first(tenant, "dev")
+    guest.remember("value", "kept")
+    with fault(nodes[victim], "kill", step) as steps:
+        ask_to_move(tenant, "dev", 1)
+        eventually(lambda: move_has_ended(tenant, "dev", 1), TIMEOUT)
+        eventually(lambda: sum(holdings(node).count("sandboxes") for node in nodes) == 1, TIMEOUT)
+    assert re.search(step, steps[-1])
+    tenant.wait("dev", "Running")
+    assert (guest.recall("value"), sum(len(node.vmm_pids()) for node in nodes)) == ("kept", 1)
+
+
+@pytest.mark.long
+def test_a_stopped_sandbox_moves_and_its_fork_boots_at_once(scene):
+    tenant, _, _ = scene
+    start_on_first(tenant, "dev").write("file", "kept")
+    tenant.patch("dev", readinessProbe={"exec": {"command": ["true"]}, "timeoutSeconds": 30})
+    tenant.set_state("dev", "Stopped")
+    tenant.sdk("dev").move("node-2")
+    assert tenant.sandbox("fork", {"sandbox": "dev"}).read("file") == "kept"
+
+
+@pytest.mark.long
+def test_a_flipped_byte_is_named_and_the_guest_resumes_where_it_was(scene):
+    tenant, first, _ = scene
+    start_on_first(tenant, "dev").remember("value", "kept")
+    id = tenant.set_state("dev", "Paused")["status"]["checkpoint"]["id"]
+    flip_byte(first, state := first.store / "checkpoints" / id / "state")
+    with pytest.raises(NotReadyError, match="CheckpointCorrupt: The state from node-1"):
+        tenant.sdk("dev").move()
+    flip_byte(first, state)
+    tenant.set_state("dev", "Running")
+    assert tenant.guest("dev").recall("value") == "kept"
+
+
+@pytest.mark.long
+def test_a_canary_tries_a_pair_of_nodes(scene):
+    tenant, _, _ = scene
+    printed = tenant.kubectl("sandbox", "preflight", "--to=node-2", f"--image={BUSYBOX['image']}")
+    assert (printed, tenant.list()) == ("A canary has moved from node-1 to node-2 with its memory.\n", [])
