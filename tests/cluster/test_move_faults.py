@@ -82,15 +82,15 @@ def test_an_agent_is_broken_at_each_step(subject, victim, mode, stride, record_p
 
 
 def test_the_operator_is_killed_after_each_request(cluster, subject, operators):
+    def is_over():
+        return subject.has_moved() and list(map(holdings, cluster.nodes)) == [[], ONE_VM]
+
     dying, deaths = operators[0], 0
     subject.ask()
-    while not (
-        subject.has_moved() and holdings(subject.nodes[1]) == [] and "pins" not in holdings(subject.nodes[0])
-    ):
+    while not is_over():
+        assert deaths < 30
         start_dying_operator(cluster.control_plane, dying)
-        eventually(
-            lambda: not dying.pid or (subject.has_moved() and "pins" not in holdings(subject.nodes[0]))
-        )
+        eventually(lambda: not dying.pid or is_over())
         dying.stop()
         deaths += 1
         assert sum(len(node.vmm_pids()) for node in cluster.nodes) <= 1
@@ -189,6 +189,17 @@ def test_a_target_that_dies_in_the_handover_does_not_keep_the_guest_paused(clust
     assert (subject.settle()["step"], subject.nodes[0].name) == ("Failed", "node-1")
     subject.ask()
     assert subject.settle()["step"] == "Done"
+
+
+def test_one_that_its_new_node_cannot_start_moves_back(cluster, tenant, subject):
+    subject.guest.remember("value", "kept")
+    (broken := cluster.nodes[1].vmm_faults / "resume").touch()
+    try:
+        with pytest.raises(NotReadyError, match="could not start on node-2, and is on node-1"):
+            tenant.sdk("dev").move()
+    finally:
+        broken.unlink()
+    assert subject.guest.recall("value") == "kept"
 
 
 def test_an_older_etcd_finds_a_sandbox_that_has_moved_since(cluster, tenant, subject):

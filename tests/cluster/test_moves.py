@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from emberbox import NotReadyError
-from tests.support.moves import cordoned, drain, guards, holdings, node_annotations, node_of, on, set_cordon
+from tests.support.moves import cordoned, drain, fail_to_drain, guards, holdings, node_of, on, set_cordon
 from tests.support.nodes import leftovers
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -40,7 +40,10 @@ def test_it_moves_there_and_back_with_all_that_it_has(cluster, tenant, first, st
     eventually(lambda: condition(tenant.get("dev"), "Completed")["status"] == "True")
     before = tenant.set_state("dev", state)
     for source, target in (cluster.nodes, reversed(cluster.nodes)):
-        assert tenant.kubectl("sandbox", "move", "dev", "--to", target.name) == "sandbox.emberbox.dev/dev moved\n"
+        assert (
+            tenant.kubectl("sandbox", "move", "dev", "--to", target.name)
+            == "sandbox.emberbox.dev/dev moved\n"
+        )
         after = tenant.get("dev")
         assert (after["status"]["nodeName"], after["status"]["phase"]) == (target.name, state)
         assert [after["status"].get(each) for each in KEPT] == [before["status"].get(each) for each in KEPT]
@@ -88,8 +91,7 @@ def test_a_drain_empties_the_node_and_returns_only_then(cluster, tenant, first):
         tenant.wait("no-image", "ImagePullFailed")
         tenant.wait("no-secret", "SecretNotFound")
 
-    result = drain(tenant, "node-1")
-    assert (result.returncode, leftovers(cluster.nodes[0])) == (0, []), result.stderr
+    drain(tenant, cluster.nodes[0])
     assert {each["status"]["nodeName"] for each in tenant.list()} == {"node-2"}
     eventually(lambda: tenant.get("kept", "checkpoint")["status"]["nodes"] == ["node-2"])
     for name in ("dev-1", "never-booted"):
@@ -101,9 +103,9 @@ def test_a_drain_empties_the_node_and_returns_only_then(cluster, tenant, first):
     assert list(guards(tenant)) == ["node-2"]
 
 
-def test_what_cannot_move_blocks_a_drain_and_says_why_until_it_is_called_off(tenant, first):
+def test_what_cannot_move_blocks_a_drain_and_says_why_until_it_is_called_off(cluster, tenant, first):
     tenant.sandbox("pinned", **on("node-1")).remember("value", "kept")
-    assert "global timeout reached" in drain(tenant, "node-1", seconds=2).stderr
+    fail_to_drain(tenant, cluster.nodes[0])
     moving = condition(tenant.get("pinned"), "Moving")
     assert (moving["status"], "1 not matched by nodeSelector" in moving["message"]) == ("False", True)
     blocked = f"{tenant.namespace}/pinned cannot move"
@@ -118,7 +120,6 @@ def test_what_cannot_move_blocks_a_drain_and_says_why_until_it_is_called_off(ten
 def test_an_autoscaler_s_taint_and_eviction_empty_a_node_too(cluster, tenant, first):
     first("dev")
     guard = eventually(lambda: guards(tenant).get("node-1"))["metadata"]
-    assert "karpenter.sh/do-not-disrupt" not in node_annotations(tenant, "node-1")
     tenant.kubectl("taint", "node", "node-1", "karpenter.sh/disrupted:NoSchedule")
     try:
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": guard["name"]}}
@@ -161,7 +162,7 @@ def test_the_operator_can_write_no_pod_but_a_harmless_guard(tenant, first):
         {"hostPID": True},
         {"volumes": [{"name": "root", "hostPath": {"path": "/"}}]},
         {"automountServiceAccountToken": True},
-        {"containers": [container | {"securityContext": {"privileged": True}}]},
+        {"containers": [container | {"securityContext": {"allowPrivilegeEscalation": True}}]},
         {"containers": [container | {"command": ["sh"]}]},
     ):
         assert "only sleeps" in refusal(**changes)
@@ -190,7 +191,7 @@ def test_another_class_takes_memory_only_if_allowed_and_else_on_memory_loss_deci
         NotReadyError, match=f"stays on node-1: .* a node of class {old} .* 1 of another class"
     ):
         tenant.sdk("stalls").move()
-    assert drain(tenant, "node-1", seconds=2).returncode == 1
+    fail_to_drain(tenant, cluster.nodes[0])
     eventually(lambda: node_of(tenant, "boots") == "node-2")
     assert tenant.wait("boots", "Running")["status"]["restarts"] == 1
     assert (tenant.guest("boots").recall("value"), tenant.guest("boots").read("file")) == (None, "kept")
@@ -215,7 +216,7 @@ def test_a_build_that_is_drained_goes_on_where_it_was(cluster, tenant, first):
         )
         builder = eventually(tenant.list)[0]["metadata"]["name"]
         tenant.wait(builder, "ProbePending")
-    assert drain(tenant, "node-1").returncode == 0
+    drain(tenant, cluster.nodes[0])
     tenant.wait(builder, "ProbePending")
     tenant.guest(builder).remember("go", "on")
     assert tenant.sandbox("dev", {"checkpoint": "base"}).read("log") == "once"

@@ -7,6 +7,7 @@ bug. Its guest has RAM under /dev/shm and a disk everywhere else, and knows a fe
 Usage: firecracker.py VERSION jailer|firecracker ARGUMENTS...
 """
 
+import itertools
 import json
 import os
 import socket
@@ -274,7 +275,8 @@ class Machine:
             case ["hang"]:
                 self.ram.set("hung", "yes")
             case ["fill", mebibytes]:
-                for page in range(4096, 4096 + int(mebibytes) * 256):
+                empty = (page for page in range(self.page_count) if not self.read_page(page)[0])
+                for page in itertools.islice(empty, int(mebibytes) * 256):
                     self.write_page(
                         page, f"fill {page}\0{os.urandom(2000).hex()}".encode().ljust(PAGE, b"\0")
                     )

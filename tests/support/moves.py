@@ -36,10 +36,21 @@ def guards(tenant):
     return {pod["spec"]["nodeName"]: pod for pod in pods}
 
 
-def drain(tenant, node, seconds=None):
-    """Plain `kubectl drain`, after which the node stays cordoned. Return its result."""
+def _try_to_drain(tenant, node, seconds):
     eventually(lambda: node in guards(tenant))
-    return tenant.attempt("drain", node, "--ignore-daemonsets", *[f"--timeout={seconds}s"] * bool(seconds))
+    return tenant.attempt("drain", node, "--ignore-daemonsets", f"--timeout={seconds}s")
+
+
+def drain(tenant, node):
+    """With `kubectl drain`, after which the node stays cordoned."""
+    result = _try_to_drain(tenant, node.name, int(tenant.timeout * 0.8))
+    statuses = (each["status"] for kind in ("sandbox", "checkpoint") for each in tenant.list(kind))
+    assert result.returncode == 0, "\n".join([result.stderr, str(leftovers(node)), *map(str, statuses)])
+    assert leftovers(node) == []
+
+
+def fail_to_drain(tenant, node):
+    assert "emberbox-guard" in _try_to_drain(tenant, node.name, 2).stderr
 
 
 def ask_to_move(tenant, name, request):

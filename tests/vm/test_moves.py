@@ -58,8 +58,7 @@ def pair(cluster, workspace, request):
         tenant.clear(keeping="template")
         # The shared cluster's own template must be where it was.
         if leftovers(second):
-            assert drain(tenant, "node-2").returncode == 0
-        assert leftovers(second) == []
+            drain(tenant, second)
 
 
 @pytest.fixture
@@ -106,8 +105,8 @@ def test_a_counter_survives_a_drain_and_a_move_back_and_no_client_notices(scene)
         assert counter.read().data.startswith(b"1\n")
         output, requests = threads.submit(counter.wait), threads.submit(request_until_done)
         try:
-            result = drain(tenant, "node-1")
-            assert (result.returncode, leftovers(first), node_of(tenant, "dev")) == (0, [], "node-2")
+            drain(tenant, first)
+            assert node_of(tenant, "dev") == "node-2"
             set_cordon(tenant, "node-1", False)
             tenant.kubectl("sandbox", "move", "dev", "--to=node-1")
         finally:

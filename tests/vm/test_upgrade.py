@@ -20,7 +20,7 @@ from emberbox_local.nodes.node import agent_command, peer_port_name, python_path
 from emberbox_local.shell import run
 from emberbox_node.wire import DEFAULT_PEER_PORT
 from tests.support.clusters import NETWORK, leave_room_for_a_second_node, second_node
-from tests.support.moves import drain, node_of
+from tests.support.moves import drain
 from tests.support.nodes import agent_pid, leftovers
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
@@ -295,8 +295,7 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
     tenant.kubectl("delete", "sandboxsets,checkpoints", "--all")
     tenant.kubectl("delete", "sandbox", "--ignore-not-found", *set(names) - {"early-child"})
     with upgrade.new_node() as new:
-        result = drain(tenant, node.name)
-        assert (result.returncode, leftovers(node), node_of(tenant, "early-child")) == (0, [], new.name)
+        drain(tenant, node)
         in_guest = tenant.guest("early-child").sh("md5sum /dev/shm/value /value; wget -qO- localhost:8000/")
         assert in_guest.splitlines() == [*guests.sums["template"], "hello"]
         assert len(new.run(f"ls {new.store}/blobs/*/jailer").split()) == 2

@@ -5,10 +5,10 @@ import secrets
 from emberbox.errors import NotReadyError
 from emberbox.resources.client import ResourceClient
 from emberbox_api.kube import Json
-from emberbox_api.move import MoveStep
+from emberbox_api.move import MoveCause, MoveStep
 from emberbox_api.names import MOVE_ANNOTATION, MOVE_TO_ANNOTATION, Kind
 from emberbox_api.sandbox import SandboxStatus
-from emberbox_api.status import ConditionType
+from emberbox_api.status import ConditionType, Reason
 
 
 async def move(client: ResourceClient, sandbox: Json, to: str | None) -> Json:
@@ -35,5 +35,13 @@ async def move(client: ResourceClient, sandbox: Json, to: str | None) -> Json:
         return written
     moved = await client.watch(Kind.SANDBOX, name, has_ended) or written
     # One that had failed or expired before is moved as it is.
-    was_ready = SandboxStatus.model_validate(sandbox["status"]).holds(ConditionType.READY)
-    return await client.wait_until_ready(moved) if was_ready else moved
+    if SandboxStatus.model_validate(sandbox["status"]).holds(ConditionType.READY):
+        moved = await client.wait_until_ready(moved)
+    if (
+        latest := SandboxStatus.model_validate(moved["status"]).move
+    ) and latest.cause is MoveCause.CANNOT_START:
+        message = (
+            f"Sandbox {name} could not start on {latest.from_node}, and is on {moved['status']['nodeName']}"
+        )
+        raise NotReadyError(Reason.START_FAILED, message)
+    return moved

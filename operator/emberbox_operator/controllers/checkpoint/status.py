@@ -8,6 +8,7 @@ from emberbox_api.sandbox import Phase
 from emberbox_node.wire import ObservedCheckpoint, Problem
 from emberbox_operator.controllers.checkpoint import build
 from emberbox_operator.controllers.common import conditions
+from emberbox_operator.controllers.common.objects import other_nodes_of
 from emberbox_operator.controllers.common.observation import Observation
 
 Seen = Observation[ObservedCheckpoint]
@@ -17,7 +18,7 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
     before, observed = checkpoint.status, seen.observed
     problem = seen.problem or (observed.problem if observed else None)
     phase = _phase(checkpoint, seen, problem)
-    others = (before.nodes or [])[1:] if seen.replicas is None else seen.replicas
+    others = other_nodes_of(checkpoint) if seen.replicas is None else seen.replicas
     fields: dict[str, Any] = {
         "phase": phase,
         "source": str(checkpoint.spec.source),

@@ -23,6 +23,10 @@ def node_of(obj: Placed) -> str | None:
     return obj.status.node_name if isinstance(obj, Sandbox) else next(iter(obj.status.nodes or ()), None)
 
 
+def other_nodes_of(obj: Placed) -> list[str]:
+    return (obj.status.nodes or [])[1:] if isinstance(obj, Checkpoint) else []
+
+
 def uid_on_node(obj: Placed) -> str:
     """The UID that agents know. Each build of a template has its own, since agents remember deletions."""
     rebuilds = obj.status.rebuilds if isinstance(obj, Checkpoint) else None

@@ -148,6 +148,10 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         others = [self.ctx.nodes.agents[name] for name in self.ctx.nodes.copies(self.uid) if name != node]
         if not all([await agent.client.delete(self.uid) for agent in others]):
             raise WaitError
+        for name in objects.other_nodes_of(self.obj):
+            if name in self.ctx.nodes.known and not self.ctx.nodes.reachable(name):
+                self.ctx.cache.subscribe(self.key, to=node_key(name))
+                raise WaitError(Reason.NODE_UNREACHABLE, f"Cannot reach {name}, which has a copy.")
         if node and await self.ctx.nodes.exists(node) and not await self.connect().client.delete(self.uid):
             self._observe()
             await self.update_status()

@@ -43,6 +43,9 @@ def cause_to_move(sandbox: Sandbox, observed: ObservedSandbox | None, is_drainin
         return MoveCause.DRAIN
     if not observed or observed.has_vm or not observed.problem:
         return None
+    # Only once after each move, or one that can start nowhere would go round for ever.
+    if observed.problem.reason == Reason.START_FAILED and last and last.step is MoveStep.DONE:
+        return None if last.cause is MoveCause.CANNOT_START else MoveCause.CANNOT_START
     causes = _CANNOT_RESUME if observed.has_content else _CANNOT_IMPORT
     return MoveCause.CANNOT_START if observed.problem.reason in causes else None
 

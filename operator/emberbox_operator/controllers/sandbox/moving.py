@@ -142,8 +142,9 @@ class Mover:
         if move.step in (MoveStep.STARTING, MoveStep.RETURNING):
             if not observed or observed.replica or not is_current(self._sandbox, observed):
                 return Progress()
-            is_up = observed.settled or observed.problem or observed.phase is Phase.RUNNING
-            return Progress(bool(is_up or not observed.has_content), text=observed.progress)
+            # Whatever else it may wait for has nothing to do with the move.
+            is_resuming = observed.phase is Phase.RESUMING and not (observed.problem or observed.needs)
+            return Progress(is_complete=not is_resuming, text=observed.progress)
         assert move.to_node
         self._ctx.cache.subscribe(self._key, to=node_key(move.to_node))
         replica = await self._replica(move.to_node)
