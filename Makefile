@@ -56,7 +56,7 @@ lock: $(INSTALLED)
 .venv/locked: requirements.lock
 	@scripts/install-build-tools $(PYTHON)
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet --require-hashes --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-compile --require-hashes --requirement requirements.lock
 	@touch $@
 
 $(INSTALLED): .venv/locked pyproject.toml $(wildcard node-agent/guest/*/*.[ch]) node-agent/guest/build_hook.py

@@ -45,7 +45,7 @@ class Tenant:
         )
         login = asyncio.run(log_in(self.kubeconfig, None))
         self._server, self._tls = urlsplit(login.host).netloc, login.tls
-        self.kubectl("create", "namespace", self.namespace)
+        self.request("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
 
     def command(self, verb, *arguments):
         """A plugin's flags must follow its name."""
@@ -65,7 +65,12 @@ class Tenant:
         return result.stdout
 
     def apply(self, *manifests):
-        self.kubectl("apply", "-f", "-", input="\n".join(map(json.dumps, manifests)))
+        """Our own kinds go straight to the API server, since kubectl takes far longer than the request."""
+        if others := [each for each in manifests if each["kind"].lower() not in KINDS]:
+            self.kubectl("apply", "-f", "-", input="\n".join(map(json.dumps, others)))
+        for each in (each for each in manifests if each not in others):
+            path = f"{self.path(each['metadata']['name'], each['kind'])}?fieldManager=kubectl&force=true"
+            self.request("PATCH", path, each, "application/apply-patch+yaml")
 
     def sandbox(self, name, source=BUSYBOX, **spec):
         """Apply one, and wait until it is where its spec says."""
@@ -79,18 +84,17 @@ class Tenant:
         self.apply(manifest("Checkpoint", name, source={"sandbox": source}))
         return self.wait(name, "Ready", kind="checkpoint")
 
-    def request(self, method, path, body=None):
-        status, answer = self.exchange(method, path, body)
+    def request(self, *arguments):
+        status, answer = self.exchange(*arguments)
         assert status < 300, answer
         return answer
 
     def merge(self, path, patch):
-        return self.request("PATCH", path, patch)
+        return self.request("PATCH", path, patch, MERGE_PATCH)
 
-    def exchange(self, method, path, body=None):
+    def exchange(self, method, path, body=None, content_type="application/json"):
         """Not through kubectl, which in a wait would take much of a core from the node."""
         with closing(http.client.HTTPSConnection(self._server, context=self._tls)) as connection:
-            content_type = MERGE_PATCH if method == "PATCH" else "application/json"
             connection.request(method, path, body and json.dumps(body), {"Content-Type": content_type})
             response = connection.getresponse()
             return response.status, json.load(response)
@@ -162,10 +166,9 @@ class Tenant:
             found = [
                 (kind, about) for kind, about in found if (kind, about["name"]) != ("checkpoint", keeping)
             ]
-            if names := [
-                f"{kind}/{about['name']}" for kind, about in found if "deletionTimestamp" not in about
-            ]:
-                self.kubectl("delete", "--wait=false", "--ignore-not-found", *names)
+            for kind, about in found:
+                if "deletionTimestamp" not in about:
+                    self.exchange("DELETE", self.path(about["name"], kind))
             return not found
 
         eventually(is_clear, self.timeout)

@@ -86,7 +86,7 @@ def is_clean(cluster, home_tenant):
 def _cleared_afterwards(tenant, is_clean):
     yield tenant
     tenant.clear(keeping="template")
-    tenant.kubectl("delete", "events", "--all")
+    tenant.request("DELETE", f"/api/v1/namespaces/{tenant.namespace}/events")
     is_clean()
 
 

@@ -9,6 +9,7 @@ from tests.support.tenant import condition, manifest
 from tests.support.waiting import eventually
 
 
+@pytest.mark.long
 def test_an_older_etcd_does_not_delete_a_sandbox_that_was_paused_since(cluster, tenant, source):
     guest = tenant.sandbox("dev", source, ttl={"duration": "1h", "action": "Delete"})
     guest.remember("value", "kept")

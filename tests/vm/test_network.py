@@ -25,7 +25,7 @@ POLICY = {"allowOut": ["a.example.com", "inside.example.com", OPEN, NODE, INSIDE
 # One command, since each costs an emulated node a second.
 VERDICTS = f"""
     dial() {{ echo ping | nc $1 $2 2>&1 | grep -o 'ping\\|refused'; }}
-    dial {OPEN} 7000; dial {B} 7000; dial {INSIDE} 7000; dial {NODE} 7447
+    dial {OPEN} 7000; dial {B} 7000; dial {INSIDE} 7000; dial {NODE} 7447; dial {NODE} 7448
     wget -qO- http://a.example.com/
     wget -qO- http://b.example.com/ 2>&1 | grep -o 'bad address'
     wget -qO- --header 'Host: inside.example.com' http://{A}/ 2>&1 | grep -o 502
@@ -77,7 +77,7 @@ def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene)
     tenant, source, world = scene
     tenant.sandbox("dev", source, network={"egress": POLICY})
     tenant.sdk("dev").write_file("/hello", hello := client_hello("a.example.com"))
-    expected = ["ping", "refused", "refused", "refused", A, "bad address", "502", f"{A} got {len(hello)}"]
+    expected = ["ping", *["refused"] * 4, A, "bad address", "502", f"{A} got {len(hello)}"]
 
     def judge(name):
         assert tenant.sdk(name).run(VERDICTS).stdout.splitlines() == expected
@@ -139,7 +139,6 @@ def test_an_allow_list_a_fork_s_rules_and_the_cluster_s_own_addresses_hold_for_r
     eventually(lambda: reached("dev") == [OPEN])
 
 
-@pytest.mark.long
 def test_a_template_s_setup_has_rules_of_its_own_from_its_first_instruction(scene):
     tenant, _, world = scene
     fetch = f"for host in {A} {B}; do wget -qO- http://$host/ || echo refused; done >> /tried"
@@ -151,7 +150,7 @@ def test_a_template_s_setup_has_rules_of_its_own_from_its_first_instruction(scen
         "command": ["sh", "-c", f"{fetch}; touch /done"],
         "readinessProbe": {"exec": {"command": ["test", "-e", "/done"]}},
         "network": {"egress": {"denyOut": [A]}},
-        "rateLimits": {"networkBytesPerSecond": "128Ki", "diskBytesPerSecond": "128Ki"},
+        "rateLimits": {"networkBytesPerSecond": "192Ki", "diskBytesPerSecond": "192Ki"},
     }
     tenant.apply(manifest("Checkpoint", "built", source={"template": template}))
     guest = tenant.sandbox("dev", {"checkpoint": "built"})
@@ -162,10 +161,10 @@ def test_a_template_s_setup_has_rules_of_its_own_from_its_first_instruction(scen
         guest.sh(command)
         return time.monotonic() - began
 
-    # Each moves 1 MiB, of which a full bucket lets the first eighth pass at once.
+    # Each moves 1 MiB, of which a full bucket lets the first 192 KiB pass at once.
     commands = f"wget -qO /dev/null http://{B}/mib", "dd if=/dev/zero of=/mib bs=64k count=16 conv=fsync"
     limited = list(map(seconds_for, commands))
-    assert min(limited) > 6
+    assert min(limited) > 3.5
     tenant.patch("dev", rateLimits={})
     tenant.wait("dev", "Running")
     assert all(seconds_for(command) < before for command, before in zip(commands, limited, strict=True))

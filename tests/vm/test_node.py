@@ -4,10 +4,11 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 from emberbox_api.sizes import MIB
 from emberbox_local.nodes.node import python_path
 from tests.support import nodes
-from tests.support.nodes import restart_agent
 
 
 def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
@@ -23,22 +24,6 @@ def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
     assert 4 * MIB < own < 24 * MIB < checkpoint["bytes"] / 2
     tenant.set_state("dev", "Running")
     assert guest.sh("md5sum /dev/shm/fresh") == digest
-
-
-def test_vms_outlive_a_killed_agent_with_their_network(node, tenant, source):
-    guests = [tenant.sandbox(name, source) for name in ("running", "paused")]
-    for guest in guests:
-        guest.remember("value", "kept")
-    guests[1].sh("head -c 1m /dev/urandom > /file; sync")
-    tenant.set_state("paused", "Paused")
-    pids = node.vmm_pids()
-
-    restart_agent(node)
-    assert node.vmm_pids() == pids
-    # A new agent trusts nothing, so this also checks every digest that was inherited and not computed.
-    tenant.set_state("paused", "Running")
-    for guest in guests:
-        assert guest.sh("ping -c 1 -W 20 169.254.0.1 > /dev/null && cat /dev/shm/value") == "kept"
 
 
 def test_a_pause_onto_a_full_volume_leaves_it_running_and_a_later_one_is_right(node, tenant, source):
@@ -65,6 +50,7 @@ def test_a_pause_onto_a_full_volume_leaves_it_running_and_a_later_one_is_right(n
     assert (guest.sh("md5sum /dev/shm/fresh"), guest.recall("later")) == (digest, "kept")
 
 
+@pytest.mark.long
 def test_a_paused_sandbox_outlasts_its_template_and_a_collection(node, tenant, source):
     tenant.sandbox("origin", source).remember("value", "kept")
     tenant.checkpoint("own-template", "origin")

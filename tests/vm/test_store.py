@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support import nodes
+from tests.support.faults import fault
 from tests.support.nodes import agent_away, agent_pid
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -115,9 +115,9 @@ def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant)
     cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
     assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 345 << 20
     # A capture that fails makes the next one a Full.
-    node.run(f"mkdir {node.store}/scratch/{id}-1")
-    tenant.checkpoint("kept", "dev")
-    assert nodes.manifest(node, f"{id}-2")["snapshotType"] == "Full"
+    with fault(node, "kill", "answer.to.PUT..snapshot.create"):
+        tenant.checkpoint("kept", "dev")
+    assert len(node.run(f"grep -l '\"Full\"' {node.store}/checkpoints/*/manifest.json").split()) == 1
     events = dict(line.split() for line in node.run(f"cat {cgroup}/memory.events").splitlines())
     assert (int(events["max"]) > 0, events["oom"]) == (True, "0"), "the limit was met, and nothing was killed"
     assert guest.recall("value") == "kept"

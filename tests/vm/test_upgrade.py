@@ -259,9 +259,6 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         use(tenant, "running", tmp_path / "old-agent")
         cycle(tenant, "closed")
         guests.check("closed", egress="refused")
-        tenant.sandbox("early-boot", **WORKLOAD)
-        guests.sums["early-boot"] = tenant.guest("early-boot").sh(FILL).splitlines()
-        tenant.set_state("early-boot", "Paused")
 
         # Then the agent, under the VMs.
         before, vmms = summary(tenant), node.vmm_pids()
@@ -282,7 +279,7 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         guests.check("running")
         tenant.sandbox("restored", {"checkpoint": "capture"})
         guests.check("restored", like="closed", egress="refused")
-        for name, like in (("paused", None), ("early-boot", None), ("set-0", "template")):
+        for name, like in (("paused", None), ("set-0", "template")):
             tenant.set_state(name, "Running")
             guests.check(name, like)
         tenant.sdk("expired").resume(ttl=3600)

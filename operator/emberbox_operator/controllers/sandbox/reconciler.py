@@ -74,6 +74,12 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             if (new := await mover.next_status()) == self.obj.status:
                 await mover.remove_stale_copies()
                 return agent
+            if new.move and not new.move.is_under_way:
+                # Requests are held until the move ends, so its end must come with the phase that follows.
+                self.seen.moving = None
+                new = status.next_status(
+                    self.obj.model_copy(update={"status": new}), self.seen, self._admit(), _now()
+                )
             # Each step is stored before any node hears of it, so that another operator can go on from there.
             await self.write_status(new)
 
