@@ -178,9 +178,10 @@ spec:
       && !has(object.spec.initContainers) && !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false)
       && !object.spec.?hostIPC.orValue(false) && !object.spec.?automountServiceAccountToken.orValue(true) && object.spec.?securityContext.?runAsNonRoot.orValue(false)
       && object.spec.containers.all(each, each.?command.orValue([]) == [''sleep'', ''infinity''] && !has(each.env)
-      && !has(each.envFrom) && !has(each.ports) && each.?securityContext.?runAsNonRoot.orValue(true) && !each.?securityContext.?allowPrivilegeEscalation.orValue(true)
+      && !has(each.envFrom) && !has(each.ports) && !has(each.lifecycle) && !has(each.livenessProbe) && !has(each.readinessProbe)
+      && !has(each.startupProbe) && each.?securityContext.?runAsNonRoot.orValue(true) && !each.?securityContext.?allowPrivilegeEscalation.orValue(true)
       && !has(each.securityContext.capabilities.add)))'
-    message: a guard pod only sleeps, with no privileges, volumes or credentials
+    message: a guard pod runs `sleep`, with no privileges, volumes or credentials
     reason: Forbidden
   matchConditions:
   - name: operator

@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 _PLURALS = [kind.plural for kind in Kind]
 _GUARDED_METADATA = ("labels", "finalizers", "ownerReferences")
+_NOT_IN_A_GUARD = ("env", "envFrom", "ports", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
 _SCALE = f"{Kind.SANDBOX_SET.plural}/scale"
 
 
@@ -153,15 +154,15 @@ def _confined_operator() -> Iterator[Json]:
         "!object.spec.?automountServiceAccountToken.orValue(true)",
         "object.spec.?securityContext.?runAsNonRoot.orValue(false)",
         "object.spec.containers.all(each, each.?command.orValue([]) == ['sleep', 'infinity']"
-        " && !has(each.env) && !has(each.envFrom) && !has(each.ports)"
-        " && each.?securityContext.?runAsNonRoot.orValue(true)"
+        + "".join(f" && !has(each.{field})" for field in _NOT_IN_A_GUARD)
+        + " && each.?securityContext.?runAsNonRoot.orValue(true)"
         " && !each.?securityContext.?allowPrivilegeEscalation.orValue(true)"
         " && !has(each.securityContext.capabilities.add))",
     )
     no_privileges = {
         "expression": "request.operation == 'DELETE' || (oldObject != null ? object.spec == oldObject.spec"
         f" : {' && '.join(harmless)})",
-        "message": "a guard pod only sleeps, with no privileges, volumes or credentials",
+        "message": "a guard pod runs `sleep`, with no privileges, volumes or credentials",
     }
     matching = _matching("", ["pods"], "CREATE", "UPDATE", "DELETE")
     yield from _policy_for(names.OPERATOR, matching, [only_guards, no_privileges])

@@ -1,6 +1,7 @@
 """Moves that are broken: by the death of any of the three programs at any step, and by what can go wrong."""
 
 import itertools
+import json
 
 import pytest
 
@@ -8,8 +9,8 @@ from emberbox import NotReadyError
 from tests.support import etcd
 from tests.support.clusters import drop_lease, start_dying_operator
 from tests.support.faults import fault
-from tests.support.moves import ask_to_move, cordoned, holdings, move_has_ended, node_of
-from tests.support.nodes import flip_byte
+from tests.support.moves import ask_to_move, cordoned, holdings, move_has_ended, node_of, on
+from tests.support.nodes import agent_away, flip_byte
 from tests.support.tenant import condition
 from tests.support.waiting import eventually
 
@@ -200,6 +201,18 @@ def test_one_that_its_new_node_cannot_start_moves_back(cluster, tenant, subject)
     finally:
         broken.unlink()
     assert subject.guest.recall("value") == "kept"
+
+
+def test_a_node_cannot_claim_a_sandbox_that_another_has(cluster, tenant, subject):
+    source, other = cluster.nodes
+    subject.guest.remember("value", "kept")
+    own = next((source.store / "sandboxes").iterdir())
+    claim = json.loads((own / "desired.json").read_text()) | {"epoch": 99, "state": "Stopped"}
+    with agent_away(other):
+        (directory := other.store / "sandboxes" / own.name).mkdir()
+        (directory / "desired.json").write_text(json.dumps(claim))
+    tenant.sandbox("later", **on(other.name))
+    assert (node_of(tenant, "dev"), subject.guest.recall("value")) == (source.name, "kept")
 
 
 def test_an_older_etcd_finds_a_sandbox_that_has_moved_since(cluster, tenant, subject):

@@ -164,8 +164,9 @@ def test_the_operator_can_write_no_pod_but_a_harmless_guard(tenant, first):
         {"automountServiceAccountToken": True},
         {"containers": [container | {"securityContext": {"allowPrivilegeEscalation": True}}]},
         {"containers": [container | {"command": ["sh"]}]},
+        {"containers": [container | {"lifecycle": {"postStart": {"exec": {"command": ["sh"]}}}}]},
     ):
-        assert "only sleeps" in refusal(**changes)
+        assert "no privileges" in refusal(**changes)
 
 
 def test_a_paused_sandbox_whose_node_is_full_resumes_on_another(tenant, first):
@@ -203,6 +204,40 @@ def test_another_class_takes_memory_only_if_allowed_and_else_on_memory_loss_deci
     eventually(lambda: "node-1" not in guards(tenant))
     tenant.wait("stalls", "Running")
     assert (node_of(tenant, "stalls"), tenant.guest("stalls").recall("value")) == ("node-2", "kept")
+
+
+def test_one_that_needs_a_vm_only_to_stop_does_not_wander_between_full_nodes(tenant, first):
+    first("dev", state="Paused")
+    for node in ("node-1", "node-2"):
+        tenant.sandbox(f"fills-{node}", resources=SMALL | {"cpu": 16}, **on(node))
+    tenant.patch("dev", state="Stopped")
+    tenant.wait("dev", "Unschedulable")
+    tenant.kubectl("delete", "sandbox", "fills-node-2")
+    status = tenant.wait("dev", "Stopped")["status"]
+    assert (status["nodeName"], status["epoch"]) == ("node-2", 1)
+
+
+def test_a_template_that_no_other_node_matches_is_built_again_there(cluster, reconfigure, tenant, first):
+    with cordoned(tenant, "node-2"):
+        tenant.apply(manifest("Checkpoint", "base", source={"template": BUSYBOX | {"resources": SMALL}}))
+        tenant.wait("base", "Ready", kind="checkpoint")
+    reconfigure(cluster.nodes[1], host={"kernel": "patched"})
+    drain(tenant, cluster.nodes[0])
+    eventually(lambda: tenant.get("base", "checkpoint")["status"].get("rebuilds"))
+    assert (
+        tenant.wait("base", "Ready", kind="checkpoint")["status"]["compatibility"]["hostKernel"] == "patched"
+    )
+
+
+def test_copies_whose_source_went_before_its_capture_do_not_hold_up_a_drain(cluster, tenant, first):
+    first("dev", hooks={"beforeCapture": ["exit", "1"]})
+    tenant.apply(*(manifest(kind, "copy", source={"sandbox": "dev"}) for kind in ("Sandbox", "Checkpoint")))
+    for kind in ("sandbox", "checkpoint"):
+        tenant.wait("copy", "HookFailed", kind)
+    tenant.kubectl("delete", "sandbox", "dev")
+    drain(tenant, cluster.nodes[0])
+    for kind in ("sandbox", "checkpoint"):
+        tenant.wait("copy", "SourceNotFound", kind)
 
 
 def test_a_build_that_is_drained_goes_on_where_it_was(cluster, tenant, first):

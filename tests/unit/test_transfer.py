@@ -30,7 +30,7 @@ from emberbox_agent.store.store import Store
 from emberbox_agent.transfer import vetting
 from emberbox_agent.transfer.download import Download
 from emberbox_agent.transfer.grants import Grants
-from emberbox_agent.transfer.peer import Peer
+from emberbox_agent.transfer.peer import Peer, _Body
 from emberbox_local.pki import Authority
 from emberbox_node import tls
 from emberbox_node.wire import Ticket
@@ -214,3 +214,18 @@ def test_a_manifest_that_is_not_sound_is_refused(link, path, value, words):
 def test_a_manifest_must_have_the_id_that_the_operator_named(link):
     with pytest.raises(AgentError, match="does not match the checkpoint's id"):
         vetting.parse(SAMPLE_FILE.read_bytes(), "0" * 64, "a", SAMPLE.namespace, link.settings)
+
+
+def test_a_wrong_length_from_a_peer_does_not_condemn_a_blob(link, tmp_path):
+    (tmp_path / "image").write_bytes(DATA)
+    blob = link.target.blobs.add(tmp_path / "image", "rootfs")
+    restarted = Store(link.target.layout.root)
+    with pytest.raises(AgentError, match="should have 1"):
+        restarted.blobs.verified_path(blob.model_copy(update={"length": 1}))
+    assert restarted.blobs.verified_path(blob).read_bytes() == DATA
+
+
+def test_a_peer_that_trickles_is_given_up():
+    trickle = mock.Mock(read1=lambda _: time.sleep(0.02) or b"x")
+    with pytest.raises(TimeoutError, match="less than 16384 bytes a second"):
+        list(map(_Body(trickle, timeout=0.1).read, [CHUNK] * 50))

@@ -144,13 +144,18 @@ class Import:
         loop, progress = asyncio.get_running_loop(), self._worker.progress
         done, shown_at = 0, time.monotonic()
 
+        def show(sentence: str) -> None:
+            # Whatever cut an earlier attempt short is over.
+            self._worker.problem = None
+            progress.show(sentence)
+
         def on_progress(count: int) -> None:
             nonlocal done, shown_at
             done += count
             if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
                 shown_at, share = time.monotonic(), min(done / size, 1)
                 sentence = f"{share:.0%} of {from_bytes(size)} has come from {self.peer.node}."
-                loop.call_soon_threadsafe(progress.show, sentence)
+                loop.call_soon_threadsafe(show, sentence)
 
         try:
             yield on_progress

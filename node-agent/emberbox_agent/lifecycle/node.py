@@ -115,7 +115,8 @@ class Node:
         async with self._request_lock(uid):
             if not (worker := self.find(uid)) or worker.desired.epoch != epoch or worker.deleted.is_set():
                 return
-            if not worker.desired.is_disposable:
+            is_empty_pin = isinstance(worker, CheckpointWorker) and not worker.record.checkpoint
+            if not (worker.desired.is_disposable or is_empty_pin):
                 raise OutdatedError(f"{worker} is this node's own")
             if isinstance(worker, SandboxWorker):
                 await asyncio.to_thread(self._tombstones.prune, set(self._workers))
@@ -200,6 +201,8 @@ class Node:
     async def _change(self, worker: AnyWorker, desired: Desired) -> None:
         if worker.deleted.is_set() or (desired.replica and desired.epoch != worker.desired.epoch):
             raise OutdatedError(f"an earlier copy of {worker} has yet to be removed from this node")
+        if desired.epoch < worker.desired.epoch:
+            raise OutdatedError(f"epoch {desired.epoch} is older than {worker.desired.epoch}")
         if desired.revision < worker.desired.revision:
             raise OutdatedError(f"revision {desired.revision} is older than {worker.desired.revision}")
         if desired != worker.desired:

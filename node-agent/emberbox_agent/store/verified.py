@@ -29,14 +29,13 @@ def sha256_of(fd: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _examine(path: Path, length: int | None, find_damage: Callable[[int], str | None]) -> str | None:
+def _require_shape(path: Path, length: int | None) -> None:
+    """This is never remembered, since the length may come from another node's manifest."""
     about = path.lstat()
     if not stat.S_ISREG(about.st_mode):
-        return "is not a regular file"
+        raise CorruptError(f"{path} is not a regular file")
     if length not in (None, about.st_size):
-        return f"has {about.st_size} bytes and should have {length}"
-    with durable.opened(path) as fd:
-        return find_damage(fd)
+        raise CorruptError(f"{path} has {about.st_size} bytes and should have {length}")
 
 
 class VerifiedFiles:
@@ -50,11 +49,13 @@ class VerifiedFiles:
         with self._lock(path):
             try:
                 stamp = _stamp(path)
+                _require_shape(path, length)
             except (FileNotFoundError, NotADirectoryError) as error:
                 raise CorruptError(f"{path} is missing") from error
             result = self._results.get(path)
             if not result or result[0] != stamp:
-                result = self._results[path] = stamp, _examine(path, length, find_damage)
+                with durable.opened(path) as fd:
+                    result = self._results[path] = stamp, find_damage(fd)
         if damage := result[1]:
             raise CorruptError(f"{path} {damage}")
 

@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import zstandard
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.settings import Settings
-from emberbox_agent.store.chunks import ChunkSource
+from emberbox_agent.store.chunks import CHUNK, ChunkSource
 from emberbox_agent.transfer import protocol
 from emberbox_api.status import Reason
 from emberbox_node import tls
@@ -27,6 +28,7 @@ Older = Callable[[int], bytes | None]
 
 _WINDOW_LIMIT = 8 << 20
 _REFUSAL_LIMIT = 200
+_SLOWEST_RATE = 16 << 10
 
 
 class Peer:
@@ -59,11 +61,16 @@ class Peer:
             self._connection.close()
 
     def small_file(self, name: str) -> bytes:
-        with self._translated_errors():
-            content = _Counted(self._request("GET", name)).read(protocol.SMALL_FILE_LIMIT + 1)
-        if len(content) > protocol.SMALL_FILE_LIMIT:
-            raise self._failure(f"its {name} has more than {protocol.SMALL_FILE_LIMIT} bytes")
-        return content
+        content = bytearray()
+        with self._translated_errors(), self._request("GET", name) as response:
+            body = _Body(response, self._settings.timeouts.peer)
+            while piece := body.read(CHUNK):
+                content += piece
+                if len(content) > protocol.SMALL_FILE_LIMIT:
+                    raise self._failure(f"its {name} has more than {protocol.SMALL_FILE_LIMIT} bytes")
+            if response.length:
+                raise self._failure("its answer ended early")
+        return bytes(content)
 
     def file(self, name: str, older: Older = lambda _: None) -> ChunkSource:
         return _RemoteFile(self, name, older)
@@ -72,8 +79,9 @@ class Peer:
         wants = b"".join(protocol.want(index, older(index)) for index in indexes)
         with self._translated_errors():
             response = self._request("POST", name, wants)
+            body = _Body(response, self._settings.timeouts.peer)
             decompressor = zstandard.ZstdDecompressor(max_window_size=_WINDOW_LIMIT)
-            stream = decompressor.stream_reader(_Counted(response))  # type: ignore[arg-type]
+            stream = decompressor.stream_reader(body)  # type: ignore[arg-type]
 
             def read(count: int) -> bytes:
                 if len(content := stream.read(count)) != count:
@@ -127,11 +135,19 @@ class _RemoteFile:
             yield from self.peer.read_chunks(self.name, batch, self.older)
 
 
-@dataclass(frozen=True)
-class _Counted:
-    response: http.client.HTTPResponse
+class _Body:
+    """An answer's body. A peer that only trickles it would hold a turn to import for ever."""
+
+    def __init__(self, response: http.client.HTTPResponse, timeout: float) -> None:
+        self._response = response
+        self._seconds_left = timeout
 
     def read(self, count: int) -> bytes:
-        content = self.response.read(count)
+        """Return what has come, up to `count` bytes."""
+        began = time.monotonic()
+        content = self._response.read1(count)
+        self._seconds_left += len(content) / _SLOWEST_RATE - (time.monotonic() - began)
+        if self._seconds_left < 0:
+            raise TimeoutError(f"it sends less than {_SLOWEST_RATE} bytes a second")
         metrics.TRANSFERRED.labels("received").inc(len(content))
         return content

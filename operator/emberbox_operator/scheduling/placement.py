@@ -74,13 +74,13 @@ class Request:
     """The nodes that have its source, or are getting it."""
     is_travelling: bool = False
     """Whether its data must be sent to any node but `home`."""
-    is_at_rest: bool = False
-    """True for one that moves while it is paused."""
+    needs_vm: bool | None = None
+    """Whether it starts a VM where it goes. A new sandbox does unless it is stopped."""
     last_choice: str | None = None
 
     @property
     def runs(self) -> bool:
-        return not self.is_at_rest and self.spec.state is not State.STOPPED
+        return self.spec.state is not State.STOPPED if self.needs_vm is None else self.needs_vm
 
     @property
     def load(self) -> Size:
@@ -128,9 +128,9 @@ def why_unfit(node: NodeInfo, inventory: Inventory | None, request: Request) -> 
 
 
 def may_have_class(nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], request: Request) -> bool:
-    """Whether some open node restores this memory, or might once it answers or has room."""
+    """Whether some open node restores this memory, or might once it answers, has room or is upgraded."""
     causes = (why_unfit(node, reachable.get(node.name), request) for node in nodes)
-    return any(why in (None, "unreachable") for why in causes)
+    return any(why in (None, "unreachable", why_too_old([Feature.TRAVEL], ())) for why in causes)
 
 
 def keepers(

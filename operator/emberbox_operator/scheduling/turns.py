@@ -29,9 +29,11 @@ class Turns:
         self._moving[node].add(key)
         self._waiting[node].pop(key, None)
 
-    def release(self, key: Key) -> None:
+    def release(self, key: Key) -> bool:
+        """Return whether the key had a turn, or was waiting for one."""
         if node := self._nodes.pop(key, None):
             self._moving[node].discard(key)
             self._waiting[node].pop(key, None)
             for waiter in islice(self._waiting[node], max(self._limit - len(self._moving[node]), 0)):
                 self._wake(waiter)
+        return bool(node)

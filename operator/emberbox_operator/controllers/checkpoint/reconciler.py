@@ -15,13 +15,12 @@ from emberbox_operator.controllers.checkpoint import build, replicas, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
 from emberbox_operator.controllers.common import source, transit
 from emberbox_operator.controllers.common.desired import common_state, source_of
-from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of
+from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of, parse
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.index import owner_of
 from emberbox_operator.runtime.keys import key_of
-from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
 
 
@@ -37,10 +36,10 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if not self.seen.node:
             await self.schedule()
         agent = await self.connect_and_check()
+        await self.follow_source(agent)
         self.resolve_source()
-        await self.follow_source()
         if not self.is_dispatched(agent):
-            self.check_agent_features(agent)
+            self.require_features(agent, [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else [])
             await self.dispatch(agent)
         await self.tend_replicas(agent)
 
@@ -62,16 +61,16 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         await self.write_status(self.obj.status.model_copy(update={"nodes": nodes}))
         self.seen.node = node_of(self.obj)
 
-    async def follow_source(self) -> None:
-        """Go with a sandbox that has moved before it could be captured."""
-        if (parent := self.seen.parent) and (node := node_of(parent)) != self.seen.node and node:
-            await self.write_status(self.obj.status.model_copy(update={"nodes": [node]}))
+    async def follow_source(self, agent: AgentConnection) -> None:
+        """Leave a node that the source has left before it could be captured."""
+        observed, key = self.seen.observed, source.key_of(self.obj)
+        if (observed and observed.has_content) or not key or not agent.inventory.can_travel:
+            return
+        body = self.ctx.watch(self.key, key)
+        if not body or node_of(parse(body)) != self.seen.node:
+            await agent.client.evict(self.uid, 0)
+            await self.write_status(self.obj.status.model_copy(update={"nodes": None}))
             raise WaitError
-
-    def check_agent_features(self, agent: AgentConnection) -> None:
-        needs = [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else []
-        if why := why_too_old(needs, agent.inventory.features):
-            raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
 
     async def tend_replicas(self, agent: AgentConnection) -> None:
         if (original := self.seen.observed) and transit.is_sound(original) and self.obj.status.digests:
@@ -153,7 +152,8 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
     async def _start_over(self, why: str) -> None:
         """Delete what the last build left, and only then count a new one, which has another name and UID."""
         await self._delete_builder()
-        if agent := self.ctx.nodes.reachable(self.seen.node):
-            await agent.client.delete(self.uid)
+        for node in {self.seen.node, *self.ctx.nodes.copies(self.uid)}:
+            if agent := self.ctx.nodes.reachable(node):
+                await agent.client.delete(self.uid)
         await self.write_status(status.status_for_rebuild(self.obj, why, datetime.now(UTC)))
         raise WaitError

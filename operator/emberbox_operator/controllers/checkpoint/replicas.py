@@ -92,7 +92,11 @@ class Replicas:
     async def _demote_or_evict(self, node: str, pin: ObservedCheckpoint, is_wanted: bool) -> None:
         agent = transit.agent_on(self._ctx, node)
         is_damaged = pin.has_content and not _is_whole(self._checkpoint, pin)
-        if not pin.replica:
+        if not pin.replica and pin.stored and pin.stored.digests != self._checkpoint.status.digests:
+            # Another capture, which a restore of etcd has made the status forget.
+            if not pin.orphaned:
+                await agent.client.orphan(pin.uid)
+        elif not pin.replica:
             changes = {"replica": True, "revision": max(pin.revision, self._desired.revision)}
             await agent.send(Kind.CHECKPOINT, self._desired.model_copy(update=changes))
         elif is_damaged or self._ctx.is_draining(node) or (pin.unused and not is_wanted):

@@ -17,6 +17,7 @@ from emberbox_operator.controllers.common.observation import Observation, Report
 from emberbox_operator.controllers.common.reconciler import Reconciler
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, StallError, WaitError
 from emberbox_operator.runtime.keys import node_key
+from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
 
 P = TypeVar("P", bound=Placed)
@@ -123,6 +124,10 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         if objects.is_template(parent) and (agent := self.ctx.nodes.connect(node_of(parent) or "")):
             source.require_restorable(key, agent.inventory.checkpoints.get(uid_on_node(parent)))
         self.seen.parent = parent
+
+    def require_features(self, agent: AgentConnection, needs: list[Feature]) -> None:
+        if why := why_too_old(needs, agent.inventory.features):
+            raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
 
     def is_dispatched(self, agent: AgentConnection) -> bool:
         observed, keeps_stamps = self.seen.observed, Feature.STAMPS in agent.inventory.features

@@ -77,12 +77,12 @@ async def carry(ctx: Context, sandbox: Sandbox, captured: Sandbox, to: str) -> O
     copies = pins(ctx, uid)
     if (replica := copies.get(to)) and replica.has_content:
         return replica
-    if original := next((each for each in copies.values() if each.has_content), None):
+    if (original := copies.get(home)) and original.has_content:
         await feed_replicas(ctx, original)
         return original if original.problem else replica
-    if home not in copies:
+    if not original:
         await agent_on(ctx, home).send(Kind.CHECKPOINT, desired)
-    return copies.get(home)
+    return original
 
 
 def unreachable(error: AgentCallError) -> Problem:

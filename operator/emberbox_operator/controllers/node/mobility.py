@@ -7,8 +7,9 @@ from emberbox_api.kube import Json
 from emberbox_api.move import MoveStep
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import OnMemoryLoss, SandboxSpec
-from emberbox_api.status import ConditionType, Reason
+from emberbox_api.status import ConditionType, Reason, Status
 from emberbox_node.wire import Feature, Observed, ObservedCheckpoint, ObservedSandbox, Size
+from emberbox_operator.controllers.common.conditions import WARNING_REASONS
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import is_template
 from emberbox_operator.runtime.keys import Key
@@ -46,8 +47,10 @@ class _OtherNodes:
     def take(self, observed: Observed) -> str | None:
         """Return why none can take it."""
         body = self._ctx.cache.get(_key(observed))
-        if body and isinstance(observed, ObservedSandbox) and not observed.is_leaving:
-            return self._take_sandbox(observed, body)
+        if body and isinstance(observed, ObservedSandbox):
+            if (owner := body["status"].get("nodeName")) not in self._reachable:
+                return f"it has been handed to {owner}, which does not answer."
+            return None if observed.is_leaving else self._take_sandbox(observed, body)
         if body and isinstance(observed, ObservedCheckpoint) and observed.stored:
             needs = observed.stored.compatibility
             goes_anywhere = observed.differences or is_template(Checkpoint.model_validate(body))
@@ -71,12 +74,13 @@ class _OtherNodes:
 
     def _why_failing(self, body: Json) -> str | None:
         """What its own reconciler has found in a drain."""
-        moving = next(
-            (each for each in body["status"].get("conditions", ()) if each["type"] == ConditionType.MOVING),
-            None,
-        )
-        is_failing = moving and moving["status"] == "False" and moving["reason"] != Reason.QUEUED
-        return moving["message"] if moving and is_failing and self._ctx.is_draining(self._name) else None
+        if not self._ctx.is_draining(self._name):
+            return None
+        status = Status.model_validate(body["status"])
+        if moving := status.condition(ConditionType.MOVING):
+            return moving.message if moving.status == "False" and moving.reason != Reason.QUEUED else None
+        ready = status.condition(ConditionType.READY)
+        return ready.message if ready and ready.status != "True" and ready.reason in WARNING_REASONS else None
 
     def _fitting_nodes(self, observed: ObservedSandbox, spec: Json) -> list[str]:
         """Most sandboxes have the same needs, so the nodes are looked at once for each kind of need."""

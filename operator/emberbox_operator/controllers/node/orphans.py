@@ -16,6 +16,8 @@ from emberbox_operator.runtime.keys import Key
 
 log = logging.getLogger(__name__)
 
+_SOURCE_CHECK_SECONDS = 5
+
 
 async def reconcile(ctx: Context, orphan_key: Key) -> None:
     _, node, uid = orphan_key
@@ -26,8 +28,10 @@ async def reconcile(ctx: Context, orphan_key: Key) -> None:
     if observed.serves:
         key = Key(Kind.SANDBOX, observed.namespace, observed.name)
         body = ctx.watch(orphan_key, key)
-        if body and transit_uid(Sandbox.model_validate(body)) == uid:
+        has_source = observed.replica or observed.source.sandbox in agent.inventory.sandboxes
+        if body and has_source and transit_uid(Sandbox.model_validate(body)) == uid:
             ctx.queue.add(key)
+            ctx.queue.add_within(orphan_key, _SOURCE_CHECK_SECONDS)
         else:
             await agent.client.evict(uid, observed.epoch)
         return

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from emberbox_api.move import Move, MoveCause, MoveStep
 from emberbox_api.names import MOVE_TO_ANNOTATION, Kind
-from emberbox_api.sandbox import OnMemoryLoss, Phase, Sandbox, SandboxStatus
+from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Feature, Observed, ObservedSandbox
@@ -45,7 +45,10 @@ class Mover:
         ctx, status, self._seen.moving = self._ctx, self._sandbox.status, None
         if not (move := status.move) or not move.is_under_way:
             return self._begin_if_wanted()
-        ctx.move_turns.take(self._key, move.from_node)
+        if move.step in (MoveStep.COPYING, MoveStep.HANDING_OVER):
+            ctx.move_turns.take(self._key, move.from_node)
+        else:
+            self._release_turn_and_room()
         try:
             progress = await self._drive(move)
         except AgentCallError as error:
@@ -78,7 +81,7 @@ class Mover:
         if move and move.is_under_way:
             return copy.replica and (node, copy.epoch) != (move.to_node, epoch + 1)
         # The former node's copy stays until the present node has taken its own over.
-        is_replaced = own and not own.replica and (own.has_content or not copy.has_content)
+        is_replaced = not copy.has_content or (own and own.has_content and not own.replica)
         return copy.replica or bool(is_replaced and copy.epoch < epoch)
 
     def _begin_if_wanted(self) -> SandboxStatus:
@@ -101,8 +104,14 @@ class Mover:
                 return move_plan.give_up(move_plan.begin(sandbox, cause, None, False, now), problem, now)
             if problem and cause is MoveCause.DRAIN:
                 self._seen.moving = conditions.cannot_move(problem)
-        ctx.move_turns.release(self._key)
+        self._release_turn_and_room()
         return sandbox.status
+
+    def _release_turn_and_room(self) -> None:
+        if self._ctx.move_turns.release(self._key):
+            for node, agent in self._ctx.nodes.agents.items():
+                if node != self._node:
+                    agent.inventory.unreserve(self._sandbox.metadata.uid)
 
     def _begin(self, cause: MoveCause, only: str | None) -> SandboxStatus:
         """Raise a WaitError that says why, if it cannot begin now."""
@@ -121,10 +130,7 @@ class Mover:
             raise WaitError
         if cause is MoveCause.CANNOT_START and not (self._observed and self._observed.has_content):
             only = self._node_of_source()
-        may_discard = (
-            sandbox.spec.on_memory_loss is OnMemoryLoss.COLD_BOOT and cause is not MoveCause.CANNOT_START
-        )
-        to, discards, load = scheduling.choose_destination(ctx, sandbox, self._observed, only, may_discard)
+        to, discards, load = scheduling.choose_destination(ctx, sandbox, self._observed, cause, only)
         if not ctx.move_turns.ask(self._key, self._node):
             raise WaitError(Reason.QUEUED, f"Other sandboxes are leaving {self._node} first.")
         ctx.nodes.agents[to].inventory.reserve(sandbox.metadata.uid, load)
@@ -140,6 +146,8 @@ class Mover:
     async def _drive(self, move: Move) -> Progress:
         observed = self._observed
         if move.step in (MoveStep.STARTING, MoveStep.RETURNING):
+            if not has_data(self._sandbox):
+                return Progress(is_complete=True)
             if not observed or observed.replica or not is_current(self._sandbox, observed):
                 return Progress()
             # Whatever else it may wait for has nothing to do with the move.
@@ -148,13 +156,9 @@ class Mover:
         assert move.to_node
         self._ctx.cache.subscribe(self._key, to=node_key(move.to_node))
         replica = await self._replica(move.to_node)
-        if replica and replica.problem and move.step is MoveStep.COPYING:
-            return Progress(problem=replica.problem)
-        return await (
-            self._copy(move, move.to_node)
-            if move.step is MoveStep.COPYING
-            else self._hand_over(replica, move.to_node)
-        )
+        if move.step is MoveStep.COPYING:
+            return await self._copy(move, replica, move.to_node)
+        return await self._hand_over(replica, move.to_node)
 
     async def _replica(self, to: str) -> ObservedSandbox | None:
         """It is asked for at the start, so that it holds the room and is ready when the guest is paused."""
@@ -164,8 +168,13 @@ class Mover:
             await target.send(Kind.SANDBOX, replica_state(self._sandbox, observed.size))
         return replica if replica and replica.epoch == epoch_of(self._sandbox) + 1 else None
 
-    async def _copy(self, move: Move, to: str) -> Progress:
+    async def _copy(self, move: Move, replica: ObservedSandbox | None, to: str) -> Progress:
         observed = self._observed
+        # Nothing is done to the guest until the target has found room for it.
+        if replica and replica.problem:
+            return Progress(problem=replica.problem)
+        if observed and observed.has_content and not (replica and replica.needs_ticket):
+            return Progress()
         is_running = observed and observed.has_vm and observed.phase is not Phase.CREATING
         if not (observed and is_running and has_data(self._sandbox)) or move.discards_memory:
             return Progress(is_complete=True)
@@ -190,16 +199,26 @@ class Mover:
 
 def latest_epoch(ctx: Context, sandbox: Sandbox) -> SandboxStatus:
     """Return the status, corrected if a node shows that a restore of etcd has undone a move."""
-    owners = [
-        (each.epoch, node)
-        for node, each in ctx.nodes.copies(sandbox.metadata.uid).items()
-        if not each.replica
-    ]
-    epoch, node = max(owners, default=(0, None))
-    if epoch <= epoch_of(sandbox):
-        return sandbox.status
-    move = sandbox.status.move and sandbox.status.move.model_copy(update={"step": MoveStep.DONE})
-    return sandbox.status.model_copy(update={"node_name": node, "epoch": epoch, "move": move})
+    status, copies = sandbox.status, ctx.nodes.copies(sandbox.metadata.uid)
+    epoch, node = max(
+        ((each.epoch, node) for node, each in copies.items() if not each.replica), default=(0, "")
+    )
+    if epoch <= epoch_of(sandbox) or not _may_be_on(ctx, sandbox, node):
+        return status
+    move = status.move and status.move.model_copy(update={"step": MoveStep.DONE})
+    return status.model_copy(update={"node_name": node, "epoch": epoch, "move": move})
+
+
+def _may_be_on(ctx: Context, sandbox: Sandbox, node: str) -> bool:
+    """Any node can claim a sandbox. It is believed only if the node in the status has let that go."""
+    own, move = sandbox.status.node_name or "", sandbox.status.move
+    if node == own or own not in ctx.nodes.known:
+        return True
+    if not (agent := ctx.nodes.reachable(own)):
+        return False
+    if not (copy := agent.inventory.sandboxes.get(sandbox.metadata.uid)):
+        return True
+    return copy.is_leaving and (not (move and move.is_under_way) or node == move.to_node)
 
 
 def events(before: Sandbox, after: Sandbox) -> Iterator[Event]:

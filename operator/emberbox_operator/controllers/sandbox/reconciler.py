@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
-from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.checkpoint import Checkpoint, Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, ObservedSandbox, Source
+from emberbox_node.wire import Desired, Feature, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source
 from emberbox_operator.controllers.common.objects import is_leaving
@@ -47,6 +47,8 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if not is_leaving(self.obj):
             await self.fetch_source(agent)
         if not self.is_dispatched(agent):
+            if (built := self._template()) and built.spec.contents is Contents.DISK:
+                self.require_features(agent, [Feature.TRAVEL])
             await self.commit_admission()
             await self.dispatch(agent)
         await self.send_secrets(agent)
@@ -103,9 +105,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         observed = self.seen.observed
         if observed and observed.settled and observed.has_vm and observed.network:
             guest = self.obj.spec.model_copy(update={"network": observed.network})
-            needs = features.needed(guest, self.ctx.nodes.addresses.public)
-            if why := features.why_too_old(needs, agent.inventory.features):
-                raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
+            self.require_features(agent, features.needed(guest, self.ctx.nodes.addresses.public))
 
     async def update_status(self) -> None:
         new = status.next_status(self.obj, self.seen, self._admit(), _now())

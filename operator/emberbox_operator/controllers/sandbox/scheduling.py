@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.machine import EffectiveResources
+from emberbox_api.move import MoveCause
 from emberbox_api.network import Egress, Network
-from emberbox_api.sandbox import Sandbox, State
+from emberbox_api.sandbox import OnMemoryLoss, Sandbox, State
 from emberbox_api.status import Reason
 from emberbox_node.wire import ObservedSandbox, Size
 from emberbox_operator.controllers.common.context import Context
@@ -26,7 +27,9 @@ def node_that_has(ctx: Context, sandbox: Sandbox) -> str | None:
     if not sandbox.status.conditions:
         return None
     _wait_for_connections(ctx, sandbox)
-    return next(iter(ctx.nodes.copies(sandbox.metadata.uid)), None)
+    return next(
+        (node for node, each in ctx.nodes.copies(sandbox.metadata.uid).items() if not each.replica), None
+    )
 
 
 def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
@@ -39,15 +42,17 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
 
 
 def choose_destination(
-    ctx: Context, sandbox: Sandbox, observed: ObservedSandbox | None, only: str | None, may_discard: bool
+    ctx: Context, sandbox: Sandbox, observed: ObservedSandbox | None, cause: MoveCause, only: str | None
 ) -> tuple[str, bool, Size]:
     """Return the node to move to, whether the move costs the sandbox its memory, and its load there."""
     status, is_new = sandbox.status, not (observed and observed.has_content)
+    is_stuck = cause is MoveCause.CANNOT_START
+    is_to_run = sandbox.spec.state is State.RUNNING and not status.hold
     request = replace(
         _request(ctx, sandbox, status.network.egress if status.network else None, status.resources),
         node_class=observed.node_class if observed and not is_canary(sandbox) else None,
         is_travelling=True,
-        is_at_rest=not is_new and (sandbox.spec.state is not State.RUNNING or bool(status.hold)),
+        needs_vm=None if is_new else is_to_run or is_stuck,
         last_choice=status.move.to_node if status.move and status.move.failures else None,
     )
     # A node that still has an earlier copy must remove that first.
@@ -58,7 +63,9 @@ def choose_destination(
     if not any(each.takes_sandboxes for each in nodes):
         which = f"There is no Node {only} that" if only else "No other node"
         raise WaitError(Reason.UNSCHEDULABLE, f"{which} takes sandboxes.")
-    discards = bool(may_discard and request.node_class)
+    discards = bool(
+        request.node_class and sandbox.spec.on_memory_loss is OnMemoryLoss.COLD_BOOT and not is_stuck
+    )
     if discards := discards and not placement.may_have_class(nodes, ctx.nodes.inventories(), request):
         request = replace(request, node_class=None)
     return _best(ctx, sandbox, nodes, request), discards, request.load
