@@ -116,7 +116,7 @@ def test_each_setting_of_the_agent_is_the_chart_s_or_the_administrator_s(render)
             left_out |= known ^ {each.alias for each in parts.values()}
         elif (field.alias in allowed) == (field.alias in own):
             left_out.add(field.alias)
-    assert left_out == {"port", "nodeName", "reservedMemory"}
+    assert left_out == {"port", "peerPort", "nodeName", "reservedMemory"}
 
 
 def test_the_alerts_and_the_workflow_pass_their_linters(tmp_path):

@@ -19,8 +19,6 @@ from emberbox_operator.scheduling.features import why_too_old
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1
-
 
 def best_home(
     checkpoint: Checkpoint, pins: Mapping[str, ObservedCheckpoint], is_draining: Callable[[str], bool]
@@ -86,7 +84,7 @@ class Replicas:
                 await transit.feed_replicas(ctx, self._original)
         except AgentCallError as error:
             log.warning("its copies must wait: %s", error)
-            ctx.queue.add_within(key, _RETRY_SECONDS)
+            ctx.queue.add_within(key, transit.RETRY_SECONDS)
         return moving or self._progress()
 
     async def _demote_or_evict(self, node: str, pin: ObservedCheckpoint, is_wanted: bool) -> None:

@@ -12,6 +12,9 @@ from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import transit_uid
 
+RETRY_SECONDS = 1
+"""After a call to another node than an object's own has failed."""
+
 
 def agent_on(ctx: Context, node: str) -> AgentConnection:
     if not (agent := ctx.nodes.reachable(node)):

@@ -1,6 +1,5 @@
-"""Moves a sandbox: starts a move, has the two nodes do each step, and removes the copies that are left."""
+"""Moves a sandbox: starts a move, and has the two nodes do each step. `move_plan.py` has the rules."""
 
-import logging
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -9,7 +8,7 @@ from emberbox_api.names import MOVE_TO_ANNOTATION, Kind
 from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
-from emberbox_node.wire import Feature, Observed, ObservedSandbox
+from emberbox_node.wire import Feature, ObservedSandbox
 from emberbox_operator import metrics
 from emberbox_operator.controllers.common import conditions, source, transit
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
@@ -24,10 +23,6 @@ from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import key_of, node_key
 from emberbox_operator.scheduling.features import why_too_old
-
-log = logging.getLogger(__name__)
-
-_RETRY_SECONDS = 1
 
 
 class Mover:
@@ -54,7 +49,7 @@ class Mover:
         except AgentCallError as error:
             progress = Progress(problem=transit.unreachable(error))
         if progress.problem:
-            ctx.queue.add_within(self._key, _RETRY_SECONDS)
+            ctx.queue.add_within(self._key, transit.RETRY_SECONDS)
         detail = (
             f"{progress.problem.reason}: {progress.problem.message}" if progress.problem else progress.text
         )
@@ -62,27 +57,6 @@ class Mover:
         self._seen.moving = ConditionUpdate(ConditionType.MOVING, "True", move.step, message)
         has_vm = bool(self._observed and self._observed.has_vm)
         return move_plan.advance(status, progress, has_vm, ctx.options.move_patience, self._now)
-
-    async def remove_stale_copies(self) -> None:
-        for node, copy in self._ctx.nodes.copies(self._sandbox.metadata.uid).items():
-            try:
-                if node != self._node and self._is_stale(node, copy):
-                    client = transit.agent_on(self._ctx, node).client
-                    if copy.is_disposable:
-                        await client.evict(copy.uid, copy.epoch)
-                    elif not copy.orphaned:
-                        await client.orphan(copy.uid)
-            except AgentCallError as error:
-                log.warning("an old copy stays on %s for now: %s", node, error)
-                self._ctx.queue.add_within(self._key, _RETRY_SECONDS)
-
-    def _is_stale(self, node: str, copy: Observed) -> bool:
-        move, epoch, own = self._sandbox.status.move, epoch_of(self._sandbox), self._observed
-        if move and move.is_under_way:
-            return copy.replica and (node, copy.epoch) != (move.to_node, epoch + 1)
-        # The former node's copy stays until the present node has taken its own over.
-        is_replaced = not copy.has_content or (own and own.has_content and not own.replica)
-        return copy.replica or bool(is_replaced and copy.epoch < epoch)
 
     def _begin_if_wanted(self) -> SandboxStatus:
         ctx, sandbox, now = self._ctx, self._sandbox, self._now
@@ -197,30 +171,6 @@ class Mover:
         return Progress(problem=replica.problem, text=replica.progress) if replica else Progress()
 
 
-def latest_epoch(ctx: Context, sandbox: Sandbox) -> SandboxStatus:
-    """Return the status, corrected if a node shows that a restore of etcd has undone a move."""
-    status, copies = sandbox.status, ctx.nodes.copies(sandbox.metadata.uid)
-    epoch, node = max(
-        ((each.epoch, node) for node, each in copies.items() if not each.replica), default=(0, "")
-    )
-    if epoch <= epoch_of(sandbox) or not _may_be_on(ctx, sandbox, node):
-        return status
-    move = status.move and status.move.model_copy(update={"step": MoveStep.DONE})
-    return status.model_copy(update={"node_name": node, "epoch": epoch, "move": move})
-
-
-def _may_be_on(ctx: Context, sandbox: Sandbox, node: str) -> bool:
-    """Any node can claim a sandbox. It is believed only if the node in the status has let that go."""
-    own, move = sandbox.status.node_name or "", sandbox.status.move
-    if node == own or own not in ctx.nodes.known:
-        return True
-    if not (agent := ctx.nodes.reachable(own)):
-        return False
-    if not (copy := agent.inventory.sandboxes.get(sandbox.metadata.uid)):
-        return True
-    return copy.is_leaving and (not (move and move.is_under_way) or node == move.to_node)
-
-
 def events(before: Sandbox, after: Sandbox) -> Iterator[Event]:
     was, now = before.status.move, after.status.move
     if not now or now.is_under_way or not now.ended_at or (was and was.ended_at == now.ended_at):
@@ -230,6 +180,6 @@ def events(before: Sandbox, after: Sandbox) -> Iterator[Event]:
         metrics.MOVE_DOWNTIME.observe((now.ended_at - now.paused_at).total_seconds())
     if now.step is MoveStep.FAILED:
         yield Event("Warning", "MoveFailed", f"It stays on {now.from_node}. {now.reason}: {now.message}")
-    else:
+    elif now.to_node != now.from_node:
         metrics.MOVE_SECONDS.observe((now.ended_at - now.started_at).total_seconds())
         yield Event("Normal", "Moved", f"Moved from {now.from_node} to {now.to_node}.")

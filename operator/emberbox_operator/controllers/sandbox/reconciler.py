@@ -14,6 +14,7 @@ from emberbox_operator.controllers.common.objects import is_leaving
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
     admission,
+    epochs,
     fetching,
     moving,
     run_policy,
@@ -41,7 +42,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         await self.add_finalizer()
         if not self.seen.node:
             await self.schedule()
-        await self.write_status(moving.latest_epoch(self.ctx, self.obj))
+        await self.write_status(epochs.latest_epoch(self.ctx, self.obj))
         await self.connect_and_check()
         agent = await self.move()
         if not is_leaving(self.obj):
@@ -72,9 +73,10 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     async def move(self) -> AgentConnection:
         """Take a move as far as it can go now. Return the agent of the node that has the sandbox then."""
         while True:
-            agent, mover = self.connect(), moving.Mover(self.ctx, self.obj, self.seen, _now())
-            if (new := await mover.next_status()) == self.obj.status:
-                await mover.remove_stale_copies()
+            agent = self.connect()
+            new = await moving.Mover(self.ctx, self.obj, self.seen, _now()).next_status()
+            if new == self.obj.status:
+                await epochs.remove_stale_copies(self.ctx, self.obj, self.seen.observed)
                 return agent
             if new.move and not new.move.is_under_way:
                 # Requests are held until the move ends, so its end must come with the phase that follows.
