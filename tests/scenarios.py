@@ -164,13 +164,14 @@ class Copies:
         tenant.wait("last", "Running")
         assert tenant.guest("last").hostname() == "last"
 
-    def test_a_copy_of_a_stopped_sandbox_waits_and_says_why(self, tenant):
+    def test_a_stopped_sandbox_can_be_forked_and_its_memory_is_waited_for(self, tenant):
         tenant.sandbox("parent", state="Stopped")
-        tenant.apply(manifest("Sandbox", "child", source={"sandbox": "parent"}))
-        message = condition(tenant.wait("child", "SourceNotReady"), "Ready")["message"]
+        assert tenant.sandbox("child", {"sandbox": "parent"}).hostname() == "child"
+        tenant.apply(manifest("Checkpoint", "full", source={"sandbox": "parent"}))
+        message = condition(tenant.wait("full", "SourceNotReady", "checkpoint"), "Ready")["message"]
         assert "parent is Stopped" in message
         tenant.set_state("parent", "Running")
-        tenant.wait("child", "Running")
+        tenant.wait("full", "Ready", "checkpoint")
 
 
 class Deletion:

@@ -1,6 +1,7 @@
 """How a checkpoint in a node's store is described to users."""
 
 import hashlib
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import Field
@@ -8,6 +9,7 @@ from pydantic import Field
 from emberbox_api.schema import Model
 
 
+@lru_cache
 def node_class(architecture: str, host_kernel: str, cpu: str) -> str:
     """Nodes of one class can restore each other's checkpoints."""
     return hashlib.sha256(f"{architecture} {host_kernel} {cpu}".encode()).hexdigest()[:12]

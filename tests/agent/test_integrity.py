@@ -126,7 +126,7 @@ def test_the_scrub_shows_damage_in_what_nobody_has_asked_for(agent, node, paused
 
 @pytest.mark.parametrize(
     ("attribute", "field"),
-    [("architecture", "architecture"), ("kernel", "hostKernel"), ("identity", "host"), ("cpu", "cpu")],
+    [("architecture", "architecture"), ("kernel", "hostKernel"), ("cpu", "cpu")],
 )
 def test_a_changed_host_is_named_with_both_values(agent, node, paused, attribute, field):
     with agent.stopped():

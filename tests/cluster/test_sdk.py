@@ -84,6 +84,7 @@ def test_what_does_not_start_is_explained_and_not_left_behind(tenant):
 
 USES = {
     "status": (),
+    "move": (),
     "resume": (),
     "set_timeout": (900,),
     "refresh": (),
@@ -101,6 +102,7 @@ USES = {
     "forward": (80,),
     "admission": (),
     "pause": (),
+    "move": (),
     "stop": (),
 }
 

@@ -18,6 +18,7 @@ from tests.support.waiting import eventually
 
 BUSYBOX = {"image": "emberbox.local/busybox"}
 SMALL = {"memory": "128Mi", "disk": "64Mi"}
+LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 KINDS = {kind.lower(): kind for kind in Kind}
 
 
@@ -65,12 +66,17 @@ class Tenant:
         return result.stdout
 
     def apply(self, *manifests):
-        """Our own kinds go straight to the API server, since kubectl takes far longer than the request."""
-        if others := [each for each in manifests if each["kind"].lower() not in KINDS]:
-            self.kubectl("apply", "-f", "-", input="\n".join(map(json.dumps, others)))
-        for each in (each for each in manifests if each not in others):
-            path = f"{self.path(each['metadata']['name'], each['kind'])}?fieldManager=kubectl&force=true"
-            self.request("PATCH", path, each, "application/apply-patch+yaml")
+        if rest := [each for each in manifests if not self._create_as_kubectl_would(each)]:
+            self.kubectl("apply", "-f", "-", input="\n".join(map(json.dumps, rest)))
+
+    def _create_as_kubectl_would(self, body):
+        """Return whether that worked. Starting kubectl takes far longer than the request."""
+        if not (kind := KINDS.get(body["kind"].lower())):
+            return False
+        annotations = body["metadata"].get("annotations", {}) | {LAST_APPLIED: json.dumps(body)}
+        path = f"{resource_path(kind, self.namespace)}?fieldManager=kubectl-client-side-apply"
+        body = body | {"metadata": body["metadata"] | {"annotations": annotations}}
+        return self.exchange("POST", f"{path}&fieldValidation=Strict", body)[0] == 201
 
     def sandbox(self, name, source=BUSYBOX, **spec):
         """Apply one, and wait until it is where its spec says."""
