@@ -144,6 +144,9 @@ def why_stuck(body: Json, now: datetime) -> str | None:
     why = textwrap.shorten(f"{ready.reason}: {ready.message}".removesuffix(": "), _MESSAGE_LIMIT)
     if status.holds(ConditionType.STALLED) or ready.reason in _URGENT:
         return why
+    moving = status.condition(ConditionType.MOVING)
+    if moving and moving.status == "False" and moving.reason != Reason.QUEUED:
+        return textwrap.shorten(f"cannot move: {moving.message}", _MESSAGE_LIMIT)
     waited = now - ready.last_transition_time
     is_long = ready.status != "True" and waited > _LONG_WAIT
     return f"for {waited // timedelta(minutes=1)} min, {why}" if is_long else None

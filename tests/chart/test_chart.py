@@ -53,7 +53,9 @@ class Release:
         return self.cluster.control_plane.kubectl("-n", SYSTEM_NAMESPACE, *arguments)
 
     def pods(self):
-        items = json.loads(self.kubectl("get", "pods", "-o=json"))["items"]
+        items = json.loads(self.kubectl("get", "pods", "--selector=app.kubernetes.io/component", "-o=json"))[
+            "items"
+        ]
         return {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in items}
 
     def doctor(self):

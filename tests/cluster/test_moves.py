@@ -6,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from emberbox import NotReadyError
-from tests.support.moves import cordoned, drain, fail_to_drain, guards, holdings, node_of, on, set_cordon
+from tests.support.moves import (
+    class_of,
+    cordoned,
+    drain,
+    fail_to_drain,
+    guards,
+    holdings,
+    node_of,
+    on,
+    set_cordon,
+)
 from tests.support.nodes import leftovers
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -26,10 +36,6 @@ def first(tenant):
 
     yield start
     set_cordon(tenant, "node-1", False)
-
-
-def class_of(tenant, node):
-    return tenant.request("GET", f"/api/v1/nodes/{node}")["metadata"]["labels"].get("emberbox.dev/class")
 
 
 @pytest.mark.parametrize("state", ["Running", "Paused", "Stopped"])

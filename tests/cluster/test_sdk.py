@@ -84,7 +84,6 @@ def test_what_does_not_start_is_explained_and_not_left_behind(tenant):
 
 USES = {
     "status": (),
-    "move": (),
     "resume": (),
     "set_timeout": (900,),
     "refresh": (),

@@ -46,14 +46,18 @@ def second_node(cluster, programs=None):
     """Another emulated node, which is gone after the block."""
     node = emulated.EmulatedNode(cluster.dir, 2, offline=True)
     try:
-        with under_supervisor(emulated, EMULATED_CONTROL):
-            node.start(programs or firecracker.find().directory, debian.files())
-        node.wait_for_agent()
+        boot(node, programs)
         cluster.control_plane.apply([node.manifest()])
         yield node
     finally:
         cluster.control_plane.kubectl("delete", "node", node.name, "--ignore-not-found")
         node.stop()
+
+
+def boot(node, programs=None):
+    with under_supervisor(emulated, EMULATED_CONTROL):
+        node.start(programs or firecracker.find().directory, debian.files())
+    node.wait_for_agent()
 
 
 def drop_lease(plane):

@@ -18,6 +18,10 @@ def node_annotations(tenant, node):
     return tenant.request("GET", f"/api/v1/nodes/{node}")["metadata"]["annotations"]
 
 
+def class_of(tenant, node):
+    return tenant.request("GET", f"/api/v1/nodes/{node}")["metadata"]["labels"].get("emberbox.dev/class")
+
+
 def set_cordon(tenant, node, is_cordoned):
     tenant.merge(f"/api/v1/nodes/{node}", {"spec": {"unschedulable": is_cordoned}})
 

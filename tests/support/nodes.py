@@ -65,6 +65,15 @@ def restart_agent(node):
         pass
 
 
+def reconfigure_emulated(node, host=None, **settings):
+    """Restart an emulated node's agent with these settings changed, or as another host."""
+    path = "/etc/emberbox/agent.json"
+    files = {path: json.loads(node.run(f"cat {path}")) | settings, EMULATED_CONTROL / "host": host or {}}
+    with agent_away(node):
+        for name, content in files.items():
+            node.run(f"echo {shlex.quote(json.dumps(content))} > {name}")
+
+
 @contextmanager
 def agents_frozen(nodes):
     """For agents under `doubles/supervisor.py`. What they are asked within the block is answered after it."""

@@ -39,6 +39,7 @@ class Tenant:
     def __init__(self, cluster_dir, control_plane, timeout):
         self.namespace = f"test-{uuid.uuid4().hex[:8]}"
         self.timeout = timeout
+        self.control_plane, self.ports = control_plane, cluster_dir.ports
         self.kubeconfig = str(cluster_dir.kubeconfig)
         self.config = Config(kubeconfig=self.kubeconfig, namespace=self.namespace, wait=timeout)
         self.environment = (

@@ -15,17 +15,20 @@ def body(minutes, *conditions):
     return {"metadata": {"creationTimestamp": since}, "status": {"conditions": listed}}
 
 
+RUNNING = ("Ready", "True", "Running", "")
 WAITING = ("Ready", "False", "Resuming", "It is waiting for hooks.afterRestore.")
 
 
 @pytest.mark.parametrize(
     ("found", "expected"),
     [
-        (body(60, ("Ready", "True", "Running", "")), None),
+        (body(60, RUNNING), None),
         (body(4, WAITING), None),
         (body(6, WAITING), "for 6 min, Resuming: It is waiting for hooks.afterRestore."),
         (body(0, ("Ready", "False", "VMLost", "Gone."), ("Stalled", "True", "VMLost", "")), "VMLost: Gone."),
         (body(0, ("Ready", "False", "StoreFull", "")), "StoreFull"),
+        (body(0, RUNNING, ("Moving", "False", "Unschedulable", "No room.")), "cannot move: No room."),
+        (body(0, RUNNING, ("Moving", "False", "Queued", "")), None),
         (body(4), None),
         (body(6), "the operator has not seen it"),
     ],

@@ -1,6 +1,7 @@
 """Real guests on two nodes. The second one joins the shared cluster for these tests only."""
 
 import re
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,11 +11,13 @@ import pytest
 
 from emberbox import NotReadyError
 from emberbox_local import system
-from tests.support.clusters import running_cluster, second_node
+from emberbox_local.nodes.node import peer_port_name
+from tests.support.clusters import boot, drop_lease, running_cluster, second_node, start_dying_operator
 from tests.support.curl import curl
-from tests.support.faults import fault
+from tests.support.faults import arm, fault
 from tests.support.moves import (
     ask_to_move,
+    class_of,
     cordoned,
     drain,
     holdings,
@@ -23,8 +26,8 @@ from tests.support.moves import (
     on,
     set_cordon,
 )
-from tests.support.nodes import flip_byte, leftovers
-from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest, sandbox_set
+from tests.support.nodes import EMULATED_CONTROL, flip_byte, leftovers, reconfigure_emulated
+from tests.support.tenant import BUSYBOX, SMALL, Tenant, condition, manifest, sandbox_set
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
 
@@ -193,3 +196,93 @@ def test_a_canary_tries_a_pair_of_nodes(scene):
     tenant, _, _ = scene
     printed = tenant.kubectl("sandbox", "preflight", "--to=node-2", f"--image={BUSYBOX['image']}")
     assert (printed, tenant.list()) == ("A canary has moved from node-1 to node-2 with its memory.\n", [])
+
+
+@pytest.mark.long
+def test_each_obstacle_is_named_and_the_source_runs_on(scene):
+    tenant, first, second = scene
+    guest = start_on_first(tenant, "dev")
+    guest.remember("value", "kept")
+    vmms = first.vmm_pids()
+
+    def assert_refused(words):
+        with pytest.raises(NotReadyError, match=words):
+            tenant.sdk("dev").move()
+        assert (first.vmm_pids(), guest.recall("value")) == (vmms, "kept")
+
+    def assert_held_up(words):
+        eventually(lambda: words in condition(tenant.get("dev"), "Moving").get("message", ""), TIMEOUT)
+        assert (first.vmm_pids(), guest.recall("value")) == (vmms, "kept")
+
+    reconfigure_emulated(second, host={"cpu": "other"})
+    eventually(lambda: class_of(tenant, "node-1") != class_of(tenant, "node-2"))
+    assert_refused("1 of another class")
+    reconfigure_emulated(second, quotas={"keepFree": "1Ti"})
+    eventually(lambda: class_of(tenant, "node-1") == class_of(tenant, "node-2"))
+    assert_refused("QuotaExceeded: Its checkpoint needs room")
+    reconfigure_emulated(second, quotas={})
+
+    port = tenant.ports[peer_port_name(1)]
+    forged = curl(
+        "-k", "-H", "Authorization: Bearer forged", f"https://127.0.0.1:{port}/v1/files/manifest.json"
+    )
+    assert forged == "this node has issued no such ticket"
+
+    reconfigure_emulated(first, transfers={"ticketLifetime": 0.001})
+    ask_to_move(tenant, "dev", 1)
+    assert_held_up("the ticket has expired")
+    rule = "type filter hook input priority -9; tcp dport 7448 reject with tcp reset;"
+    first.run(f"nft 'add table inet cut; add chain inet cut in {{ {rule} }}'")
+    reconfigure_emulated(first, transfers={})
+    eventually(lambda: "expired" not in condition(tenant.get("dev"), "Moving")["message"], TIMEOUT)
+    assert_held_up("TransferFailed: The transfer from node-1")
+    first.run("nft delete table inet cut")
+    eventually(lambda: move_has_ended(tenant, "dev", 1), TIMEOUT)
+    tenant.sdk("dev").move("node-2")
+    assert guest.recall("value") == "kept"
+
+
+@pytest.mark.long
+def test_the_operator_is_killed_after_each_request(scene):
+    tenant, *nodes = scene
+    plane, deaths = tenant.control_plane, 0
+    start_on_first(tenant, "dev").remember("value", "kept")
+    plane.operator.stop()
+    ask_to_move(tenant, "dev", 1)
+    try:
+        while not move_has_ended(tenant, "dev", 1):
+            assert (deaths := deaths + 1) < 40
+            start_dying_operator(plane, plane.operator)
+            eventually(lambda: not plane.operator.pid, TIMEOUT)
+    finally:
+        plane.operator.stop()
+        drop_lease(plane)
+        plane.start_operator("--lease-seconds=600")
+    eventually(lambda: "sandboxes" not in holdings(nodes[0]), TIMEOUT)
+    assert [len(node.vmm_pids()) for node in nodes] == [0, 1]
+    assert (tenant.guest("dev").recall("value"), deaths >= 10) == ("kept", True)
+
+
+@pytest.mark.long
+def test_a_node_that_reboots_with_an_old_copy_does_not_run_it(scene):
+    tenant, first, second = scene
+    plane = tenant.control_plane
+    with cordoned(tenant, "node-1"):
+        tenant.sandbox("dev", {"checkpoint": "base"}).remember("value", "kept")
+    # Its agent dies when it is told to drop its copy, and stays down.
+    second.run(f"touch {EMULATED_CONTROL}/hold")
+    arm(second, "kill", "^open.*add:")
+    tenant.sdk("dev").move()
+    eventually(lambda: not second.report())
+    plane.operator.stop()
+    try:
+        second.daemon.stop(signal.SIGKILL)
+        boot(second)
+        eventually(
+            lambda: [(each.phase, each.settled) for each in second.report().sandboxes] == [("Paused", True)]
+        )
+        assert [len(node.vmm_pids()) for node in (first, second)] == [1, 0]
+    finally:
+        plane.start_operator("--lease-seconds=600")
+    eventually(lambda: "sandboxes" not in holdings(second))
+    assert tenant.guest("dev").recall("value") == "kept"

@@ -1,8 +1,8 @@
 """An upgrade from each earlier release, in the chart's order, under running, paused and stopped guests."""
 
 import base64
-import hashlib
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 
+from emberbox import NotReadyError
 from emberbox_api import access, crd
 from emberbox_local import manifests
 from emberbox_local.cluster import Cluster
@@ -21,7 +22,7 @@ from emberbox_local.shell import run
 from emberbox_node.wire import DEFAULT_PEER_PORT
 from tests.support.clusters import NETWORK, leave_room_for_a_second_node, second_node
 from tests.support.moves import drain
-from tests.support.nodes import agent_pid, leftovers
+from tests.support.nodes import agent_pid, leftovers, reconfigure_emulated
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
 from tests.support.waiting import eventually
@@ -122,16 +123,14 @@ class Upgrade:
         self.cluster.control_plane.apply([self.node.manifest()])
 
     def new_node(self):
-        """Its programs are not the release's, which it knows only by their digests."""
+        """Its programs are not the release's."""
         (programs := self.cluster.dir.path / "programs").mkdir()
-        trusted = []
         for name in firecracker.PROGRAMS:
-            content = (firecracker.find().directory / name).read_bytes()
-            trusted.append(f"{name}@sha256:{hashlib.sha256(content).hexdigest()}")
-            (programs / name).write_bytes(content + b"another build")
+            (programs / name).write_bytes(
+                (firecracker.find().directory / name).read_bytes() + b"another build"
+            )
             (programs / name).chmod(0o755)
-        settings = NETWORK | {"transfers": {"trustedPrograms": trusted}}
-        (self.cluster.dir.path / "agent-settings.json").write_text(json.dumps(settings))
+        (self.cluster.dir.path / "agent-settings.json").write_text(json.dumps(NETWORK | {"transfers": {}}))
         return second_node(self.cluster, programs)
 
     def agent_is_old(self):
@@ -292,6 +291,10 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
     tenant.kubectl("delete", "sandboxsets,checkpoints", "--all")
     tenant.kubectl("delete", "sandbox", "--ignore-not-found", *set(names) - {"early-child"})
     with upgrade.new_node() as new:
+        with pytest.raises(NotReadyError, match="UntrustedProgram") as refusal:
+            tenant.sdk("early-child").move()
+        digests = re.findall(r"\w+@sha256:\w+", str(refusal.value))
+        reconfigure_emulated(new, transfers={"trustedPrograms": digests})
         drain(tenant, node)
         in_guest = tenant.guest("early-child").sh("md5sum /dev/shm/value /value; wget -qO- localhost:8000/")
         assert in_guest.splitlines() == [*guests.sums["template"], "hello"]
