@@ -25,7 +25,6 @@ CANNOT_DRAIN_ANNOTATION = f"{GROUP}/cannot-drain"
 GUARD_LABEL = f"{GROUP}/guard"
 
 MOVE_ANNOTATION = f"{GROUP}/move"
-MOVE_TO_ANNOTATION = f"{GROUP}/move-to"
 CANARY_ANNOTATION = f"{GROUP}/canary"
 
 OVERRULE_NODE_ANNOTATION = f"{GROUP}/overrule-node"

@@ -62,6 +62,18 @@ def test_it_moves_there_and_back_with_all_that_it_has(cluster, tenant, first, st
     eventually(lambda: ("Moved", "Moved from node-2 to node-1.") in tenant.events("dev"))
 
 
+def test_a_request_that_cannot_be_met_says_why_and_does_not_spoil_the_next(tenant, first):
+    first("dev")
+    assert "There is no Node nope" in tenant.attempt("sandbox", "move", "dev", "--to=nope").stderr
+    with cordoned(tenant, "node-2"):
+        refusal = tenant.attempt("sandbox", "move", "dev", "--to=node-2").stderr
+    assert refusal.endswith("stays on node-1: Unschedulable: No node can take it: 1 cordoned.\n")
+    same = tenant.attempt("sandbox", "move", "dev", "--to=node-1")
+    assert (same.returncode, same.stderr) == (0, "dev is already on node-1.\n")
+    tenant.kubectl("annotate", "--overwrite", "sandbox", "dev", "emberbox.dev/move=by-hand")
+    eventually(lambda: node_of(tenant, "dev") == "node-2")
+
+
 def test_commands_that_come_during_moves_are_held_and_run_once(tenant, first):
     hooks = {
         "beforeCapture": ["echo", "drop", ">>", "/hooks"],
@@ -195,7 +207,7 @@ def test_another_class_takes_memory_only_if_allowed_and_else_on_memory_loss_deci
     new = eventually(lambda: class_of(tenant, "node-2") != old and class_of(tenant, "node-2"))
 
     with pytest.raises(
-        NotReadyError, match=f"stays on node-1: .* a node of class {old} .* 1 of another class"
+        NotReadyError, match=f"stays on node-1: .* 1 of another class. It needs a node of class {old}"
     ):
         tenant.sdk("stalls").move()
     fail_to_drain(tenant, cluster.nodes[0])

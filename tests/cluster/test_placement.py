@@ -184,7 +184,10 @@ def test_autoscalers_are_told_to_leave_a_node_only_while_something_cannot_move(t
         tenant.sandbox("dev", **on("node-1"))
         eventually(lambda: (marked("node-1"), marked("node-2")) == (marks, set()))
         why = node_annotations(tenant, "node-1")["emberbox.dev/cannot-drain"]
-        assert why == f"Sandbox {tenant.namespace}/dev cannot move: no other node matches it."
+        assert (
+            why
+            == f"Sandbox {tenant.namespace}/dev cannot move: each other node is not matched by nodeSelector."
+        )
         tenant.patch("dev", nodeSelector=None)
         eventually(lambda: marked("node-1") == {"karpenter.sh/do-not-disrupt"})
     finally:

@@ -58,8 +58,7 @@ def fail_to_drain(tenant, node):
 
 
 def ask_to_move(tenant, name, request):
-    annotations = {"emberbox.dev/move": str(request), "emberbox.dev/move-to": None}
-    tenant.merge(tenant.path(name), {"metadata": {"annotations": annotations}})
+    tenant.merge(tenant.path(name), {"metadata": {"annotations": {"emberbox.dev/move": str(request)}}})
 
 
 def move_has_ended(tenant, name, request):

@@ -191,7 +191,6 @@ def test_a_flipped_byte_is_named_and_the_guest_resumes_where_it_was(scene):
     assert tenant.guest("dev").recall("value") == "kept"
 
 
-@pytest.mark.long
 def test_a_canary_tries_a_pair_of_nodes(scene):
     tenant, _, _ = scene
     printed = tenant.kubectl("sandbox", "preflight", "--to=node-2", f"--image={BUSYBOX['image']}")

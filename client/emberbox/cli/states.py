@@ -91,7 +91,10 @@ async def move(
     from emberbox.resources import moves
 
     async def move_one(client: "ResourceClient", name: str) -> Json:
-        return await moves.move(client, await client.get(Kind.SANDBOX, name), to)
+        sandbox = await client.get(Kind.SANDBOX, name)
+        if to and to == sandbox["status"].get("nodeName"):
+            print_stderr(f"{name} is already on {to}.")
+        return await moves.move(client, sandbox, to)
 
     await _for_each(config, names, selector, all_namespaces, move_one, "moved", output, DryRun.NONE)
 

@@ -6,16 +6,16 @@ from emberbox.errors import NotReadyError
 from emberbox.resources.client import ResourceClient
 from emberbox_api.kube import Json
 from emberbox_api.move import MoveCause, MoveStep
-from emberbox_api.names import MOVE_ANNOTATION, MOVE_TO_ANNOTATION, Kind
+from emberbox_api.names import MOVE_ANNOTATION, Kind
 from emberbox_api.sandbox import SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 
 
 async def move(client: ResourceClient, sandbox: Json, to: str | None) -> Json:
     """Return the Sandbox once it is on its new node, and is again what its spec says."""
-    name, uid, request = sandbox["metadata"]["name"], sandbox["metadata"]["uid"], secrets.token_hex(8)
-    annotations = {MOVE_ANNOTATION: request, MOVE_TO_ANNOTATION: to}
-    written = await client.patch(name, {"metadata": {"uid": uid, "annotations": annotations}})
+    name, uid = sandbox["metadata"]["name"], sandbox["metadata"]["uid"]
+    request = secrets.token_hex(8) + (f"@{to}" if to else "")
+    written = await client.patch(name, {"metadata": {"uid": uid, "annotations": {MOVE_ANNOTATION: request}}})
 
     def has_ended(body: Json | None) -> bool:
         if not body or body["metadata"]["uid"] != uid or "deletionTimestamp" in body["metadata"]:

@@ -97,7 +97,7 @@ async def _capture(pin: CheckpointWorker) -> Content:
 
 async def _import(pin: CheckpointWorker) -> Content:
     is_for_move = pin.serves and pin.serves == pin.desired.source.sandbox
-    with pin.progress.waiting_for("its data from another node"):
+    with pin.progress.waiting_for("its transfer from another node"):
         async with importing.attempt(pin) as incoming:
             checkpoint = await pin.unless_deleted(
                 incoming.hold(Purpose.PAUSE if is_for_move else Purpose.COPY)

@@ -84,7 +84,7 @@ class Import:
                         await in_thread(lambda: self._download_blob(download, blob))  # noqa: B023
             with metrics.stage("download"):
                 ref = await in_thread(lambda: self._download_files(download, relatives))
-        await self._store.checkpoints.publish(self._staged, ref, worker.uid)
+            await self._store.checkpoints.publish(self._staged, ref, worker.uid)
         worker.release_reservation()
         return ref
 
@@ -154,7 +154,7 @@ class Import:
             done += count
             if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
                 shown_at, share = time.monotonic(), min(done / size, 1)
-                sentence = f"{share:.0%} of {from_bytes(size)} has come from {self.peer.node}."
+                sentence = f"{share:.0%} of {from_bytes(size)} is in place."
                 loop.call_soon_threadsafe(show, sentence)
 
         try:

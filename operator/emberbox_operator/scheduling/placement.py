@@ -76,7 +76,9 @@ class Request:
     """Whether its data must be sent to any node but `home`."""
     needs_vm: bool | None = None
     """Whether it starts a VM where it goes. A new sandbox does unless it is stopped."""
+    is_move: bool = False
     last_choice: str | None = None
+    """Where its last move failed."""
 
     @property
     def runs(self) -> bool:
@@ -222,4 +224,8 @@ def _no_node_message(request: Request, rejections: Counter[str]) -> str:
     room = f"{size.cpu} CPU, {from_mib(size.memory_mib)} of memory and {from_mib(size.disk_mib)} of disk"
     which = f"a node of class {request.node_class}" if _OTHER_CLASS in rejections else "a node"
     causes = ", ".join(f"{count} {why}" for why, count in sorted(rejections.items()))
+    if request.is_move:
+        needs = f" It needs {which} with {room} free."
+        is_relevant = any(why == _OTHER_CLASS or why.startswith("short of") for why in rejections)
+        return f"No node can take it: {causes}.{needs if is_relevant else ''}"
     return f"It needs {which} with {room} free, and starts when there is one. Nodes: {causes}."

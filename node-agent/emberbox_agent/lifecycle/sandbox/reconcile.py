@@ -30,7 +30,7 @@ _STEPS = {
     Step.STOP: (stop.stop, "its guest to shut down"),
     Step.RECOVER: (stop.recover, "its record to be saved"),
     Step.PACK: (move.pack, "its disk to be captured"),
-    Step.ARRIVE: (move.arrive, "its data from another node"),
+    Step.ARRIVE: (move.arrive, "its transfer from another node"),
 }
 _NO_ROOM = "Its node's store is nearly full. It starts when there is room."
 _DISK_FAILED = (

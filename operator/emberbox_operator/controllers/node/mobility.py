@@ -39,10 +39,12 @@ class _OtherNodes:
 
     def __init__(self, ctx: Context, name: str) -> None:
         self._ctx, self._name = ctx, name
-        self._nodes = [each for each in ctx.nodes.known.values() if each.name != name]
+        self._nodes = [
+            each for each in ctx.nodes.known.values() if each.takes_sandboxes and each.name != name
+        ]
         self._reachable = ctx.nodes.inventories()
         self._free: dict[str, list[int]] = {}
-        self._fitting: dict[str, list[str]] = {}
+        self._verdicts: dict[str, dict[str | None, list[str]]] = {}
 
     def take(self, observed: Observed) -> str | None:
         """Return why none can take it."""
@@ -56,15 +58,17 @@ class _OtherNodes:
             goes_anywhere = observed.differences or is_template(Checkpoint.model_validate(body))
             node_class = needs.node_class if needs and not goes_anywhere else None
             if not placement.keepers(self._nodes, self._reachable, node_class):
-                return "no other node matches it."
+                return "no other node of its class is open."
         return self._why_failing(body) if body else None
 
     def _take_sandbox(self, observed: ObservedSandbox, body: Json) -> str | None:
         move = body["status"].get("move", {})
         if move.get("toNode") and move["step"] == MoveStep.COPYING:
             return None
-        if not (fitting := self._fitting_nodes(observed, body["spec"])):
-            return "no other node matches it."
+        verdicts = self._verdicts_on(observed, body["spec"])
+        if not (fitting := verdicts.get(None)):
+            causes = " or ".join(sorted(filter(None, verdicts)))
+            return f"each other node is {causes}." if causes else "there is no other node."
         load = _amounts(observed.load or _NOTHING)
         for node in fitting:
             if all(map(int.__le__, load, free := self._free_on(node))):
@@ -82,19 +86,17 @@ class _OtherNodes:
         ready = status.condition(ConditionType.READY)
         return ready.message if ready and ready.status != "True" and ready.reason in WARNING_REASONS else None
 
-    def _fitting_nodes(self, observed: ObservedSandbox, spec: Json) -> list[str]:
-        """Most sandboxes have the same needs, so the nodes are looked at once for each kind of need."""
+    def _verdicts_on(self, observed: ObservedSandbox, spec: Json) -> dict[str | None, list[str]]:
+        """The nodes, by what rules them out. Most sandboxes have the same needs, so this is remembered."""
         node_class = None if spec.get("onMemoryLoss") == OnMemoryLoss.COLD_BOOT else observed.node_class
         needs = json.dumps([node_class, spec.get("nodeSelector"), spec.get("tolerations")])
-        if needs not in self._fitting:
-            parsed = SandboxSpec.model_validate(spec)
+        if needs not in self._verdicts:
+            parsed, verdicts = SandboxSpec.model_validate(spec), self._verdicts.setdefault(needs, {})
             request = placement.Request(parsed, _NOTHING, [], node_class, is_travelling=True)
-            self._fitting[needs] = [
-                each.name
-                for each in self._nodes
-                if not placement.why_unfit(each, self._reachable.get(each.name), request)
-            ]
-        return self._fitting[needs]
+            for node in self._nodes:
+                why = placement.why_unfit(node, self._reachable.get(node.name), request)
+                verdicts.setdefault(why, []).append(node.name)
+        return self._verdicts[needs]
 
     def _free_on(self, node: str) -> list[int]:
         if node not in self._free:

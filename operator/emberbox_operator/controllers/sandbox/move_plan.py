@@ -50,6 +50,10 @@ def cause_to_move(sandbox: Sandbox, observed: ObservedSandbox | None, is_drainin
     return MoveCause.CANNOT_START if observed.problem.reason in causes else None
 
 
+def requested_node(sandbox: Sandbox) -> str | None:
+    return sandbox.metadata.annotations.get(MOVE_ANNOTATION, "").partition("@")[2] or None
+
+
 def next_try_at(last: Move | None) -> datetime | None:
     """When a move that nobody asked for may follow one that failed."""
     if not (last and last.failures and last.ended_at):

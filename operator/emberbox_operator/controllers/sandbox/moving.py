@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from emberbox_api.move import Move, MoveCause, MoveStep
-from emberbox_api.names import MOVE_TO_ANNOTATION, Kind
+from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
@@ -61,12 +61,12 @@ class Mover:
     def _begin_if_wanted(self) -> SandboxStatus:
         ctx, sandbox, now = self._ctx, self._sandbox, self._now
         cause = move_plan.cause_to_move(sandbox, self._observed, ctx.is_draining(self._node))
-        only = sandbox.metadata.annotations.get(MOVE_TO_ANNOTATION) if cause is MoveCause.REQUEST else None
+        only = move_plan.requested_node(sandbox) if cause is MoveCause.REQUEST else None
         if cause and only == self._node:
             return move_plan.finish(move_plan.begin(sandbox, cause, only, False, now), now)
         try:
             if cause:
-                return self._begin(cause, only or None)
+                return self._begin(cause, only)
         except WaitError as error:
             problem = error.problem
             if problem and problem.reason == Reason.QUEUED:

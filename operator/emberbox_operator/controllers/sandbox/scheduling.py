@@ -52,6 +52,7 @@ def choose_destination(
         _request(ctx, sandbox, status.network.egress if status.network else None, status.resources),
         node_class=observed.node_class if observed and not is_canary(sandbox) else None,
         is_travelling=True,
+        is_move=True,
         needs_vm=None if is_new else is_to_run or is_stuck,
         last_choice=status.move.to_node if status.move and status.move.failures else None,
     )
