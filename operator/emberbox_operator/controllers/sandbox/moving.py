@@ -145,7 +145,7 @@ class Mover:
     async def _copy(self, move: Move, replica: ObservedSandbox | None, to: str) -> Progress:
         observed = self._observed
         # Nothing is done to the guest until the target has found room for it.
-        if replica and replica.problem:
+        if replica and replica.problem and not replica.needs_ticket:
             return Progress(problem=replica.problem)
         if observed and observed.has_content and not (replica and replica.needs_ticket):
             return Progress()
