@@ -12,6 +12,7 @@ rules:
   - sandboxes
   - checkpoints
   - sandboxsets
+  - orphans
   verbs:
   - get
   - list
@@ -54,6 +55,12 @@ rules:
   - sandboxsets/scale
   verbs:
   - update
+  - patch
+- apiGroups:
+  - emberbox.dev
+  resources:
+  - orphans
+  verbs:
   - patch
 - apiGroups:
   - emberbox.dev
@@ -233,6 +240,40 @@ metadata:
   name: fork.emberbox.dev
 spec:
   policyName: fork.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: recover.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - emberbox.dev
+      apiVersions:
+      - '*'
+      resources:
+      - sandboxes
+      - checkpoints
+      operations:
+      - CREATE
+      - UPDATE
+  variables: []
+  validations:
+  - expression: '!object.metadata.?annotations[?''emberbox.dev/recover''].hasValue() || (oldObject != null && object.metadata.?annotations[?''emberbox.dev/recover'']
+      == oldObject.metadata.?annotations[?''emberbox.dev/recover'']) || authorizer.group(''emberbox.dev'').resource(request.resource.resource).namespace(request.namespace).name(object.metadata.name).check(''fork'').allowed()'
+    message: to recover data takes the verb fork on the object that gets it
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: recover.emberbox.dev
+spec:
+  policyName: recover.emberbox.dev
   validationActions:
   - Deny
 ---

@@ -8,8 +8,8 @@ spec:
   scope: Namespaced
   names:
     kind: Checkpoint
-    plural: checkpoints
     singular: checkpoint
+    plural: checkpoints
     shortNames:
     - ckpt
     categories:
@@ -601,6 +601,13 @@ spec:
                 - Full
                 - Disk
                 type: string
+              durability:
+                description: 'Bucket: it is uploaded. Node: it is not. By default it follows its source, and a template
+                  has Bucket where the cluster has one.'
+                enum: &id006
+                - Bucket
+                - Node
+                type: string
               prefetch:
                 description: Keep a copy ready on each matching node. Without this, copies are made when they are
                   needed.
@@ -631,7 +638,7 @@ spec:
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
                   it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
-                  is going to another node, or should and cannot.'
+                  is going to another node, or should and cannot. Durable: the bucket has it as it is now.'
                 items:
                   required:
                   - type
@@ -642,7 +649,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving, Durable or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -669,6 +676,34 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              id:
+                description: A unique name that is safe in DNS.
+                type: string
+              durableAt:
+                description: The moment that the bucket can bring back.
+                format: date-time
+                type: string
+              inheritedDurability:
+                description: Node if its source had that, so that a copy does not upload what its source kept out
+                  of the bucket.
+                enum: *id006
+                type: string
+              parked:
+                description: Set while no node has the data. It is in the bucket, and comes back when it is needed.
+                required:
+                - since
+                type: object
+                properties:
+                  since:
+                    description: When it left its node, or was recovered.
+                    format: date-time
+                    type: string
+                  discardsMemory:
+                    description: True if it is to boot from its disk, as `onMemoryLoss` allows.
+                    type: boolean
+              recoveredFrom:
+                description: The UID of the earlier object of this name whose data it has taken over.
+                type: string
               nodeAhead:
                 description: Set while the node has a later version of this object than the API server. The annotation
                   emberbox.dev/overrule-node takes this value.

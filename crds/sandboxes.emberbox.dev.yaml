@@ -8,8 +8,8 @@ spec:
   scope: Namespaced
   names:
     kind: Sandbox
-    plural: sandboxes
     singular: sandbox
+    plural: sandboxes
     shortNames:
     - sbx
     categories:
@@ -348,7 +348,7 @@ spec:
                       allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
                       out.'
                     type: object
-                    x-kubernetes-validations: &id003
+                    x-kubernetes-validations: &id004
                     - fieldPath: .allowOut
                       message: 'domains restrict nothing while all else is allowed: set allowInternetAccess to false,
                         or add 0.0.0.0/0 to denyOut'
@@ -368,7 +368,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: &id004
+                          x-kubernetes-validations: &id005
                           - message: give an IPv4 address, a range such as 192.0.2.0/24, or a domain such as example.com
                               or *.example.com, with no scheme, port or path. IPv6 cannot be allowed
                             rule: self.matches('^((25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])[.]){3}(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])(/(3[0-2]|[12]?[0-9]))?$')
@@ -380,7 +380,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: &id005
+                          x-kubernetes-validations: &id006
                           - message: 'a domain cannot be denied, since its addresses would stay open: deny 0.0.0.0/0,
                               and list what is wanted in allowOut'
                             rule: '!self.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$'')'
@@ -569,10 +569,17 @@ spec:
                 - ColdBoot
                 type: string
                 default: Stall
+              durability:
+                description: 'Bucket: each pause and stop is uploaded. Node: nothing is. By default a copy follows
+                  its source, and any other sandbox has Bucket where the cluster has one.'
+                enum: &id003
+                - Bucket
+                - Node
+                type: string
               ttl:
                 description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
-                x-kubernetes-validations: &id006
+                x-kubernetes-validations: &id007
                 - fieldPath: .deleteAfter
                   message: 'action Delete leaves nothing to delete later: leave out one of the two'
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
@@ -581,7 +588,7 @@ spec:
                     description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id007
+                    x-kubernetes-validations: &id008
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -590,7 +597,7 @@ spec:
                       a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id008
+                    x-kubernetes-validations: &id009
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -599,14 +606,14 @@ spec:
                       Use renews such a deadline.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id009
+                    x-kubernetes-validations: &id010
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id010
+                    enum: &id011
                     - Pause
                     - Stop
                     - Delete
@@ -616,7 +623,7 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id011
+                    x-kubernetes-validations: &id012
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -631,7 +638,7 @@ spec:
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
                   it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
-                  is going to another node, or should and cannot.'
+                  is going to another node, or should and cannot. Durable: the bucket has it as it is now.'
                 items:
                   required:
                   - type
@@ -642,7 +649,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving, Durable or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -669,6 +676,34 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              id:
+                description: A unique name that is safe in DNS.
+                type: string
+              durableAt:
+                description: The moment that the bucket can bring back.
+                format: date-time
+                type: string
+              inheritedDurability:
+                description: Node if its source had that, so that a copy does not upload what its source kept out
+                  of the bucket.
+                enum: *id003
+                type: string
+              parked:
+                description: Set while no node has the data. It is in the bucket, and comes back when it is needed.
+                required:
+                - since
+                type: object
+                properties:
+                  since:
+                    description: When it left its node, or was recovered.
+                    format: date-time
+                    type: string
+                  discardsMemory:
+                    description: True if it is to boot from its disk, as `onMemoryLoss` allows.
+                    type: boolean
+              recoveredFrom:
+                description: The UID of the earlier object of this name whose data it has taken over.
+                type: string
               nodeAhead:
                 description: Set while the node has a later version of this object than the API server. The annotation
                   emberbox.dev/overrule-node takes this value.
@@ -692,14 +727,11 @@ spec:
                 - Unknown
                 - Terminating
                 type: string
-              id:
-                description: A unique name that is safe in DNS.
-                type: string
               source:
                 description: The source in one word, for tables.
                 type: string
               nodeName:
-                description: The node that holds the sandbox. A move changes it.
+                description: The node that holds the sandbox. A move changes it, and a parked sandbox has none.
                 type: string
               epoch:
                 description: Rises with each move. Only the node that has the sandbox at this epoch may run it.
@@ -802,7 +834,7 @@ spec:
                       allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
                       out.'
                     type: object
-                    x-kubernetes-validations: *id003
+                    x-kubernetes-validations: *id004
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
@@ -816,7 +848,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id004
+                          x-kubernetes-validations: *id005
                         maxItems: 256
                         type: array
                       denyOut:
@@ -824,7 +856,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id005
+                          x-kubernetes-validations: *id006
                         maxItems: 256
                         type: array
                   ingress:
@@ -845,6 +877,11 @@ spec:
                 description: How often memory was lost and the sandbox was booted from its disk, as `onMemoryLoss`
                   allows.
                 type: integer
+              wentBackTo:
+                description: The moment that it last went on from after its node was lost. What it did after that
+                  is gone.
+                format: date-time
+                type: string
               exitCode:
                 description: The command's exit code, as a shell would report it, once the command has ended.
                 type: integer
@@ -881,7 +918,7 @@ spec:
                     description: The parent's rules at the time of the copy. The spec's own rules are merged over
                       them.
                     type: object
-                    x-kubernetes-validations: *id003
+                    x-kubernetes-validations: *id004
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
@@ -895,7 +932,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id004
+                          x-kubernetes-validations: *id005
                         maxItems: 256
                         type: array
                       denyOut:
@@ -903,7 +940,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id005
+                          x-kubernetes-validations: *id006
                         maxItems: 256
                         type: array
               checkpoint:
@@ -988,36 +1025,36 @@ spec:
                   ttl:
                     description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
-                    x-kubernetes-validations: *id006
+                    x-kubernetes-validations: *id007
                     properties:
                       duration:
                         description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id007
+                        x-kubernetes-validations: *id008
                       idle:
                         description: The time that it may go without an attached command, a transfer, a connection
                           or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id009
                       defaultDuration:
                         description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
                           Use renews such a deadline.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id009
+                        x-kubernetes-validations: *id010
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id010
+                        enum: *id011
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id011
+                        x-kubernetes-validations: *id012
                   state:
                     description: The last value of spec.state.
                     type: string

@@ -8,8 +8,8 @@ spec:
   scope: Namespaced
   names:
     kind: SandboxSet
-    plural: sandboxsets
     singular: sandboxset
+    plural: sandboxsets
     shortNames:
     - sbxset
     categories:
@@ -631,6 +631,13 @@ spec:
                         - ColdBoot
                         type: string
                         default: Stall
+                      durability:
+                        description: 'Bucket: each pause and stop is uploaded. Node: nothing is. By default a copy
+                          follows its source, and any other sandbox has Bucket where the cluster has one.'
+                        enum:
+                        - Bucket
+                        - Node
+                        type: string
                       ttl:
                         description: When the sandbox expires, and what happens then. A change restarts the clock.
                         type: object
@@ -693,7 +700,7 @@ spec:
               conditions:
                 description: 'Ready: the object is where its spec says. Reconciling: it is on its way. Stalled:
                   it needs a person. Running: commands can run now. Completed: the command has ended. Moving: it
-                  is going to another node, or should and cannot.'
+                  is going to another node, or should and cannot. Durable: the bucket has it as it is now.'
                 items:
                   required:
                   - type
@@ -704,7 +711,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed.
+                      description: Ready, Reconciling, Stalled, Moving, Durable or, for a Sandbox, Running and Completed.
                       type: string
                     status:
                       description: Whether the condition holds.

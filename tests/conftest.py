@@ -21,6 +21,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--kind", action="store_true", help="test the chart on kind, and not on an emulated node"
     )
+    parser.addoption("--with-bucket", action="store_true", help="give the cluster of tests/cluster a bucket")
     parser.addoption(
         "--require-kvm", action="store_true", help="refuse emulation, and any Firecracker but the pin"
     )
@@ -28,11 +29,14 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Run the slowest first, so that the workers end together. Only one of them starts the VM cluster."""
-    order = ["vm", "cluster", "agent"]
+    """Run the slowest first, so that the workers end together. Only one starts the VMs, or the bucket."""
+    order = ["vm", "bucket", "cluster", "agent"]
     shared = {item for item in items if item.path.parent.name == "vm" and "cluster" in item.fixturenames}
     for item in shared:
         item.add_marker(pytest.mark.xdist_group("vm"))
+    for item in items:
+        if item.path.parent.name == "bucket":
+            item.add_marker(pytest.mark.xdist_group("bucket"))
 
     def rank(item):
         package = item.path.parent.name

@@ -20,6 +20,23 @@ probes:
   # How long a container may take to start, and how long it may be silent before it is restarted.
   patienceSeconds: 300
 
+# An S3-compatible bucket, in which sandboxes outlive their node and the cluster. See docs/guides/bucket.md.
+bucket:
+  # Such as s3://NAME or s3://NAME/PREFIX. With none, data stays on the nodes.
+  url: ""
+  # For any server but AWS, such as https://s3.example.com.
+  endpoint: ""
+  region: ""
+  # A certificate authority to trust for that endpoint, as PEM.
+  authority: ""
+  # A Secret whose key `keys` has the root key. BACK IT UP: without it, the bucket cannot be read.
+  rootKeySecretName: ""
+  # How long data that nothing needs stays there.
+  grace: 24h
+  # Each has a Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or else uses workload identity.
+  operator: {secretName: "", serviceAccountAnnotations: {}}
+  agent: {secretName: "", serviceAccountAnnotations: {}}
+
 operator:
   # One replica is active, and the others stand by.
   replicas: 2
@@ -69,7 +86,7 @@ agent:
   overhead: {milliCpu: 250, memoryMiB: 512}
   # Set cpu or memory here to request that instead of the sum above.
   requests: {}
-  # A directory on each node. It has the only copy of the node's sandboxes.
+  # A directory on each node. It has the node's sandboxes. Without a bucket, that is their only copy.
   dataPath: /var/lib/emberbox
   # The node agent's settings: see docs/reference/configuration.md. Those that the chart sets are refused here.
   settings: {}

@@ -87,8 +87,9 @@ class AsyncSandbox:
     async def status(self) -> SandboxStatus:
         return SandboxStatus.model_validate((await self._read(await self._client()))["status"])
 
-    async def pause(self) -> None:
-        await self._set_state(State.PAUSED)
+    async def pause(self, *, durable: bool = False) -> None:
+        """With `durable`, also wait until the bucket has it."""
+        await self._set_state(State.PAUSED, durable)
 
     async def resume(self, ttl: float | None = None) -> None:
         """Start a paused, expired or stopped sandbox. A `ttl` replaces the spec's duration this once."""
@@ -105,8 +106,8 @@ class AsyncSandbox:
         client = await self._client()
         await deadlines.refresh(client, await self._read(client), seconds)
 
-    async def stop(self) -> None:
-        await self._set_state(State.STOPPED)
+    async def stop(self, *, durable: bool = False) -> None:
+        await self._set_state(State.STOPPED, durable)
 
     async def move(self, to: str | None = None) -> None:
         """Move the sandbox to another node, by default the best one. If that fails, it stays as it was."""
@@ -146,12 +147,17 @@ class AsyncSandbox:
             raise
         return children
 
-    async def checkpoint(self, name: str | None = None, *, disk_only: bool = False) -> str:
+    async def checkpoint(
+        self, name: str | None = None, *, disk_only: bool = False, durable: bool = False
+    ) -> str:
         """Save it as a Checkpoint, credentials included. Return that Checkpoint's name."""
         warnings.warn(COPIED_CREDENTIALS, CopiedCredentialsWarning, stacklevel=2)
         parent = copies.require_contents(await self._read(client := await self._client()), disk_only)
         created = await copies.create(client, manifests.checkpoint(name, self.name, disk_only), parent)
-        return str((await client.wait_until_ready(created))["metadata"]["name"])
+        ready = await client.wait_until_ready(created)
+        if durable:
+            await client.wait_until_durable(ready)
+        return str(ready["metadata"]["name"])
 
     async def run(
         self,
@@ -303,7 +309,7 @@ class AsyncSandbox:
         with suppress(EmberboxError):
             await (await self._client()).delete(Kind.SANDBOX, self.name, self._uid)
 
-    async def _set_state(self, state: State) -> None:
+    async def _set_state(self, state: State, durable: bool) -> None:
         client = await self._client()
         try:
             written = await client.patch_spec(self.name, self._uid, state=state)
@@ -313,7 +319,9 @@ class AsyncSandbox:
                 await self._read(client)
             raise
         self._bind(written["metadata"]["uid"])
-        await client.wait_until_ready(written)
+        ready = await client.wait_until_ready(written)
+        if durable:
+            await client.wait_until_durable(ready)
 
     def _transfer(self, direction: str, path: str, user: str | None) -> Connect:
         return partial(

@@ -24,7 +24,7 @@ _SCALE = f"{Kind.SANDBOX_SET.plural}/scale"
 def objects() -> Iterator[Json]:
     yield _role(
         "view",
-        granting(GROUP, _PLURALS, "get", "list", "watch"),
+        granting(GROUP, [*_PLURALS, names.ORPHANS], "get", "list", "watch"),
         granting(GROUP, [_SCALE], "get"),
         granting(CONNECT_GROUP, ["sandboxes/log"], "get"),
     )
@@ -33,6 +33,7 @@ def objects() -> Iterator[Json]:
         "edit",
         granting(GROUP, _PLURALS, "create", "update", "patch", "delete", "deletecollection"),
         granting(GROUP, [_SCALE], "update", "patch"),
+        granting(GROUP, [names.ORPHANS], "patch"),
         granting(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], FORK_VERB),
         granting(
             CONNECT_GROUP, ["sandboxes/exec", "sandboxes/files", "sandboxes/portforward"], "get", "create"
@@ -48,6 +49,7 @@ def objects() -> Iterator[Json]:
         source=f"request.kind.kind == '{Kind.SANDBOX_SET}'"
         " ? object.spec.template.spec.source : object.spec.source",
     )
+    yield from _recovery_policy()
     yield from _policy(
         "network",
         _matching(GROUP, _PLURALS, "CREATE", "UPDATE"),
@@ -185,6 +187,20 @@ def _may_fork(kind: Kind) -> Json:
         f" the verb {FORK_VERB} on {kind.plural}.{GROUP}'",
         "reason": "Forbidden",
     }
+
+
+def _recovery_policy() -> Iterator[Json]:
+    """To recover data is to read all of it, as a fork does."""
+    request = f"metadata.?annotations[?'{names.RECOVER_ANNOTATION}']"
+    resource = f"authorizer.group('{GROUP}').resource(request.resource.resource).namespace(request.namespace)"
+    may_recover = {
+        "expression": f"!object.{request}.hasValue() || (oldObject != null && object.{request} =="
+        f" oldObject.{request}) || {resource}.name(object.metadata.name).check('{FORK_VERB}').allowed()",
+        "message": f"to recover data takes the verb {FORK_VERB} on the object that gets it",
+        "reason": "Forbidden",
+    }
+    matching = _matching(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], "CREATE", "UPDATE")
+    return _policy("recover", matching, [may_recover])
 
 
 def _only_fields_of(model: type[Model], path: str) -> Json:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from emberbox_api.durability import Durability
 from emberbox_api.durations import Duration
 from emberbox_api.machine import EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.names import Kind
@@ -81,6 +82,9 @@ class CheckpointSpec(Model):
     source: CheckpointSource
     contents: Contents | None = None
     """Full, the default, is memory and disk. Disk has no memory, and boots on any node."""
+    durability: Durability | None = None
+    """Bucket: it is uploaded. Node: it is not. By default it follows its source, and a template has Bucket
+    where the cluster has one."""
     prefetch: Prefetch | None = None
     delete_after: Duration | None = None
     """Delete the object this long after its capture."""

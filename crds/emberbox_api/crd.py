@@ -9,7 +9,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core.core_schema import ModelSchema
 
 from emberbox_api.checkpoint import Checkpoint
-from emberbox_api.names import GROUP, VERSION, Kind
+from emberbox_api.names import GROUP, ORPHANS, VERSION, Kind
+from emberbox_api.orphan import Orphan
 from emberbox_api.sandbox import DISK_ONLY_GROWS, Sandbox, cel_has_disk
 from emberbox_api.sandbox_set import SET_NAME_LIMIT, SandboxSet
 from emberbox_api.schema import NAME_LIMIT, Model, rule, rules
@@ -19,6 +20,13 @@ Json = dict[str, Any]
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
 _READINESS = {"Ready": f"{_READY}.status", "Reason": f"{_READY}.reason", "Source": ".status.source"}
+_ORPHAN_COLUMNS = {
+    "Kind": ".spec.kind",
+    "Object": ".spec.name",
+    "Phase": ".spec.phase",
+    "Node": ".spec.node",
+    "Saved": ".spec.savedAt",
+}
 _SCALE = {
     "specReplicasPath": ".spec.replicas",
     "statusReplicasPath": ".status.replicas",
@@ -74,6 +82,7 @@ def definitions() -> list[Json]:
             [_name_within(SET_NAME_LIMIT)],
             scale=_SCALE,
         ),
+        _crd(Orphan, _schema(Orphan), {"plural": ORPHANS}, _columns(_ORPHAN_COLUMNS)),
     ]
 
 
@@ -107,39 +116,40 @@ def _columns(paths: dict[str, str], type: str = "string") -> list[Json]:
 def _definition(
     model: type[Model], short_name: str, columns: list[Json], root_rules: list[Json], **subresources: Json
 ) -> Json:
-    kind = Kind(model.__name__)
+    schema: Json = _schema(model) | rules(*root_rules)
+    # kstatus counts an object with no status as healthy.
+    schema["properties"]["status"]["default"] = {"observedGeneration": -1}
+    names = {"plural": Kind(model.__name__).plural, "shortNames": [short_name], "categories": ["emberbox"]}
+    return _crd(model, schema, names, columns, subresources={"status": {}, **subresources})
+
+
+def _schema(model: type[Model]) -> Json:
     schema = model.model_json_schema(schema_generator=_WithFieldDocstrings)
     schema = _structural(schema, schema.pop("$defs"))
-    properties = schema["properties"]
-    properties |= {
+    schema["properties"] |= {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},
         "metadata": {"type": "object"},
     }
-    # kstatus counts an object with no status as healthy.
-    properties["status"]["default"] = {"observedGeneration": -1}
-    schema |= {"required": ["spec"], **rules(*root_rules)}
+    return schema | {"required": ["spec"]}
+
+
+def _crd(model: type[Model], schema: Json, names: Json, columns: list[Json], **version: Json) -> Json:
     printed = columns + _columns({"Age": ".metadata.creationTimestamp"}, "date")
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.plural}.{GROUP}"},
+        "metadata": {"name": f"{names['plural']}.{GROUP}"},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
-            "names": {
-                "kind": kind.value,
-                "plural": kind.plural,
-                "singular": kind.lower(),
-                "shortNames": [short_name],
-                "categories": ["emberbox"],
-            },
+            "names": {"kind": model.__name__, "singular": model.__name__.lower(), **names},
             "versions": [
                 {
                     "name": VERSION,
                     "served": True,
                     "storage": True,
-                    "subresources": {"status": {}, **subresources},
+                    **version,
                     "additionalPrinterColumns": printed,
                     "schema": {"openAPIV3Schema": schema},
                 }

@@ -55,3 +55,12 @@ Duration = Annotated[
         }
     ),
 ]
+
+
+def in_words(age: timedelta) -> str:
+    """Rounded down to its largest unit."""
+    seconds = max(int(age.total_seconds()), 0)
+    unit, length = next(
+        each for each in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if 2 * each[1] <= max(seconds, 2)
+    )
+    return f"{seconds // length} {unit}"

@@ -18,7 +18,7 @@ import aiohttp
 
 from emberbox_api import retry_after
 from emberbox_api.login import Login, LoginError, log_in, renew
-from emberbox_api.names import GROUP, VERSION, Kind
+from emberbox_api.names import GROUP, ORPHANS, VERSION, Kind
 
 Json = dict[str, Any]
 
@@ -46,6 +46,11 @@ class KubeError(Exception):
 
 def resource_path(kind: Kind, namespace: str, name: str | None = None, group: str = GROUP) -> str:
     path = f"/apis/{group}/{VERSION}/namespaces/{segment(namespace)}/{kind.plural}"
+    return path if name is None else f"{path}/{segment(name)}"
+
+
+def orphan_path(namespace: str, name: str | None = None) -> str:
+    path = f"/apis/{GROUP}/{VERSION}/namespaces/{segment(namespace)}/{ORPHANS}"
     return path if name is None else f"{path}/{segment(name)}"
 
 

@@ -48,3 +48,7 @@ class PreflightReport(Model):
     firecracker: str
     """The version that cold boots use."""
     held: list[HeldMemory]
+    bucket: str | None = None
+    """The URL of the bucket that the node uses."""
+    bucket_problem: str | None = None
+    """What kept it from writing there and reading that back."""

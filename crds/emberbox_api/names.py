@@ -12,6 +12,8 @@ SYSTEM_NAMESPACE = "emberbox-system"
 OPERATOR = "emberbox-operator"
 GATEWAY = "emberbox-gateway"
 E2B_ROLE = "emberbox-e2b"
+BUCKET_CONFIG_MAP = "emberbox-bucket-status"
+ORPHAN_KIND, ORPHANS = "Orphan", "orphans"
 
 FINALIZER = f"{GROUP}/cleanup"
 NODE_LABEL = f"{GROUP}/sandboxes"
@@ -25,6 +27,8 @@ CANNOT_DRAIN_ANNOTATION = f"{GROUP}/cannot-drain"
 GUARD_LABEL = f"{GROUP}/guard"
 
 MOVE_ANNOTATION = f"{GROUP}/move"
+RECOVER_ANNOTATION = f"{GROUP}/recover"
+DISCARD_ANNOTATION = f"{GROUP}/discard"
 CANARY_ANNOTATION = f"{GROUP}/canary"
 
 OVERRULE_NODE_ANNOTATION = f"{GROUP}/overrule-node"

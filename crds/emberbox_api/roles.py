@@ -1,7 +1,16 @@
 """What the operator and the gateway may do. The chart and the local cluster both grant exactly this."""
 
 from emberbox_api.access import Json, granting
-from emberbox_api.names import API_SERVICE, FORK_VERB, GATEWAY, GROUP, OPERATOR, Kind
+from emberbox_api.names import (
+    API_SERVICE,
+    BUCKET_CONFIG_MAP,
+    FORK_VERB,
+    GATEWAY,
+    GROUP,
+    OPERATOR,
+    ORPHANS,
+    Kind,
+)
 
 AUTHORITY_SECRET = "emberbox-authority"
 AGENT_SECRET = "emberbox-agent"
@@ -23,6 +32,7 @@ def rules() -> dict[str, dict[str, list[Json]]]:
                 granting(GROUP, _COPIES, "create", "delete", FORK_VERB),
                 granting(GROUP, [f"{plural}/finalizers" for plural in _PLURALS], "update"),
                 granting(GROUP, [f"{plural}/status" for plural in _PLURALS], "patch"),
+                granting(GROUP, [ORPHANS], "get", "list", "watch", "create", "patch", "delete"),
                 granting("", ["nodes"], "get", "list", "watch", "patch"),
                 granting("", ["namespaces"], "list", "watch"),
                 granting("discovery.k8s.io", ["endpointslices"], "list", "watch")
@@ -35,6 +45,8 @@ def rules() -> dict[str, dict[str, list[Json]]]:
             "Role": [
                 granting("coordination.k8s.io", ["leases"], "get", "create", "update"),
                 granting("", ["pods"], "list", "watch", "create", "patch", "delete"),
+                granting("", ["configmaps"], "create", "patch", "delete")
+                | {"resourceNames": [BUCKET_CONFIG_MAP]},
                 granting("", ["secrets"], "create"),
                 granting("", ["secrets"], "update") | {"resourceNames": issued},
             ],

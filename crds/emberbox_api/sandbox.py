@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from emberbox_api.durability import Durability
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.move import Move
 from emberbox_api.names import Kind
@@ -107,6 +108,9 @@ class SandboxSpec(MachineSpec):
     on_memory_loss: OnMemoryLoss = OnMemoryLoss.STALL
     """What to do when the VM is lost or its checkpoint is unusable. Stall: touch nothing and wait for a
     person. ColdBoot: give up the memory and boot from the sandbox's own disk."""
+    durability: Durability | None = None
+    """Bucket: each pause and stop is uploaded. Node: nothing is. By default a copy follows its source, and
+    any other sandbox has Bucket where the cluster has one."""
     ttl: Ttl | None = None
 
 
@@ -145,12 +149,10 @@ class SandboxStatus(PlacedStatus):
 
     phase: Phase | None = None
     """The stage of its lifecycle."""
-    id: str | None = None
-    """A unique name that is safe in DNS."""
     source: str | None = None
     """The source in one word, for tables."""
     node_name: str | None = None
-    """The node that holds the sandbox. A move changes it."""
+    """The node that holds the sandbox. A move changes it, and a parked sandbox has none."""
     epoch: int | None = None
     """Rises with each move. Only the node that has the sandbox at this epoch may run it."""
     move: Move | None = None
@@ -161,6 +163,8 @@ class SandboxStatus(PlacedStatus):
     """The rules in force, with what is inherited."""
     restarts: int | None = None
     """How often memory was lost and the sandbox was booted from its disk, as `onMemoryLoss` allows."""
+    went_back_to: datetime | None = None
+    """The moment that it last went on from after its node was lost. What it did after that is gone."""
     exit_code: int | None = None
     """The command's exit code, as a shell would report it, once the command has ended."""
     lineage: Lineage | None = None

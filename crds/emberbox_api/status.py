@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from emberbox_api.durability import Durability, Parked
 from emberbox_api.schema import Model, keyed_by
 
 
@@ -16,6 +17,7 @@ class ConditionType(StrEnum):
     RECONCILING = "Reconciling"
     STALLED = "Stalled"
     MOVING = "Moving"
+    DURABLE = "Durable"
 
 
 class Reason(StrEnum):
@@ -28,7 +30,17 @@ class Reason(StrEnum):
     UNTRUSTED_PROGRAM = "UntrustedProgram"
     MOVING = "Moving"
     QUEUED = "Queued"
+    UPLOADED = "Uploaded"
+    UPLOADING = "Uploading"
+    CHANGING = "Changing"
+    PARKING = "Parking"
+    NO_BUCKET = "NoBucket"
+    PREDECESSOR_FOUND = "PredecessorFound"
+    BUCKET_UNAVAILABLE = "BucketUnavailable"
+    BUCKET_CORRUPT = "BucketCorrupt"
+    WRONG_ROOT_KEY = "WrongRootKey"
     UNSCHEDULABLE = "Unschedulable"
+    NODE_LOST = "NodeLost"
     NODE_UNREACHABLE = "NodeUnreachable"
     NODE_AHEAD = "NodeAhead"
     NODE_OUTDATED = "NodeOutdated"
@@ -64,7 +76,7 @@ class Reason(StrEnum):
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling, Stalled, Moving or, for a Sandbox, Running and Completed."""
+    """Ready, Reconciling, Stalled, Moving, Durable or, for a Sandbox, Running and Completed."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -85,7 +97,7 @@ class Status(Model):
     )
     """Ready: the object is where its spec says. Reconciling: it is on its way. Stalled: it needs a
     person. Running: commands can run now. Completed: the command has ended. Moving: it is going to another
-    node, or should and cannot."""
+    node, or should and cannot. Durable: the bucket has it as it is now."""
 
     def condition(self, type: ConditionType) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == type), None)
@@ -98,6 +110,15 @@ class Status(Model):
 class PlacedStatus(Status):
     """The status of a kind that is placed on a node."""
 
+    id: str | None = None
+    """A unique name that is safe in DNS."""
+    durable_at: datetime | None = None
+    """The moment that the bucket can bring back."""
+    inherited_durability: Durability | None = None
+    """Node if its source had that, so that a copy does not upload what its source kept out of the bucket."""
+    parked: Parked | None = None
+    recovered_from: str | None = None
+    """The UID of the earlier object of this name whose data it has taken over."""
     node_ahead: str | None = None
     """Set while the node has a later version of this object than the API server. The annotation
     emberbox.dev/overrule-node takes this value."""

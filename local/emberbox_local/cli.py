@@ -58,9 +58,12 @@ def up(
     offline: Annotated[
         bool, typer.Option("--offline", help="Let emulated nodes reach the local registry and nothing else.")
     ] = False,
+    bucket: Annotated[
+        bool, typer.Option("--bucket", help="Keep paused sandboxes in a local S3 server too, from now on.")
+    ] = False,
 ) -> None:
     """Start the cluster, and resume the sandboxes that were running."""
-    _cluster().up(nodes, offline)
+    _cluster().up(nodes, offline, bucket)
     say('To use it, run: eval "$(emberbox env)"')
 
 

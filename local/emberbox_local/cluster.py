@@ -10,9 +10,10 @@ from pathlib import Path
 from emberbox_api.sandbox import Phase
 from emberbox_api.schema import Model
 from emberbox_local import manifests, system
+from emberbox_local.bucket import LocalBucket
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
-from emberbox_local.downloads import control_plane, debian, firecracker, images
+from emberbox_local.downloads import control_plane, debian, firecracker, images, seaweedfs
 from emberbox_local.home import locked
 from emberbox_local.nodes.emulated import EmulatedNode
 from emberbox_local.nodes.native import NativeNode
@@ -37,6 +38,7 @@ class Cluster:
         self.dir = ClusterDir(directory)
         self.control_plane = ControlPlane(self.dir)
         self.registry = Registry(self.dir)
+        self.bucket = LocalBucket(self.dir)
         self._config_file = directory / "cluster.json"
 
     @property
@@ -65,7 +67,7 @@ class Cluster:
     def environment(self) -> dict[str, str]:
         return {**self.control_plane.environment(), "PATH": f"{self.dir.bin}:{SEARCH_PATH}"}
 
-    def up(self, nodes: int | None = None, offline: bool = False) -> None:
+    def up(self, nodes: int | None = None, offline: bool = False, bucket: bool = False) -> None:
         """Start the cluster, by default with as many nodes as before. A failure leaves nothing running."""
         with locked(self.dir.path):
             before = self.config
@@ -74,17 +76,21 @@ class Cluster:
                 raise LocalError(
                     f"this cluster has {before.nodes} nodes. For fewer, `emberbox down --purge` first"
                 )
-            if before and (before.nodes, before.offline) == (count, offline) and self._is_up():
+            bucket = bucket or self.bucket.exists
+            if before and (before.nodes, before.offline) == (count, offline) and self._is_up(bucket):
                 say("The cluster is already up.")
                 return
             system.require_tools()
             binaries = firecracker.find()
             config = ClusterConfig(nodes=count, native=_choose_native(before, binaries), offline=offline)
             programs, files, layouts = control_plane.programs(), debian.files(), images.layouts()
+            s3_server = seaweedfs.program() if bucket else None
             self._stop(pause=True)
             self.dir.create()
             self._config_file.write_text(config.model_dump_json())
             try:
+                if s3_server:
+                    self.bucket.start(s3_server)
                 self._start(programs, files, layouts, binaries)
             except BaseException:
                 with uninterrupted():
@@ -118,16 +124,20 @@ class Cluster:
         with step(f"Starting {', '.join(node.name for node in nodes)} and the operator"):
             for node in nodes:
                 node.wait_for_agent()
+            if self.bucket.exists:
+                self.bucket.wait_until_ready()
             self.control_plane.apply(node.manifest() for node in nodes)
             # Nothing restarts it here, so it must not lose its Lease to a busy machine or a laptop's sleep.
             self.control_plane.kubectl("delete", "leases", "--all", f"--namespace={manifests.NAMESPACE}")
-            self.control_plane.start_operator("--lease-seconds=600")
+            self.control_plane.start_operator("--lease-seconds=600", f"--programs={binaries.directory}")
             version = (
                 nodes[0]
                 .run(f"{shlex.quote(str(binaries.directory / 'firecracker'))} --version")
                 .splitlines()[0]
             )
         say(f"Using {version}: {binaries.origin}.")
+        if self.bucket.exists:
+            say(f"The bucket is in {self.bucket.directory}. It is useless without {self.bucket.root_key}.")
         if not self._has_resumed(nodes):
             with step("Resuming sandboxes"):
                 wait_until("sandboxes to resume", lambda: self._has_resumed(nodes), _RESUME_SECONDS)
@@ -143,15 +153,16 @@ class Cluster:
             report
             and all(
                 each.phase is not Phase.RESUMING
+                and not each.is_fenced
                 and phases.get(each.uid) in (each.phase, None, Phase.TERMINATING)
                 for each in report.sandboxes
             )
             for report in reports
         )
 
-    def _is_up(self) -> bool:
+    def _is_up(self, with_bucket: bool) -> bool:
         daemons = [*self.control_plane.daemons, self.registry.daemon, *(node.daemon for node in self.nodes)]
-        return all(daemon.pid for daemon in daemons)
+        return all(daemon.pid for daemon in daemons + [self.bucket.daemon] * with_bucket)
 
     def _stop(self, pause: bool, force: bool = False) -> None:
         nodes = self.nodes
@@ -173,6 +184,7 @@ class Cluster:
         for node in nodes:
             node.stop()
         self.registry.daemon.stop()
+        self.bucket.stop()
 
 
 def _suspend(node: Node) -> list[str]:

@@ -11,7 +11,9 @@ from pathlib import Path
 from emberbox_api import access, api_keys, crd
 from emberbox_api.kube import Json
 from emberbox_api.names import CONNECT_GROUP, GATEWAY, OPERATOR, VERSION
+from emberbox_api.proxies import proxy_variable
 from emberbox_local import manifests, pki
+from emberbox_local.bucket import LocalBucket
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.daemons import Daemon
 from emberbox_local.pki import LOOPBACK
@@ -57,8 +59,12 @@ class ControlPlane:
         """Start the operator, or with another `daemon` a standby."""
         identity = self._dir.agents_authority.client(OPERATOR)
         flags = _flags({"identity": identity, "lease-namespace": manifests.NAMESPACE})
+        environment = {"KUBECONFIG": str(self.kubeconfig_for(OPERATOR))}
+        if (bucket := LocalBucket(self._dir)).exists:
+            flags += _flags({"bucket": json.dumps(bucket.settings()), "root-key": bucket.root_key})
+            environment["NO_PROXY"] = f"{proxy_variable('NO_PROXY')},{LOOPBACK}"
         command = (sys.executable, "-m", "emberbox_operator", *flags, _AGENT_TIMEOUT, *options)
-        (daemon or self.operator).start(*command, env={"KUBECONFIG": str(self.kubeconfig_for(OPERATOR))})
+        (daemon or self.operator).start(*command, env=environment)
 
     @property
     def public_url(self) -> str:

@@ -11,11 +11,13 @@ from emberbox_api import access, crd
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import (
     API_SERVICE,
+    BUCKET_CONFIG_MAP,
     CONNECT_GROUP,
     GROUP,
     IN_USE_ANNOTATION,
     NODE_LABEL,
     OPERATOR,
+    ORPHANS,
     VERSION,
     Kind,
 )
@@ -42,6 +44,7 @@ async def check_cluster(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
         ("operator", _operator),
         ("gateway", _gateway),
         ("sandboxes", _sandboxes),
+        ("orphans", _orphans),
     ):
         try:
             yield what, (problem := await check(kube, namespace))
@@ -52,9 +55,17 @@ async def check_cluster(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
                 return
     try:
         nodes = await _list(kube, "/api/v1/nodes")
+        bucket = (
+            await kube.find(f"/api/v1/namespaces/{namespace}/configmaps/{BUCKET_CONFIG_MAP}") or {}
+        ).get("data", {})
     except KubeError as error:
         yield "nodes", f"cannot be checked: {error}"
         return
+    if bucket:
+        yield (
+            f"bucket {bucket['url']} (useless without its root key: keep a copy outside the cluster)",
+            why_bucket_fails(bucket),
+        )
     metadata = {each["metadata"]["name"]: each["metadata"] for each in nodes}
     labelled = [name for name in metadata if metadata[name].get("labels", {}).get(NODE_LABEL) == "true"]
     if not labelled:
@@ -65,7 +76,9 @@ async def check_cluster(kube: Kube, namespace: str) -> AsyncIterator[Finding]:
                 f"node {name}",
                 f"it holds sandboxes and lacks {NODE_LABEL}=true: label it, and cordon it",
             )
-    problems = await asyncio.gather(*(_node(kube, namespace, name, has_gateway) for name in labelled))
+    problems = await asyncio.gather(
+        *(_node(kube, namespace, name, has_gateway, bucket.get("url")) for name in labelled)
+    )
     for name, problem in zip(labelled, problems, strict=True):
         yield f"node {name}", problem
 
@@ -135,6 +148,19 @@ async def _sandboxes(kube: Kube, _: str) -> str | None:
     return f"{len(stuck)} need attention, such as {named}. `kubectl describe` has the rest" if stuck else None
 
 
+async def _orphans(kube: Kube, _: str) -> str | None:
+    count = len(await _list(kube, f"/apis/{GROUP}/{VERSION}/{ORPHANS}"))
+    return f"{count} have data and no object: see kubectl sandbox recover -A" if count else None
+
+
+def why_bucket_fails(report: Json) -> str | None:
+    """`report` is what the operator has written."""
+    if not (report.get("problem") or report.get("rootKeys")):
+        return "the operator has yet to read it"
+    prefixes = {"problem": "", "damage": "Damaged: ", "notCollected": "The collector has stopped: "}
+    return " ".join(prefix + report[name] for name, prefix in prefixes.items() if name in report) or None
+
+
 def why_stuck(body: Json, now: datetime) -> str | None:
     """Return why an object needs attention, or what it has long been waiting for."""
     status = Status.model_validate(body["status"])
@@ -147,19 +173,24 @@ def why_stuck(body: Json, now: datetime) -> str | None:
     moving = status.condition(ConditionType.MOVING)
     if moving and moving.status == "False" and moving.reason != Reason.QUEUED:
         return textwrap.shorten(f"cannot move: {moving.message}", _MESSAGE_LIMIT)
+    durable = status.condition(ConditionType.DURABLE)
+    if durable and durable.reason not in (Reason.UPLOADED, Reason.UPLOADING, Reason.CHANGING):
+        return textwrap.shorten(f"not in the bucket: {durable.message}", _MESSAGE_LIMIT)
     waited = now - ready.last_transition_time
     is_long = ready.status != "True" and waited > _LONG_WAIT
     return f"for {waited // timedelta(minutes=1)} min, {why}" if is_long else None
 
 
-async def _node(kube: Kube, namespace: str, name: str, has_gateway: bool) -> str | None:
+async def _node(kube: Kube, namespace: str, name: str, has_gateway: bool, bucket: str | None) -> str | None:
     if not has_gateway:
         return await _why_no_agent(kube, namespace, name) or "cannot be checked without the gateway"
     try:
-        await kube.request("GET", f"/apis/{CONNECT_GROUP}/{VERSION}/nodes/{name}/preflight")
+        report = await kube.request("GET", f"/apis/{CONNECT_GROUP}/{VERSION}/nodes/{name}/preflight")
     except KubeError as error:
         return await _why_no_agent(kube, namespace, name) or str(error)
-    return None
+    if bucket and report.get("bucket") != bucket:
+        return f"its node agent has {report.get('bucket', 'no bucket')}, and the operator has {bucket}"
+    return report.get("bucketProblem")
 
 
 async def _why_no_agent(kube: Kube, namespace: str, node: str) -> str | None:

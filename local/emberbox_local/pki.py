@@ -34,8 +34,10 @@ class Authority:
     def client(self, name: str, group: str | None = None) -> Path:
         return self._identity(name, lambda now: certificates.client(self._own, name, now, _LIFETIME, group))
 
-    def server(self, name: str, hosts: Sequence[str]) -> Path:
-        return self._identity(name, lambda now: certificates.server(self._own, name, now, _LIFETIME, hosts))
+    def server(self, name: str, hosts: Sequence[str], is_client_too: bool = False) -> Path:
+        return self._identity(
+            name, lambda now: certificates.server(self._own, name, now, _LIFETIME, hosts, is_client_too)
+        )
 
     def _identity(self, name: str, issue: Callable[[datetime], Credential]) -> Path:
         """Return a directory with `tls.crt`, `tls.key` and `ca.crt`."""

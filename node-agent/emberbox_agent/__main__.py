@@ -31,6 +31,7 @@ from emberbox_agent.settings import Settings
 from emberbox_api import telemetry
 from emberbox_api.schema import describe
 from emberbox_node import tls
+from emberbox_node.bucket.client import BucketError
 
 log = logging.getLogger("emberbox_agent")
 
@@ -94,7 +95,7 @@ def main() -> None:
             asyncio.run(serve(settings))
     except ValidationError as error:
         sys.exit(f"emberbox-agent cannot start: in {sys.argv[1]}, {describe(error)}")
-    except (SetupError, AgentError, ProgramError, OSError) as error:
+    except (SetupError, AgentError, ProgramError, BucketError, OSError) as error:
         sys.exit(f"emberbox-agent cannot start: {error}")
 
 

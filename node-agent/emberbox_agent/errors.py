@@ -1,6 +1,7 @@
 """One family of errors. The reason and the message go unchanged to `kubectl describe`."""
 
 from emberbox_api.status import Reason
+from emberbox_node.bucket.client import BucketError, DamageError
 from emberbox_node.wire import Problem
 
 _MESSAGE_LIMIT = 2000
@@ -36,5 +37,17 @@ class CorruptError(UnusableCheckpointError):
         super().__init__(Reason.CHECKPOINT_CORRUPT, message)
 
 
+class NamespaceQuotaError(AgentError):
+    """Only room that the same namespace frees can help."""
+
+
 class SetupError(Exception):
     """The agent cannot start on this node."""
+
+
+def as_agent_error(error: Exception) -> AgentError:
+    if isinstance(error, AgentError):
+        return error
+    if isinstance(error, BucketError):
+        return (StalledError if isinstance(error, DamageError) else AgentError)(error.reason, str(error))
+    return AgentError(Reason.NODE_ERROR, f"On the node: {str(error) or repr(error)}")

@@ -16,8 +16,11 @@ QUOTA_REFUSALS = Counter("emberbox_quota_refusals", "Tries at a capture or a dis
 COLLECTIONS = Counter("emberbox_collections", "Passes of the collector", ["outcome"])
 COLLECTED = Counter("emberbox_collected_bytes", "What the collector has removed")
 TRANSFERRED = Counter("emberbox_transfer_bytes", "Sent to and received from peers, compressed", ["direction"])
-TRANSFERRED.labels("sent")
-TRANSFERRED.labels("received")
+BUCKET_BYTES = Counter("emberbox_bucket_bytes", "Sent to and received from the bucket", ["direction"])
+
+for _direction in ("sent", "received"):
+    TRANSFERRED.labels(_direction)
+    BUCKET_BYTES.labels(_direction)
 FAILURES.labels("NodeError")
 COLLECTIONS.labels("done")
 COLLECTIONS.labels("refused")

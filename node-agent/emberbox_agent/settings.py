@@ -19,6 +19,7 @@ from emberbox_api.network import INTERNAL_RANGES
 from emberbox_api.schema import Model
 from emberbox_api.sizes import MIB, to_mib
 from emberbox_api.telemetry import LogFormat
+from emberbox_node.bucket.client import BucketSettings
 from emberbox_node.wire import DEFAULT_PEER_PORT, DEFAULT_PORT
 
 _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
@@ -115,6 +116,7 @@ class Transfers(_Section):
     """Times are in seconds."""
 
     at_once: PositiveInt = 4
+    uploads_at_once: PositiveInt = 2
     send_rate: Annotated[_Bytes, Field(gt=0)] = 512 << 20
     ticket_lifetime: PositiveFloat = 3600
     keep_unused: PositiveFloat = 3600
@@ -157,6 +159,7 @@ class Settings(_Section):
     first_uid: int = Field(default=1_900_000_000, ge=1000)
     pool_gib: int = Field(default=256, ge=0)
     full_snapshots: bool = False
+    bucket: BucketSettings | None = None
     timeouts: Timeouts = Field(default_factory=Timeouts)
     images: Images = Field(default_factory=Images)
     network: Networking = Field(default_factory=Networking)

@@ -67,7 +67,12 @@ def client(
 
 
 def server(
-    issuer: Credential, name: str, now: datetime, lifetime: timedelta, hosts: Sequence[str]
+    issuer: Credential,
+    name: str,
+    now: datetime,
+    lifetime: timedelta,
+    hosts: Sequence[str],
+    is_client_too: bool = False,
 ) -> Credential:
     names = [
         x509.IPAddress(ipaddress.ip_address(host))
@@ -75,7 +80,9 @@ def server(
         else x509.DNSName(host)
         for host in hosts
     ]
-    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    usage = x509.ExtendedKeyUsage(
+        [ExtendedKeyUsageOID.SERVER_AUTH] + [ExtendedKeyUsageOID.CLIENT_AUTH] * is_client_too
+    )
     return _issue(issuer, _name(name), [usage, x509.SubjectAlternativeName(names)], now, lifetime)
 
 

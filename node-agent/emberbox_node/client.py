@@ -4,7 +4,9 @@ import asyncio
 import ssl
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
 import aiohttp
 
@@ -16,12 +18,15 @@ from emberbox_node.wire import (
     DEFAULT_PEER_PORT,
     DEFAULT_PORT,
     NODE_HEADER,
+    BucketTicket,
     ClusterAddresses,
     Desired,
+    Details,
     Grant,
     Report,
     Secrets,
     Ticket,
+    UploadTicket,
 )
 
 _REPORT_LIMIT = 64 << 20
@@ -84,15 +89,25 @@ class AgentClient:
         """Ask the agent to remove a sandbox or checkpoint, and return whether it is gone."""
         return bool((await self._request("DELETE", f"/objects/{uid}"))["gone"])
 
-    async def evict(self, uid: str, epoch: int) -> None:
-        """Have the agent remove a disposable copy of this epoch. The object may come back there later."""
-        await self._request("DELETE", f"/objects/{uid}/epochs/{epoch}")
+    async def evict(self, uid: str, epoch: int, durable_at: datetime | None = None) -> None:
+        """Have the agent remove a copy of this epoch that is disposable, or is what the bucket has.
+
+        The object may come back there later."""
+        query = f"?{urlencode({'durableAt': durable_at.isoformat()})}" if durable_at else ""
+        await self._request("DELETE", f"/objects/{uid}/epochs/{epoch}{query}")
+
+    async def details(self, uid: str) -> Details:
+        return Details.model_validate(await self._request("GET", f"/objects/{uid}"))
+
+    async def upload(self, uid: str, ticket: UploadTicket) -> None:
+        """Return once the agent has accepted it. Its reports show the outcome."""
+        await self._request("PUT", f"/objects/{uid}/upload", ticket.to_json())
 
     async def grant(self, uid: str) -> Grant:
         """Have the agent let whoever has the token read this object's checkpoint, for a while."""
         return Grant.model_validate(await self._request("POST", f"/objects/{uid}/grants"))
 
-    async def put_ticket(self, uid: str, ticket: Ticket) -> None:
+    async def put_ticket(self, uid: str, ticket: Ticket | BucketTicket) -> None:
         await self._request("PUT", f"/objects/{uid}/ticket", ticket.to_json())
 
     async def orphan(self, uid: str) -> bool:

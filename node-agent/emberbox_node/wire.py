@@ -1,5 +1,6 @@
 """What the operator asks of an agent, and what the agent reports. Agents also store the requests."""
 
+from datetime import datetime
 from enum import StrEnum
 from ipaddress import IPv4Network
 from typing import Annotated
@@ -9,6 +10,7 @@ from pydantic import ConfigDict, Field
 from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
 from emberbox_api.network import Egress, Network
+from emberbox_api.orphan import Original
 from emberbox_api.sandbox import Hold, ObjectName, OnMemoryLoss, Phase, State
 from emberbox_api.schema import Model
 from emberbox_api.sizes import to_mib
@@ -23,6 +25,8 @@ SECRETS_LIMIT = 8 << 20
 UID_PATTERN = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 Uid = Annotated[str, Field(pattern=f"^{UID_PATTERN}$")]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+RandomName = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 def sandbox_id(uid: str) -> str:
@@ -38,7 +42,10 @@ class Feature(StrEnum):
     CLUSTER_DENY = "clusterDeny"
     """The agent accepts `ClusterAddresses`."""
     TRAVEL = "travel"
-    """The agent exchanges checkpoints with its peers, hands sandboxes over, and captures disks alone."""
+    """The agent exchanges checkpoints with its peers, hands sandboxes over, captures disks alone, and gives
+    an orphan's data to its successor."""
+    BUCKET = "bucket"
+    """The agent uploads to the bucket and downloads from it. Only one that has a bucket says so."""
 
 
 class Size(Model):
@@ -66,11 +73,14 @@ class RequestedSize(Model):
 
 
 class Source(Model):
-    """At most one is set. None is needed once the node has the content."""
+    """The last of these that is set counts. None is needed once the node has the content."""
 
     image: Annotated[str, Field(pattern=IMAGE_PATTERN)] | None = None
     sandbox: Uid | None = None
     checkpoint: Uid | None = None
+    predecessor: Uid | None = None
+    """An orphan on this node, whose place it takes."""
+    bucket: bool | None = None
 
 
 class Stamp(Model):
@@ -103,6 +113,8 @@ class Desired(Model):
     """What to take of a source that is a sandbox. By default, all that it has."""
     serves: Uid | None = None
     """Set on a pin that has no object, and only carries this sandbox's data to another node."""
+    original: Original | None = Field(default=None, repr=False)
+    """Only stored, so that the object can be created again if it is lost."""
 
     @property
     def is_disposable(self) -> bool:
@@ -110,7 +122,7 @@ class Desired(Model):
         return self.replica or bool(self.serves)
 
     def asks_the_same_as(self, other: "Desired") -> bool:
-        return self.model_copy(update={"stamp": other.stamp}) == other
+        return self.model_copy(update={"stamp": other.stamp, "original": other.original}) == other
 
 
 class Leaving(StrEnum):
@@ -183,7 +195,7 @@ class Grant(Model):
     """A node's answer when the operator asks it to let a peer read an object's checkpoint."""
 
     token: str = Field(repr=False)
-    checkpoint: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    checkpoint: Sha256
 
 
 class Ticket(Grant):
@@ -196,6 +208,64 @@ class Ticket(Grant):
     epoch: int = 0
     network: Network | None = None
     """The rules that copies of a Checkpoint inherit."""
+
+
+class BucketCopy(Model):
+    """Where a checkpoint is in its namespace's part of the bucket. This is part of the bucket's format."""
+
+    checkpoint: Sha256
+    record: Sha256 | None = None
+    """The digest of a sandbox's record, which is stored with its checkpoint."""
+    index: RandomName
+    blobs: Annotated[dict[Sha256, RandomName], Field(max_length=16)]
+    """The index of each image and program that it needs, by that file's digest."""
+
+
+class _Keyed(Model):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    key: bytes = Field(repr=False)
+    """For one namespace's packs and indexes."""
+
+
+class BucketTicket(_Keyed):
+    """As a `Ticket`, for an import from the bucket."""
+
+    stored: BucketCopy
+    epoch: int = 0
+    network: Network | None = None
+    trusted_programs: list[str] = Field(default_factory=list)
+    """Those that an operator of this bucket was released with."""
+    discards_memory: bool = False
+
+    @property
+    def checkpoint(self) -> str:
+        return self.stored.checkpoint
+
+
+class UploadTerms(Model):
+    """What the agent repeats in its reports, so that any operator can commit the upload."""
+
+    rested_at: datetime
+    key_id: RandomName
+    issued_at: datetime
+
+
+class UploadTicket(UploadTerms, _Keyed):
+    """Asks for the upload of an object as it has been since `rested_at`."""
+
+    lifetime: float
+    """The seconds for which the collector spares all that the upload writes or builds on."""
+    bases: list[RandomName] = Field(default_factory=list)
+    """The indexes whose chunks it may share."""
+    blobs: dict[Sha256, RandomName] = Field(default_factory=dict)
+
+
+class Details(Model):
+    """What a node knows of an object, and leaves out of its reports."""
+
+    original: Original | None = None
+    blobs: list[Sha256] = Field(default_factory=list)
 
 
 class ClusterAddresses(Model):
@@ -211,9 +281,26 @@ class Problem(Model):
     """True if retrying alone will not help."""
 
 
+class Uploaded(Model):
+    stored: BucketCopy
+    summary: StoredCheckpoint
+
+
+class UploadState(UploadTerms):
+    result: Uploaded | None = None
+    problem: Problem | None = None
+    progress: str = ""
+
+
+class Room(StrEnum):
+    NODE = "Node"
+    NAMESPACE = "Namespace"
+
+
 class Observed(Desired):
     """The desired state that the agent has stored, plus what it observes."""
 
+    original: Original | None = Field(default=None, exclude=True)
     phase: str
     has_content: bool = False
     """True once the source has been pulled or copied."""
@@ -221,6 +308,16 @@ class Observed(Desired):
     progress: str = ""
     """What the step that is under way is doing, or waiting for."""
     needs_ticket: bool = False
+    node_class: str | None = None
+    """The class that its memory needs, if it has any."""
+    rested_at: datetime | None = None
+    """While it is at rest, since when. This names the state that it is in, on any node and in the bucket."""
+    uploads: list[UploadState] = Field(default_factory=list)
+    """The last one that has finished, and then those that have not."""
+    lacks_room: Room | None = None
+    """Whose limit its last step ran into, unless room has been freed since."""
+    is_fenced: bool = False
+    """It would start, but has come from the bucket or its node has restarted. It waits for a new request."""
 
 
 class ObservedSandbox(Observed):
@@ -245,8 +342,6 @@ class ObservedSandbox(Observed):
     network: Network | None = None
     load: Size | None = None
     """The node's resources that it uses, or is about to use."""
-    node_class: str | None = None
-    """The class that its memory needs, if it has any."""
     is_leaving: bool = False
     can_leave: bool = False
     """It is leaving, and at rest. All that it has is in its checkpoint."""

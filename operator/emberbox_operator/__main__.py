@@ -11,21 +11,25 @@ from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from emberbox_api import telemetry
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Kube, KubeError
+from emberbox_api.schema import describe
 from emberbox_api.tasks import supervised
 from emberbox_node import tls
+from emberbox_node.bucket.client import BucketError, BucketSettings
 from emberbox_node.client import agent_session
 from emberbox_operator import metrics
 from emberbox_operator.issuer import Issuer
 from emberbox_operator.manager import Manager
-from emberbox_operator.options import Options
+from emberbox_operator.options import BucketOptions, Options
 from emberbox_operator.runtime.lease import Lease
 from emberbox_operator.scheduling.limits import SETTINGS, Limits
 
 
-async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
+async def serve(arguments: argparse.Namespace, limits: Limits, bucket: BucketOptions | None) -> None:
     await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
     async with Kube.connect() as kube, AsyncExitStack() as stack:
         namespace = arguments.lease_namespace or kube.namespace
@@ -42,9 +46,19 @@ async def serve(arguments: argparse.Namespace, limits: Limits) -> None:
             moves_per_node=arguments.moves_per_node,
             move_patience=timedelta(seconds=arguments.move_patience),
             agents_share_certificate=bool(lifetime),
+            bucket=bucket,
         )
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
             await Manager(kube, agents, limits, options).run()
+
+
+def _bucket_options(arguments: argparse.Namespace) -> BucketOptions | None:
+    if not arguments.bucket:
+        return None
+    if not (arguments.root_key and arguments.bucket_grace):
+        raise ValueError("--bucket needs a --root-key, and a --bucket-grace above 0")
+    settings = BucketSettings.model_validate_json(arguments.bucket)
+    return BucketOptions(settings, arguments.root_key, arguments.bucket_grace, arguments.programs)
 
 
 def main() -> None:
@@ -79,11 +93,20 @@ def main() -> None:
         metavar="LIFETIME",
         help="keep everyone's certificates in Secrets, and its own in --identity",
     )
+    parser.add_argument("--bucket", metavar="JSON", help="as the node agent's setting `bucket`")
+    parser.add_argument("--root-key", type=Path, help="the file of the bucket's root keys, one to a line")
+    parser.add_argument(
+        "--bucket-grace", type=to_timedelta, default="24h", help="how long unneeded data stays in the bucket"
+    )
+    parser.add_argument("--programs", type=Path, help="directory of this release's firecracker and jailer")
     telemetry.add_flags(parser)
     arguments = parser.parse_args()
     try:
         given = {name: text for name in SETTINGS if (text := getattr(arguments, name)) is not None}
         limits = Limits(**{name: SETTINGS[name][1](text) for name, text in given.items()})
+        bucket = _bucket_options(arguments)
+    except ValidationError as error:
+        parser.error(f"--bucket: {describe(error)}")
     except ValueError as error:
         parser.error(str(error))
     for name in ("lease_seconds", "agent_timeout", "moves_per_node", "move_patience"):
@@ -97,8 +120,8 @@ def main() -> None:
     # kopf would log a line for each event that it hands over.
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     try:
-        asyncio.run(serve(arguments, limits))
-    except (KubeError, OSError) as error:
+        asyncio.run(serve(arguments, limits, bucket))
+    except (KubeError, BucketError, OSError) as error:
         sys.exit(f"emberbox-operator cannot start: {error}")
 
 

@@ -4,6 +4,7 @@ Everything runs on one event loop. Reconciles of different keys interleave only 
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
@@ -13,16 +14,19 @@ from pydantic import ValidationError
 
 from emberbox_api import telemetry
 from emberbox_api.kube import Json, Kube, KubeError
-from emberbox_api.names import Kind
+from emberbox_api.names import ORPHAN_KIND, Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
 from emberbox_operator import metrics
 from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
+from emberbox_operator.bucket import upkeep
+from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.controllers.checkpoint.reconciler import CheckpointReconciler
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.node import orphans
 from emberbox_operator.controllers.node import reconciler as node
+from emberbox_operator.controllers.node import unclaimed
+from emberbox_operator.controllers.orphan import reconciler as orphan
 from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
 from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
 from emberbox_operator.options import Options
@@ -30,7 +34,15 @@ from emberbox_operator.runtime import informer
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.errors import ReconcileError, RetryError
 from emberbox_operator.runtime.events import Recorder
-from emberbox_operator.runtime.keys import NAMESPACE, NODE, ORPHAN, Key, key_of_body, node_key
+from emberbox_operator.runtime.keys import (
+    NAMESPACE,
+    NODE,
+    UNCLAIMED,
+    Key,
+    key_of_body,
+    namespace_key,
+    node_key,
+)
 from emberbox_operator.runtime.queue import WorkQueue
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
@@ -43,7 +55,8 @@ _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
     Kind.CHECKPOINT: CheckpointReconciler.reconcile,
     Kind.SANDBOX_SET: SandboxSetReconciler.reconcile,
     NODE: node.reconcile,
-    ORPHAN: orphans.reconcile,
+    UNCLAIMED: unclaimed.reconcile,
+    ORPHAN_KIND: orphan.reconcile,
 }
 
 
@@ -64,6 +77,7 @@ class Manager:
             quotas=Quotas(cache),
             default_limits=limits,
             options=options,
+            catalog=Catalog(options.bucket, cache, queue.add) if options.bucket else None,
         )
 
     async def run(self) -> None:
@@ -75,10 +89,14 @@ class Manager:
             self._ctx.nodes.on_node_event(key.name)
         elif key.kind == NAMESPACE:
             self._ctx.cache.notify(key)
+        elif key.kind == ORPHAN_KIND:
+            orphan.on_change(self._ctx, body, is_deleted)
         else:
             if is_deleted:
                 self._ctx.quotas.release(key.namespace, body["metadata"]["uid"])
                 self._ctx.move_turns.release(key)
+                self._ctx.needed_at.pop(key, None)
+                self._ctx.backlog.pop(key, None)
             self._ctx.cache.enqueue_affected(body)
 
     async def _work(self) -> None:
@@ -89,6 +107,7 @@ class Manager:
             REGISTRY.register(metrics.StateCollector(lambda: ctx.cache.all_of(Kind.SANDBOX), self._agents_up))
             await asyncio.gather(
                 self._serve_queue(),
+                self._keep_bucket(),
                 ctx.events.run(),
                 ctx.guards.follow(),
                 ctx.nodes.addresses.follow_api_server(ctx.kube),
@@ -98,9 +117,23 @@ class Manager:
         await self._ctx.nodes.addresses.is_complete.wait()
         await self._ctx.queue.run(self._reconcile, _WORKERS)
 
+    async def _keep_bucket(self) -> None:
+        ctx = self._ctx
+        if not ctx.catalog:
+            return await upkeep.withdraw_report(ctx.kube, ctx.options.namespace)
+        metrics.BUCKET_BACKLOG.set_function(lambda: len(ctx.backlog))
+        metrics.BUCKET_BACKLOG_AGE.set_function(
+            lambda: time.time() - min(ctx.backlog.values(), default=time.time())
+        )
+        # No backup of objects brings this UID back in another cluster.
+        system = ctx.cache.get(namespace_key("kube-system")) or {"metadata": {"uid": ""}}
+        return await upkeep.Upkeep(
+            ctx.catalog, ctx.kube, ctx.options.namespace, system["metadata"]["uid"]
+        ).run()
+
     async def _reconcile(self, key: Key) -> None:
         """Reconcile one key. The queue tries it again if this raises."""
-        telemetry.set_log_subject(*(node_key(key.namespace) if key.kind == ORPHAN else key))
+        telemetry.set_log_subject(*(node_key(key.namespace) if key.kind == UNCLAIMED else key))
         self._ctx.cache.unsubscribe(key)
         with metrics.RECONCILES.time(), metrics.RECONCILE_ERRORS.count_exceptions():
             try:

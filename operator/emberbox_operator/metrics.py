@@ -21,6 +21,15 @@ MOVE_SECONDS = Histogram("emberbox_move_seconds", "The length of a move that was
 MOVE_DOWNTIME = Histogram(
     "emberbox_move_downtime_seconds", "How long a move has kept a guest from running", buckets=SECONDS
 )
+BUCKET_UP = Gauge("emberbox_bucket_up", "1 if the operator can use the bucket", ["url"])
+BUCKET_BACKLOG = Gauge("emberbox_bucket_backlog", "Objects at rest whose state the bucket lacks")
+BUCKET_BACKLOG_AGE = Gauge(
+    "emberbox_bucket_backlog_oldest_seconds", "How long the oldest of those has waited"
+)
+BUCKET_DAMAGE = Gauge("emberbox_bucket_damaged", "Objects whose data in the bucket is known to be damaged")
+BUCKET_COLLECTIONS = Counter("emberbox_bucket_collections", "Passes of the bucket's collector", ["outcome"])
+BUCKET_COLLECTED = Counter("emberbox_bucket_collected_bytes", "What the bucket's collector has removed")
+BUCKET_COLLECTIONS.labels("refused")
 CERTIFICATE_EXPIRY = Gauge(
     "emberbox_certificate_expiry_timestamp_seconds", "When an issued certificate ends", ["secret"]
 )

@@ -126,7 +126,7 @@ def later(monkeypatch):
     """Moves on the clock of the pulls' caches."""
 
     def later(seconds):
-        clock = sys.modules["emberbox_agent.images.ttl_cache"]
+        clock = sys.modules["emberbox_agent.ttl_cache"]
         now = clock.time.monotonic
         monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: now() + seconds))
 

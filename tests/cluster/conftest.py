@@ -2,47 +2,20 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import pytest
 
-from emberbox_local.cluster_dir import ClusterDir
-from emberbox_local.control_plane import ControlPlane
-from emberbox_local.downloads import control_plane
-from emberbox_local.registry import Registry
 from tests.doubles.node import DoubleNode
-from tests.support.clusters import drop_lease
+from tests.support.clusters import cluster_of_doubles, drop_lease
 from tests.support.nodes import agent_away, leftovers
-from tests.support.registry import start_with_busybox
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, Tenant
 
 
 @pytest.fixture(scope="package")
-def cluster(workspace):
-    cluster_dir = ClusterDir(workspace / "doubles")
-    cluster_dir.create()
-    nodes = [DoubleNode(cluster_dir, 1, "1.12.1"), DoubleNode(cluster_dir, 2, "1.16.1")]
-    parts = SimpleNamespace(
-        dir=cluster_dir, nodes=nodes, control_plane=ControlPlane(cluster_dir), registry=Registry(cluster_dir)
-    )
-    try:
-        start_with_busybox(parts.registry)
-        for node in nodes:
-            node.start()
-        parts.control_plane.start(control_plane.programs())
-        for node in nodes:
-            node.wait_for_agent()
-        parts.control_plane.apply(node.manifest() for node in nodes)
-        parts.control_plane.start_operator()
-        # kubectl renews its cache of resources for an unknown kind, and not for an unknown category.
-        parts.control_plane.kubectl("get", "sandboxes")
+def cluster(workspace, request):
+    with cluster_of_doubles(workspace / "doubles", request.config.getoption("--with-bucket")) as parts:
         yield parts
-    finally:
-        parts.control_plane.stop()
-        for node in nodes:
-            node.stop()
-        parts.registry.daemon.stop()
 
 
 @pytest.fixture

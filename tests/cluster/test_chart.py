@@ -19,6 +19,8 @@ EVERYTHING = [
     "--set=gateway.ingress.tlsSecretName=tls,operator.limits.maxTtl=8h",
     "--set=monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true",
     "--set=monitoring.tokenSecretName=scraper,operator.limits.maxDisk=1Ti,agent.proxy.secretName=proxy",
+    "--set=bucket.url=s3://boxes/a,bucket.rootKeySecretName=root,bucket.agent.secretName=writer",
+    "--set=bucket.endpoint=https://s3.example.com,bucket.operator.serviceAccountAnnotations.role=all",
     "--set=agent.proxy.httpsProxy=http://me:a$(b)@proxy.example.com:3128",
     r"--set=agent.proxy.noProxy=.example.com\,192.0.2.0/24",
 ]
@@ -48,7 +50,7 @@ def test_it_renders_the_same_each_time_and_the_api_server_takes_it(render, tenan
     (settings,) = [each["data"]["agent.json"] for each in objects if "agent.json" in each.get("data", {})]
     assert Settings.model_validate_json(settings).capacity.cpu == 2
     kept = [each for each in objects if each["kind"] == "CustomResourceDefinition"]
-    assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 3
+    assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 4
 
 
 def containers(rendered):
@@ -66,6 +68,26 @@ def test_only_the_agent_is_given_the_proxy(render):
     assert found["agent"]["envFrom"] == [{"secretRef": {"name": "proxy"}}]
     assert ["proxy" in json.dumps(found[name]).lower() for name in ("operator", "gateway")] == [False] * 2
     assert "--max-disk=1Ti" in found["operator"]["command"]
+
+
+def test_only_the_operator_is_given_the_root_key_and_each_has_its_own_login(render):
+    objects = list(yaml.safe_load_all(render(*EVERYTHING).stdout))
+    found = containers(objects)
+    secrets = {
+        name: {each.get("secret", {}).get("secretName") for each in found[name]["volumes"]}
+        & {"root", "writer"}
+        for name in found
+    }
+    assert secrets == {"operator": {"root"}, "agent": {"writer"}, "gateway": set()}
+    (flag,) = [each for each in found["operator"]["command"] if each.startswith("--bucket=")]
+    (settings,) = [each["data"]["agent.json"] for each in objects if "agent.json" in each.get("data", {})]
+    common = {"url": "s3://boxes/a", "endpoint": "https://s3.example.com"}
+    assert json.loads(flag.partition("=")[2]) == common
+    assert json.loads(settings)["bucket"] == common | {"credentials": "/run/bucket"}
+    accounts = {
+        each["metadata"]["name"]: each["metadata"] for each in objects if each["kind"] == "ServiceAccount"
+    }
+    assert accounts["emberbox-operator"]["annotations"] == {"role": "all"}
 
 
 def test_the_agent_and_the_monitor_share_the_metrics_token(render):
@@ -95,6 +117,8 @@ def test_the_agent_and_the_monitor_share_the_metrics_token(render):
         ("agent.proxy.httpsProxy=socks5://proxy.example.com", "httpsProxy"),
         ("image.repository=emberbox:1", "repository"),
         ("gateway.publicPort=8443", "gateway.port, gateway.publicPort and gateway.metricsPort must differ"),
+        ("bucket.url=s3://boxes", "rootKeySecretName"),
+        ("bucket.url=boxes", "url"),
         ("gateway.metricsPort=8080", "must differ"),
         ("agent.metricsPort=7447", "agent.metricsPort cannot be 7447"),
     ],

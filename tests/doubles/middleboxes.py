@@ -1,4 +1,4 @@
-"""What can stand between a client and the real API server. All listen on loopback, and lead only there."""
+"""What can stand between a client and a real server. All listen on loopback, and lead only there."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
 from emberbox_api.login import log_in
 
@@ -124,3 +125,30 @@ class Relay:
                 async for piece in answer.content.iter_any():
                     await response.write(piece)
             return response
+
+
+class Unsteady:
+    """Stands before an HTTP server on loopback. It answers 503 while `busy`, and counts that down."""
+
+    def __init__(self, port):
+        self.busy = 0
+        self._port = port
+
+    async def protocol(self):
+        self._session = aiohttp.ClientSession(auto_decompress=False)
+        return web.Server(self._serve)
+
+    async def close(self):
+        await self._session.close()
+
+    async def _serve(self, request):
+        body = await request.content.read()
+        if self.busy:
+            self.busy -= 1
+            return web.Response(status=503, text="<Error><Code>SlowDown</Code></Error>")
+        url = URL(f"http://127.0.0.1:{self._port}{request.raw_path}", encoded=True)
+        async with self._session.request(
+            request.method, url, headers=request.headers, data=body or None
+        ) as answer:
+            headers = {name: value for name, value in answer.headers.items() if name != "Transfer-Encoding"}
+            return web.Response(status=answer.status, headers=headers, body=await answer.read() or None)

@@ -106,6 +106,7 @@ class DoubleNode(Node):
         }
         if not self.release:
             defaults["peerPort"] = self._cluster_dir.ports[peer_port_name(self.number)]
+            defaults["bucket"] = self._bucket.settings() if self._bucket.exists else None
             settings["transfers"] = {"trustedPrograms": TRUSTED} | settings.get("transfers", {})
         (self.directory / "agent.json").write_text(json.dumps(defaults | settings, default=str))
 

@@ -1,7 +1,7 @@
 """Runs the real agent, starts it again at once when it ends, and can break it at any step.
 
-A step is anything that the agent does to the disk or to a VMM. Steps are found by an audit hook and by
-wrapping the few calls that have no audit event, so a new one in the agent's code is a step here too.
+A step is anything that the agent does to the disk, a VMM or the bucket. Steps are found by an audit hook and
+by wrapping the few calls that have no audit event, so a new one in the agent's code is a step here too.
 
 Usage: supervisor.py CONTROL_DIRECTORY CONFIG [--unprivileged]
 
@@ -39,6 +39,7 @@ from emberbox_agent.maintenance import store_guard
 from emberbox_agent.network import uplink
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model
+from emberbox_node.bucket.client import Bucket
 
 CONTROL = Path(sys.argv.pop(1))
 AUDITED = {
@@ -96,6 +97,7 @@ class Saboteur:
         sys.addaudithook(self.audit)
         for name in ("fsync", "copy_file_range"):
             setattr(os, name, self.wrapped(name, getattr(os, name)))
+        Bucket.put = self.wrapped_with_answer("put", Bucket.put)
         request = api.Firecracker._request
 
         async def counted_request(firecracker, method, path, *arguments, **options):
@@ -110,6 +112,14 @@ class Saboteur:
             return await request(firecracker, method, path, *arguments, **options)
 
         api.Firecracker._request = counted_request
+
+    def wrapped_with_answer(self, name, function):
+        def call(bucket, path, *arguments):
+            self.step(f"{name} {path}")
+            function(bucket, path, *arguments)
+            self.step(f"answer to {name} {path}")
+
+        return call
 
     def wrapped(self, name, function):
         def call(*arguments):

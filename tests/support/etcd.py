@@ -35,3 +35,13 @@ def overrule(tenant, name, kind="sandbox"):
         each for each in tenant.get(name, kind)["status"]["conditions"] if each["type"] == "Stalled"
     )
     tenant.kubectl(*stalled["message"].partition("kubectl -n ")[2].split()[1:])
+
+
+def wipe(cluster, *options):
+    """A new cluster, which has the same nodes. `options` are the operator's."""
+    plane = cluster.control_plane
+    plane.stop()
+    shutil.rmtree(cluster.dir.path / "etcd")
+    plane.start(control_plane.programs())
+    plane.apply(node.manifest() for node in cluster.nodes)
+    plane.start_operator(*options)

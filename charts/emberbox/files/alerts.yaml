@@ -41,6 +41,28 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The collector on {{ $labels.instance }} removes nothing. `kubectl sandbox gc` says why.
+      - alert: EmberboxBucketDown
+        expr: emberbox_bucket_up == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: The operator cannot use {{ $labels.url }}. Run `emberbox doctor`.
+      - alert: EmberboxBucketBacklog
+        expr: emberbox_bucket_backlog_oldest_seconds > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: A pause, stop or Checkpoint has not reached the bucket in half an hour. Run `emberbox doctor`.
+      - alert: EmberboxBucketDamaged
+        expr: emberbox_bucket_damaged > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: Data in the bucket is missing or damaged. `emberbox doctor` names it.
+      - alert: EmberboxBucketNotCollected
+        expr: increase(emberbox_bucket_collections_total{outcome="refused"}[2d]) > 4
+        labels: {severity: warning}
+        annotations:
+          summary: The bucket's collector keeps stopping. `emberbox doctor` says why.
       - alert: EmberboxSandboxesStalled
         expr: emberbox_sandboxes_stalled > 0
         for: 1h

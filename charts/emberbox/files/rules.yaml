@@ -38,6 +38,17 @@ emberbox-operator:
     verbs:
     - patch
   - apiGroups:
+    - emberbox.dev
+    resources:
+    - orphans
+    verbs:
+    - get
+    - list
+    - watch
+    - create
+    - patch
+    - delete
+  - apiGroups:
     - ''
     resources:
     - nodes
@@ -103,6 +114,16 @@ emberbox-operator:
     - create
     - patch
     - delete
+  - apiGroups:
+    - ''
+    resources:
+    - configmaps
+    verbs:
+    - create
+    - patch
+    - delete
+    resourceNames:
+    - emberbox-bucket-status
   - apiGroups:
     - ''
     resources:

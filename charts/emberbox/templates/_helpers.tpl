@@ -124,3 +124,14 @@ spec:
 - --metrics-address=
 - --metrics-port={{ (get $root.Values (index . 1)).metricsPort }}
 {{- end }}
+
+{{/* The bucket's settings for the operator or the agent, as JSON. */}}
+{{- define "emberbox.bucket" -}}
+{{- $bucket := (index . 0).Values.bucket -}}
+{{- $settings := dict -}}
+{{- range $name, $value := pick $bucket "url" "endpoint" "region" "authority" -}}
+{{- if $value }}{{ $_ := set $settings $name $value }}{{ end -}}
+{{- end -}}
+{{- if (get $bucket (index . 1)).secretName }}{{ $_ := set $settings "credentials" "/run/bucket" }}{{ end -}}
+{{- toJson $settings -}}
+{{- end }}

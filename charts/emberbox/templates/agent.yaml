@@ -15,6 +15,10 @@
 {{- if $tokenSecret }}
 {{- $_ := set $settings "metricsTokenFile" "/run/metrics/token" }}
 {{- end }}
+{{- $credentials := and .Values.bucket.url .Values.bucket.agent.secretName }}
+{{- if .Values.bucket.url }}
+{{- $_ := set $settings "bucket" (include "emberbox.bucket" $agent | fromJson) }}
+{{- end }}
 {{- $proxy := $own.proxy | default dict }}
 {{- $files := dict "agent.json" (mergeOverwrite $settings ($own.settings | default dict) | toPrettyJson) "registries.conf" $own.registriesConf }}
 apiVersion: v1
@@ -90,6 +94,9 @@ spec:
             {{- if $tokenSecret }}
             - {name: metrics-token, mountPath: /run/metrics, readOnly: true}
             {{- end }}
+            {{- if $credentials }}
+            - {name: bucket, mountPath: /run/bucket, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: emberbox-agent}}
         - {name: identity, secret: {secretName: emberbox-agent}}
@@ -102,4 +109,7 @@ spec:
         {{- with $tokenSecret }}
         # Optional, so that the agent still starts if the token's Secret is missing.
         - {name: metrics-token, secret: {secretName: {{ quote . }}, optional: true}}
+        {{- end }}
+        {{- with $credentials }}
+        - {name: bucket, secret: {secretName: {{ quote . }}, optional: true}}
         {{- end }}

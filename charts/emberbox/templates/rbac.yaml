@@ -2,7 +2,12 @@
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: {{ $name }}, namespace: {{ $.Release.Namespace }}}
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  {{- if eq $name "emberbox-operator" }}
+  annotations: {{ toJson $.Values.bucket.operator.serviceAccountAnnotations }}
+  {{- end }}
 {{- range $kind, $rules := $roles }}
 {{- $metadata := eq $kind "Role" | ternary (dict "name" $name "namespace" $.Release.Namespace) (dict "name" $name) }}
 ---
@@ -29,5 +34,8 @@ subjects: [{kind: ServiceAccount, name: emberbox-gateway, namespace: {{ .Release
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: emberbox-agent, namespace: {{ .Release.Namespace }}}
+metadata:
+  name: emberbox-agent
+  namespace: {{ .Release.Namespace }}
+  annotations: {{ toJson .Values.bucket.agent.serviceAccountAnnotations }}
 automountServiceAccountToken: false

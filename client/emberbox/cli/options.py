@@ -55,6 +55,7 @@ Output = Annotated[Format | None, typer.Option("--output", "-o", help="Print the
 Dry = Annotated[
     DryRun, typer.Option("--dry-run", help="Change nothing. With server, the API server checks it.")
 ]
+Durable = Annotated[bool, typer.Option("--durable", help="Also wait until the bucket has it.")]
 Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Set a variable.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Set a label.")]
 User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user, as NAME or UID[:GROUP].")]

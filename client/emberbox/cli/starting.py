@@ -157,6 +157,7 @@ async def checkpoint(
     disk_only: Annotated[
         bool, typer.Option("--disk-only", help="Keep no memory, so that it boots anywhere.")
     ] = False,
+    durable: options.Durable = False,
     labels: Labels = None,
     output: Output = None,
     dry: Dry = DryRun.NONE,
@@ -172,6 +173,7 @@ async def checkpoint(
             body = await client.create(body, dry_run=True)
         else:
             body = await client.wait_until_ready(await copies.create(client, body, parent))
+            body = await client.wait_until_durable(body) if durable else body
     _print_copies([body], f"captured from {name}", output, dry, config)
 
 

@@ -37,13 +37,15 @@ def _add_state_command(names: tuple[str, ...], state: str, summary: str) -> None
     async def set_state(
         config: Config,
         names: Names = None,
+        durable: options.Durable = False,
         selector: Selector = None,
         all_namespaces: AllNamespaces = False,
         output: Output = None,
         dry: Dry = DryRun.NONE,
     ) -> None:
         async def set_one(client: "ResourceClient", name: str) -> Json:
-            return await client.wait_until_ready(await client.patch_spec(name, state=state))
+            ready = await client.wait_until_ready(await client.patch_spec(name, state=state))
+            return await client.wait_until_durable(ready) if durable else ready
 
         action = set_one if dry is DryRun.NONE else _dry_run(state, dry)
         await _for_each(config, names, selector, all_namespaces, action, state.lower(), output, dry)

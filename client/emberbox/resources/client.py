@@ -11,9 +11,9 @@ from emberbox._api import connect, list_objects, sdk_errors
 from emberbox.config import Config
 from emberbox.errors import ApiError, NotReadyError
 from emberbox_api.deadline import annotations
-from emberbox_api.kube import MERGE_PATCH, Json, Kube, resource_path
+from emberbox_api.kube import MERGE_PATCH, Json, Kube, orphan_path, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
-from emberbox_api.status import Condition, ConditionType, Reason, Status
+from emberbox_api.status import Condition, ConditionType, PlacedStatus, Reason, Status
 from emberbox_api.ttl import Deadline
 
 _RETRY_SECONDS = 75
@@ -110,6 +110,43 @@ class ResourceClient:
         if self.waits:
             await self.watch(kind, name, lambda body: not body or body["metadata"]["uid"] != uid)
 
+    async def wait_until_durable(self, ready: Json) -> Json:
+        """For an object that is Ready and at rest. Return it once the bucket has it as it is."""
+        kind, name, metadata = Kind(ready["kind"]), ready["metadata"]["name"], ready["metadata"]
+
+        def is_durable(body: Json | None) -> bool:
+            if (
+                not body
+                or body["metadata"]["uid"] != metadata["uid"]
+                or "deletionTimestamp" in body["metadata"]
+            ):
+                raise NotReadyError(None, f"{kind} {name} was deleted meanwhile")
+            if body["spec"].get("state") != ready["spec"].get("state"):
+                raise NotReadyError(None, f"someone else changed the state of {name} meanwhile")
+            status = PlacedStatus.model_validate(body["status"])
+            durable = status.condition(ConditionType.DURABLE)
+            if not durable or durable.reason == Reason.NO_BUCKET:
+                message = (
+                    f"{kind} {name} is only on its node: the cluster has no bucket, or its durability is Node"
+                )
+                raise NotReadyError(Reason.NO_BUCKET, message)
+            return durable.status == "True"
+
+        if not self.waits or is_durable(ready):
+            return ready
+        return await self.watch(kind, name, is_durable) or ready
+
+    async def wait_until_discarded(self, orphan: str) -> None:
+        try:
+            with sdk_errors():
+                versions = self.kube.follow(orphan_path(self.namespace), orphan)
+                async with asyncio.timeout(self._config.wait), aclosing(versions):
+                    while await anext(versions):
+                        pass
+        except TimeoutError:
+            message = f"stopped waiting for orphan {orphan} to go: its node or the bucket may not answer"
+            raise NotReadyError(None, message) from None
+
     async def watch(
         self, kind: Kind, name: str, until: Callable[[Json | None], bool], timeout: float = math.inf
     ) -> Json | None:
@@ -150,7 +187,10 @@ def _telling_condition(body: Json) -> Condition | None:
     ready = _ready_condition(body)
     if ready and ready.status != "True" and ready.reason != Reason.MOVING:
         return ready
-    return Status.model_validate(body.get("status", {})).condition(ConditionType.MOVING)
+    status = Status.model_validate(body.get("status", {}))
+    durable = status.condition(ConditionType.DURABLE)
+    is_behind = durable and durable.status != "True" and durable.reason != Reason.CHANGING and durable.message
+    return status.condition(ConditionType.MOVING) or (durable if is_behind else None)
 
 
 def _ready_condition(body: Json) -> Condition | None:

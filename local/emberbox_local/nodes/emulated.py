@@ -16,7 +16,7 @@ import socket
 import sys
 from pathlib import Path
 
-from emberbox_local import registry
+from emberbox_local import bucket, registry
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads import kernels
 from emberbox_local.downloads.cache import location
@@ -44,6 +44,7 @@ _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
 REGISTRY = "10.0.2.100:5000"
+BUCKET = "10.0.2.100:8333"
 # Where a node that is not offline finds our loopback.
 _THIS_MACHINE = "10.0.2.2"
 TIMEOUTS = {
@@ -114,7 +115,9 @@ class EmulatedNode(Node):
         ports = self._cluster_dir.ports
         numbers = itertools.takewhile(lambda number: peer_port_name(number) in ports, itertools.count(1))
         peers = {peer_address(number): ports[peer_port_name(number)] for number in numbers}
-        return {REGISTRY: ports["registry"], **peers}
+        return {REGISTRY: ports["registry"], **peers} | (
+            {BUCKET: ports[bucket.PORT]} if bucket.PORT in ports else {}
+        )
 
     def run(self, script: str) -> str:
         """Run a script over the node's second serial port, which `init.sh` serves."""
@@ -169,7 +172,12 @@ class EmulatedNode(Node):
             # A cluster may have begun with these, before the pinned release came within reach.
             "transfers": {"trustedPrograms": FALLBACK_PROGRAMS},
         }
-        exports = "" if self._offline else proxy.exports(_THIS_MACHINE, REGISTRY)
+        if self._bucket.exists:
+            shutil.copytree(self._bucket.credentials, boot / _CONFIG.relative_to("/") / "bucket")
+            settings["bucket"] = self._bucket.settings(BUCKET, _CONFIG / "bucket")
+        exports = (
+            "" if self._offline else proxy.exports(_THIS_MACHINE, f"{REGISTRY},{BUCKET.partition(':')[0]}")
+        )
         for name, text in {
             "emberbox/agent.json": json.dumps(settings | self._cluster_dir.agent_settings, default=str),
             "emberbox/agent.sh": f"{exports}exec {shlex.join(command)}\n",

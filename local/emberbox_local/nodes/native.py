@@ -42,6 +42,8 @@ class NativeNode(Node):
             # No two agents on this machine share a port, so none share uids.
             "firstUid": _FIRST_UID + port % 20_000 * _UIDS_PER_NODE,
         }
+        if self._bucket.exists:
+            settings["bucket"] = self._bucket.settings()
         config.write_text(json.dumps(settings | self._cluster_dir.agent_settings, default=str))
         self._start_agent()
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 from emberbox_api.kube import Json
 from emberbox_api.names import OPERATOR
 from emberbox_local import manifests
+from emberbox_local.bucket import LocalBucket
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.downloads.cache import location
 from emberbox_local.pki import LOOPBACK
@@ -40,6 +41,7 @@ class Node(ABC):
         self.directory = cluster_dir.path / self.name
         self.cgroup = f"emberbox-{hashlib.sha256(bytes(self.directory)).hexdigest()[:12]}"
         self._cluster_dir = cluster_dir
+        self._bucket = LocalBucket(cluster_dir)
 
     @property
     @abstractmethod
@@ -143,7 +145,9 @@ def python_path() -> list[Path]:
             "emberbox_agent",
             "emberbox_api",
             "aiohttp",
+            "cryptography",
             "dns",
+            "obstore",
             "prometheus_client",
             "pydantic",
             "tenacity",

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Protocol
 
 from emberbox_agent.admission.capacity import Capacity
-from emberbox_agent.errors import AgentError
+from emberbox_agent.errors import AgentError, NamespaceQuotaError
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import usage
 from emberbox_agent.store.store import Store
@@ -63,19 +63,17 @@ class Quotas:
         limits, peers = self._limits, [each for each in others if each.namespace == holder.namespace]
         is_alone = purpose is Purpose.PAUSE and not any(map(self._is_sandbox_with_checkpoint, peers))
         if not is_alone:
-            await self._require_room(
-                need, peers, limits.namespace_checkpoints, f"namespace {holder.namespace}"
-            )
+            await self._require_room(need, peers, limits.namespace_checkpoints, holder.namespace)
         # One that is larger than the node's whole quota would wait for ever.
         if not is_alone or need <= limits.node_checkpoints:
-            await self._require_room(need, others, limits.node_checkpoints, "the node")
+            await self._require_room(need, others, limits.node_checkpoints, None)
 
     async def require_room_to_keep(self, holder: Holder) -> None:
         """A lone sandbox's pauses pass the quota, so Checkpoints of them could grow without end."""
         limit = self._limits.namespace_checkpoints
         peers = [each for each in self._holders() if each.namespace == holder.namespace]
         if (used := await self._used(peers, limit)) > limit:
-            raise AgentError(
+            raise NamespaceQuotaError(
                 Reason.QUOTA_EXCEEDED,
                 f"With this one, checkpoints take {from_bytes(used)}, and namespace {holder.namespace} may"
                 f" use {from_bytes(limit)}. {_WAITS}",
@@ -98,11 +96,13 @@ class Quotas:
             holder.claimed_disk_mib and (holder.reserved_bytes or self._store.checkpoints.held([holder.uid]))
         )
 
-    async def _require_room(self, need: int, holders: list[Holder], limit: int, whose: str) -> None:
+    async def _require_room(
+        self, need: int, holders: list[Holder], limit: int, namespace: str | None
+    ) -> None:
         if (used := await self._used(holders, limit - need)) + need > limit:
-            raise _refusal(
-                need, f"checkpoints take {from_bytes(used)} of the {from_bytes(limit)} that {whose} may use"
-            )
+            whose = f"namespace {namespace}" if namespace else "the node"
+            why = f"checkpoints take {from_bytes(used)} of the {from_bytes(limit)} that {whose} may use"
+            raise _refusal(need, why, NamespaceQuotaError if namespace else AgentError)
 
     async def _used(self, holders: list[Holder], harmless: int) -> int:
         """Finding which blocks are shared takes time, so a figure up to `harmless` may count them twice."""
@@ -118,7 +118,7 @@ class Quotas:
 _WAITS = "This goes on by itself when there is room."
 
 
-def _refusal(need: int, why: str) -> AgentError:
-    return AgentError(
+def _refusal(need: int, why: str, error: type[AgentError] = AgentError) -> AgentError:
+    return error(
         Reason.QUOTA_EXCEEDED, f"Its checkpoint needs room for {from_bytes(need)}, and {why}. {_WAITS}"
     )

@@ -23,7 +23,7 @@ from emberbox_agent.images.proxy import Proxy
 from emberbox_agent.images.rate_limits import Method, RateLimits
 from emberbox_agent.images.reference import Reference, api_host
 from emberbox_agent.images.registries_conf import PullSource
-from emberbox_agent.images.ttl_cache import TtlCache
+from emberbox_agent.ttl_cache import TtlCache
 
 AUTH_SECONDS = 60
 _REQUEST_SECONDS = 30

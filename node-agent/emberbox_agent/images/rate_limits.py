@@ -9,7 +9,7 @@ from typing import Literal
 from emberbox_agent.images.errors import RateLimitedError
 from emberbox_agent.images.logins import Login, fingerprint
 from emberbox_agent.images.reference import host_of
-from emberbox_agent.images.ttl_cache import TtlCache
+from emberbox_agent.ttl_cache import TtlCache
 from emberbox_api import retry_after
 
 Method = Literal["HEAD", "GET"]

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 from emberbox_agent.admission.quotas import Purpose
@@ -26,24 +27,38 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
         self, node: NodeContext, directory: Path, desired: Desired, record: CheckpointRecord
     ) -> None:
         super().__init__(node, directory, desired, record)
+        self.captured_at: datetime | None = None
         self._is_unused = False
         self._unused_timer = self._start_unused_timer()
 
+    @property
+    def is_imported(self) -> bool:
+        return self.desired.replica or bool(self.desired.source.bucket)
+
+    @property
+    def rested_at(self) -> datetime | None:
+        return self.captured_at
+
     def observe(self) -> ObservedCheckpoint:
         held = self.record.checkpoint
+        needs = held.summary.compatibility if held else None
         waiting = CheckpointPhase.PENDING if self.problem else CheckpointPhase.CAPTURING
         return ObservedCheckpoint(
             **dict(self.desired),
             progress=str(self.progress),
             has_content=bool(held),
             needs_ticket=self.needs_ticket,
+            rested_at=self.rested_at,
+            uploads=list(self.uploads.values()),
+            lacks_room=self.lacks_room,
             problem=self.problem,
             phase=CheckpointPhase.READY if held else waiting,
             stored=held.summary if held else None,
             size=held.size if held else None,
             network=self.record.network,
-            differences=self.deps.host.differences(held.summary.compatibility) if held else [],
+            differences=self.deps.host.differences(needs),
             unused=self._is_unused,
+            node_class=needs.node_class if needs else None,
         )
 
     def content(self, since: float, contents: Contents | None) -> Content:
@@ -52,7 +67,7 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
         self._set_unused(False)
         if self.record.checkpoint:
             return Content(self.record.checkpoint, self.record.network)
-        if not self.desired.replica:
+        if not self.is_imported:
             raise AgentError(
                 Reason.SOURCE_NOT_READY, f"Checkpoint {self.desired.name} has not been captured yet."
             )
@@ -63,7 +78,7 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
     async def remove(self) -> None:
         self._unused_timer.cancel()
         # An eviction leaves no tombstone. So after a crash the pin is back, and must not name what is gone.
-        if self.desired.is_disposable and self.record.checkpoint:
+        if self.record.checkpoint:
             with suppress(OSError):
                 await self.commit(CheckpointRecord())
         await super().remove()
@@ -81,9 +96,15 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
 async def reconcile(pin: CheckpointWorker) -> bool:
     if pin.record.checkpoint or pin.desired.orphaned:
         await pin.verify_if_requested()
+        if pin.deps.bucket and (ref := pin.record.checkpoint) and not pin.captured_at:
+            pin.captured_at = (
+                await asyncio.to_thread(pin.store.checkpoints.open, ref.id)
+            ).manifest.created_at
         return False
-    content = await (_import(pin) if pin.desired.replica else _capture(pin))
+    content = await (_import(pin) if pin.is_imported else _capture(pin))
     await pin.commit(CheckpointRecord(checkpoint=content.checkpoint, network=content.network))
+    if predecessor := pin.desired.source.predecessor:
+        await pin.node.delete_orphan(predecessor)
     return True
 
 
@@ -97,7 +118,7 @@ async def _capture(pin: CheckpointWorker) -> Content:
 
 async def _import(pin: CheckpointWorker) -> Content:
     is_for_move = pin.serves and pin.serves == pin.desired.source.sandbox
-    with pin.progress.waiting_for("its transfer from another node"):
+    with pin.progress.waiting_for("its data to be transferred"):
         async with importing.attempt(pin) as incoming:
             checkpoint = await pin.unless_deleted(
                 incoming.hold(Purpose.PAUSE if is_for_move else Purpose.COPY)

@@ -12,7 +12,8 @@ from emberbox_api.status import Reason
 
 
 def source_of(copy: AnyWorker) -> AnyWorker:
-    uid = copy.desired.source.sandbox or copy.desired.source.checkpoint
+    named = copy.desired.source
+    uid = named.predecessor or named.checkpoint or named.sandbox
     source = copy.node.find(uid) if uid else None
     if not source or source.namespace != copy.namespace:
         raise AgentError(Reason.SOURCE_NOT_FOUND, "The source is not on this node.")

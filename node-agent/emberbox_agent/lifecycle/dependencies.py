@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from emberbox_agent.errors import AgentError
 from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import extents, records, volume
 from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.store import Store
+from emberbox_agent.transfer.bucket_index import Area
 from emberbox_agent.transfer.grants import Grants
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
 from emberbox_agent.vmm.launcher import Launcher
+from emberbox_api.status import Reason
+from emberbox_node.bucket.client import Bucket
 from emberbox_node.wire import ClusterAddresses
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,7 @@ class Dependencies:
     imports: asyncio.Semaphore
     urgent_imports: asyncio.Semaphore
     """For those that a paused guest is waiting for, so that they never queue behind the others."""
+    bucket: Bucket | None
 
     @classmethod
     async def open(cls, settings: Settings) -> Self:
@@ -65,4 +70,10 @@ class Dependencies:
             grants=Grants(store.blobs, settings.transfers.ticket_lifetime),
             imports=asyncio.Semaphore(settings.transfers.at_once),
             urgent_imports=asyncio.Semaphore(settings.transfers.at_once),
+            bucket=Bucket(settings.bucket) if settings.bucket else None,
         )
+
+    def area(self, namespace: str, key: bytes) -> Area:
+        if not self.bucket:
+            raise AgentError(Reason.BUCKET_UNAVAILABLE, "Its node agent has no bucket in its settings.")
+        return Area(self.bucket, namespace, key, self.store.layout.scratch)

@@ -1,42 +1,52 @@
-"""Importing a peer's checkpoint for a replica.
+"""Importing a checkpoint from a peer or from the bucket.
 
 It is staged in the worker's directory, so that it outlasts a failure or a crash, and goes with the worker.
 Saving the worker's record commits the import.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 
 from emberbox_agent import metrics
 from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.errors import AgentError, CorruptError
+from emberbox_agent.lifecycle.progress import share_of
 from emberbox_agent.lifecycle.worker import AnyWorker
 from emberbox_agent.store import assembly, durable
 from emberbox_agent.store.blobs import Artifact, Blob
-from emberbox_agent.store.checkpoint import IMPORTER, MANIFEST, Checkpoint, chunked_files, whole_files
-from emberbox_agent.store.chunks import CHUNK, ENTRY
+from emberbox_agent.store.checkpoint import (
+    IMPORTER,
+    MANIFEST,
+    Checkpoint,
+    chunked_bytes,
+    chunked_files,
+    whole_files,
+)
 from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.transfer import vetting
+from emberbox_agent.transfer.bucket_reader import BucketReader
 from emberbox_agent.transfer.download import Download
 from emberbox_agent.transfer.peer import Peer
-from emberbox_api.sizes import from_bytes
-from emberbox_node.wire import Ticket
+from emberbox_agent.transfer.remote import Remote
+from emberbox_node.wire import BucketTicket, Ticket
 
 _STAGING = ".import"
 _RELATIVE_LIMIT = 16
-_PROGRESS_SECONDS = 2
 
 
 class Import:
     """One attempt, with one ticket."""
 
-    def __init__(self, worker: AnyWorker, ticket: Ticket, peer: Peer, content: bytes) -> None:
+    def __init__(
+        self, worker: AnyWorker, ticket: Ticket | BucketTicket, remote: Remote, content: bytes
+    ) -> None:
         settings = worker.deps.settings
-        self.ticket, self.peer = ticket, peer
-        self.manifest = vetting.parse(content, ticket.checkpoint, peer.node, worker.namespace, settings)
-        vetting.require_trusted_programs(self.manifest, worker.store.blobs, settings)
+        self.ticket, self.remote = ticket, remote
+        self.manifest = vetting.parse(content, ticket.checkpoint, remote.name, worker.namespace, settings)
+        released = ticket.trusted_programs if isinstance(ticket, BucketTicket) else []
+        trusted = [*settings.transfers.trusted_programs, *released]
+        vetting.require_trusted_programs(self.manifest, worker.store.blobs, trusted)
         self._worker, self._store, self._content = worker, worker.store, content
         self._artifact = Artifact(length=len(content), sha256=ticket.checkpoint)
         self._staged = worker.directory / _STAGING / ticket.checkpoint
@@ -69,14 +79,14 @@ class Import:
         return ref
 
     async def _download(self, purpose: Purpose) -> CheckpointRef:
-        worker, manifest, in_thread = self._worker, self.manifest, self.peer.in_thread
+        worker, manifest, in_thread = self._worker, self.manifest, self.remote.in_thread
         blobs = await in_thread(lambda: [each for each in manifest.blobs if not self._has(each)])
         size = sum(each.length for each in (*blobs, *whole_files(manifest).values()))
-        size += sum(each.table.length // ENTRY.size * CHUNK for each in chunked_files(manifest).values())
+        size += chunked_bytes(manifest)
         await worker.node.quotas.reserve(worker, size, purpose)
         relatives = self._relatives()
         with self._showing_progress(size) as on_progress:
-            download = Download(self.peer, self._staged, on_progress)
+            download = Download(self.remote, self._staged, on_progress)
             await in_thread(self._prepare_staging)
             for blob in blobs:
                 async with self._store.checkpoints.lock(blob.sha256):
@@ -141,24 +151,15 @@ class Import:
 
     @contextmanager
     def _showing_progress(self, size: int) -> Iterator[Callable[[int], None]]:
-        loop, progress = asyncio.get_running_loop(), self._worker.progress
-        done, shown_at = 0, time.monotonic()
+        progress = self._worker.progress
 
-        def show(sentence: str) -> None:
+        def show(share: str) -> None:
             # Whatever cut an earlier attempt short is over.
             self._worker.problem = None
-            progress.show(sentence)
-
-        def on_progress(count: int) -> None:
-            nonlocal done, shown_at
-            done += count
-            if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
-                shown_at, share = time.monotonic(), min(done / size, 1)
-                sentence = f"{share:.0%} of {from_bytes(size)} is in place."
-                loop.call_soon_threadsafe(show, sentence)
+            progress.show(f"{share} is in place.")
 
         try:
-            yield on_progress
+            yield share_of(size, show)
         finally:
             progress.show("")
 
@@ -167,6 +168,11 @@ class Import:
 async def attempt(worker: AnyWorker) -> AsyncIterator[Import]:
     """Get a ticket, and with it the manifest."""
     ticket = await worker.ticket()
-    with closing(Peer(ticket, worker.deps.settings)) as peer, metrics.operation("import"):
-        content = await worker.unless_deleted(peer.in_thread(lambda: peer.small_file(MANIFEST)))
-        yield Import(worker, ticket, peer, content)
+    remote = (
+        BucketReader(worker.deps.area(worker.namespace, ticket.key), ticket.stored)
+        if isinstance(ticket, BucketTicket)
+        else Peer(ticket, worker.deps.settings)
+    )
+    with closing(remote), metrics.operation("import"):
+        content = await worker.unless_deleted(remote.in_thread(lambda: remote.small_file(MANIFEST)))
+        yield Import(worker, ticket, remote, content)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
+from datetime import datetime
 from weakref import WeakValueDictionary
 
 from emberbox_agent.admission.capacity import Capacity
@@ -13,15 +14,13 @@ from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.sandbox.reconcile import reconcile
 from emberbox_agent.lifecycle.sandbox.record import Stage
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.lifecycle.uploading import Uploader
 from emberbox_agent.lifecycle.worker import DESIRED_FILE, AnyWorker
 from emberbox_agent.store import durable, records, usage
 from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.store.tombstones import Tombstones
-from emberbox_api.status import Reason
 from emberbox_node.wire import Desired, DesiredSandbox, Feature, Report
-
-_WAITS_FOR_ROOM = (Reason.QUOTA_EXCEEDED, Reason.STORE_FULL)
 
 
 class OutdatedError(Exception):
@@ -33,6 +32,7 @@ class Node:
         self.deps = deps
         self.capacity = Capacity(deps.settings, lambda: self.sandboxes)
         self.quotas = Quotas(deps.settings, deps.store, self.capacity, lambda: self.workers)
+        self.uploader = Uploader(deps.settings)
         self.is_short_of_room = False
         self.suspended = False
         self.unreadable: dict[str, UnreadableError] = {}
@@ -79,6 +79,9 @@ class Node:
                 raise OutdatedError(f"{desired.uid} was deleted from this node")
             if worker := self.find(desired.uid):
                 await self._change(worker, desired)
+                if isinstance(worker, SandboxWorker) and worker.is_fenced:
+                    worker.is_fenced = False
+                    worker.wake()
                 return
             layout = self.deps.store.layout
             directory = (
@@ -110,25 +113,22 @@ class Node:
                 await asyncio.to_thread(durable.remove, parent / uid)
             return True
 
-    async def evict(self, uid: str, epoch: int) -> None:
-        """Remove a copy that another node makes needless. A late request cannot remove an original."""
+    async def evict(self, uid: str, epoch: int, durable_at: datetime | None) -> None:
+        """Remove a copy that another node or the bucket makes needless. A late request removes no other."""
         async with self._request_lock(uid):
             if not (worker := self.find(uid)) or worker.desired.epoch != epoch or worker.deleted.is_set():
                 return
-            is_empty_pin = isinstance(worker, CheckpointWorker) and not worker.record.checkpoint
-            if not (worker.desired.is_disposable or is_empty_pin):
+            is_empty = not worker.observe().has_content
+            is_durable = durable_at and worker.rested_at == durable_at
+            if not (worker.desired.is_disposable or is_empty or is_durable):
                 raise OutdatedError(f"{worker} is this node's own")
-            if isinstance(worker, SandboxWorker):
-                await asyncio.to_thread(self._tombstones.prune, set(self._workers))
-                await self._begin_removal(worker, epoch)
-            else:
-                worker.begin_removal()
+            await self._end_stay(worker)
 
     async def delete_orphan(self, uid: str) -> bool:
         async with self._request_lock(uid):
             if not (worker := self.find(uid)) or not worker.desired.orphaned:
                 return False
-            await self._begin_removal(worker)
+            await self._end_stay(worker)
         await worker.idle.wait()
         return uid not in self._workers
 
@@ -165,7 +165,7 @@ class Node:
                     unreadable={uid: error.as_problem() for uid, error in self.unreadable.items()},
                     removed=[uid for uid in uids if uid not in self._workers],
                     capacity=self.capacity.total,
-                    features=list(Feature),
+                    features=[each for each in Feature if each is not Feature.BUCKET or self.deps.bucket],
                     classes=self.deps.host.classes,
                 )
                 await changed.wait()
@@ -193,9 +193,8 @@ class Node:
 
     def room_changed(self) -> None:
         for worker in self._workers.values():
-            is_refused = worker.problem and worker.problem.reason in _WAITS_FOR_ROOM
-            if is_refused or worker.waits_for_room:
-                worker.waits_for_room = False
+            if worker.lacks_room or worker.waits_for_room:
+                worker.lacks_room, worker.waits_for_room = None, False
                 worker.wake()
 
     async def _change(self, worker: AnyWorker, desired: Desired) -> None:
@@ -212,6 +211,14 @@ class Node:
                 self.announce(desired.uid)
             else:
                 worker.want(desired)
+
+    async def _end_stay(self, worker: AnyWorker) -> None:
+        """Remove this copy of an object that may live on elsewhere, and come back."""
+        if isinstance(worker, SandboxWorker):
+            await asyncio.to_thread(self._tombstones.prune, set(self._workers))
+            await self._begin_removal(worker, worker.desired.epoch)
+        else:
+            worker.begin_removal()
 
     async def _begin_removal(self, worker: AnyWorker, epoch: int | None = None) -> None:
         # A full disk must not prevent what would free it. The request that finds it gone writes this again.

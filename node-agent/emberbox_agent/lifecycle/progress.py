@@ -1,8 +1,13 @@
 """What a worker is doing or waiting for, as a sentence for the object's conditions."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from emberbox_api.sizes import from_bytes
+
+_SHARE_SECONDS = 2
 
 
 class Progress:
@@ -35,3 +40,17 @@ class Progress:
             if what in self._long_waits:
                 self._long_waits.remove(what)
                 self._on_change()
+
+
+def share_of(size: int, show: Callable[[str], None]) -> Callable[[int], None]:
+    """Return a function that any thread can tell of further bytes. Now and then, the loop calls `show`."""
+    loop, done, shown_at = asyncio.get_running_loop(), 0, time.monotonic()
+
+    def on_progress(count: int) -> None:
+        nonlocal done, shown_at
+        done += count
+        if time.monotonic() - shown_at >= _SHARE_SECONDS:
+            shown_at = time.monotonic()
+            loop.call_soon_threadsafe(show, f"{min(done / size, 1):.0%} of {from_bytes(size)}")
+
+    return on_progress

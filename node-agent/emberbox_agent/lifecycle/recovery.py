@@ -40,6 +40,8 @@ async def recover(node: NodeContext, tombstones: Tombstones) -> Recovered:
                     worker = found.workers[directory.name] = load_worker(node, directory, desired)
                     if tombstones.refuses(directory.name, desired.epoch):
                         worker.deleted.set()
+                    if node.deps.bucket and isinstance(worker, SandboxWorker):
+                        worker.is_fenced = not (worker.vm and worker.vm.alive)
             except UnreadableError as error:
                 log.error(
                     "%s Until it can be read, no checkpoint or image that it may need is removed.", error

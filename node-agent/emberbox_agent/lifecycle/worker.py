@@ -12,13 +12,14 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from emberbox_agent import metrics
 from emberbox_agent.admission.capacity import Capacity
 from emberbox_agent.admission.quotas import Quotas
-from emberbox_agent.errors import AgentError, CorruptError
+from emberbox_agent.errors import AgentError, CorruptError, NamespaceQuotaError, as_agent_error
 from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.progress import Progress
 from emberbox_agent.store import durable, records
@@ -30,12 +31,15 @@ from emberbox_api.names import Kind
 from emberbox_api.network import Network
 from emberbox_api.schema import Model
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, Observed, Problem, Ticket
+from emberbox_node.bucket.client import BucketError
+from emberbox_node.wire import BucketTicket, Desired, Observed, Problem, Room, Ticket, UploadState
 
 log = logging.getLogger(__name__)
 
 DESIRED_FILE = "desired.json"
 RECORD_FILE = "record.json"
+
+_WAITS_FOR_ROOM = (Reason.QUOTA_EXCEEDED, Reason.STORE_FULL)
 
 
 class Record(Model):
@@ -70,6 +74,8 @@ class NodeContext(Protocol):
     def announce(self, uid: str) -> None: ...
     def room_changed(self) -> None: ...
 
+    async def delete_orphan(self, uid: str) -> bool: ...
+
 
 class Worker(ABC, Generic[D, R]):
     kind: ClassVar[Kind]
@@ -86,12 +92,15 @@ class Worker(ABC, Generic[D, R]):
         self.claimed_disk_mib = 0
         self.importing: list[Blob] = []
         self.waits_for_room = False
+        self.lacks_room: Room | None = None
+        self.uploads: dict[asyncio.Task[None], UploadState] = {}
+        """In the order that they were asked for."""
         self.waiting_copies: set[AnyWorker] = set()
         self.deleted = asyncio.Event()
         self.idle = asyncio.Event()
         self._lock = asyncio.Lock()
         self._woken = asyncio.Event()
-        self._ticket: asyncio.Future[Ticket] | None = None
+        self._ticket: asyncio.Future[Ticket | BucketTicket] | None = None
         self._record_unflushed = False
         self._must_verify = False
         if record.checkpoint:
@@ -108,12 +117,17 @@ class Worker(ABC, Generic[D, R]):
         """Its content as of `since` or later, or None if that takes a capture. Raise if it has none."""
 
     @property
+    @abstractmethod
+    def rested_at(self) -> datetime | None:
+        """Since when it has been as it is, if it is at rest."""
+
+    @property
     def needs_ticket(self) -> bool:
         return bool(self._ticket and not self._ticket.done())
 
-    async def ticket(self) -> Ticket:
+    async def ticket(self) -> Ticket | BucketTicket:
         """Report that an import needs a ticket, and wait for the operator to send one."""
-        wanted: asyncio.Future[Ticket] = asyncio.Future()
+        wanted: asyncio.Future[Ticket | BucketTicket] = asyncio.Future()
         self._ticket = wanted
         self.announce()
         try:
@@ -123,7 +137,7 @@ class Worker(ABC, Generic[D, R]):
             self._ticket = None
             self.announce()
 
-    def deliver(self, ticket: Ticket) -> None:
+    def deliver(self, ticket: Ticket | BucketTicket) -> None:
         """One that nothing is waiting for is dropped, and so is one from an earlier move."""
         if self._ticket and self.needs_ticket and ticket.epoch == self.desired.epoch:
             self._ticket.set_result(ticket)
@@ -154,7 +168,7 @@ class Worker(ABC, Generic[D, R]):
         timeouts, delay = self.deps.settings.timeouts, 0.0
         while True:
             self._woken.clear()
-            pursued = self.desired
+            pursued, self.lacks_room = self.desired, None
             try:
                 async with self._lock:
                     if self.deleted.is_set():
@@ -167,7 +181,9 @@ class Worker(ABC, Generic[D, R]):
             except _InterruptedError:
                 continue
             except Exception as error:
-                problem, stepped = self._problem_of(error), False
+                problem, stepped = self.problem_of(error, self.problem), False
+                if problem.reason in _WAITS_FOR_ROOM:
+                    self.lacks_room = Room.NAMESPACE if isinstance(error, NamespaceQuotaError) else Room.NODE
                 # A request that came meanwhile may be the cure. It has woken us, and gets its own answer.
                 self.problem = problem if self.desired.asks_the_same_as(pursued) else None
                 backoff = min(2 * delay or timeouts.first_retry, timeouts.longest_retry)
@@ -220,6 +236,10 @@ class Worker(ABC, Generic[D, R]):
             self.node.room_changed()
 
     async def remove(self) -> None:
+        for upload in (uploads := list(self.uploads)):
+            if not upload.cancelling():
+                upload.cancel()
+        await asyncio.gather(*uploads, return_exceptions=True)
         await self.release_checkpoints(keep=None)
         # Moved first, so that a crash leaves the directory either whole or gone.
         remains = self.store.layout.scratch / self.uid
@@ -262,12 +282,12 @@ class Worker(ABC, Generic[D, R]):
         while self.waiting_copies:
             self.waiting_copies.pop().wake()
 
-    def _problem_of(self, error: Exception) -> Problem:
-        expected = isinstance(error, AgentError | OSError)
-        if not (expected and self.problem and self.problem.message == str(error)):
+    def problem_of(self, error: Exception, last: Problem | None) -> Problem:
+        """Count a failure, and log it unless it is the last one again."""
+        expected = isinstance(error, AgentError | BucketError | OSError)
+        if not (expected and last and last.message == str(error)):
             log.warning("%s: %s", self, error, exc_info=None if expected else error)
-        if not isinstance(error, AgentError):
-            error = AgentError(Reason.NODE_ERROR, f"On the node: {str(error) or repr(error)}")
+        error = as_agent_error(error)
         if error.reason not in (Reason.PROBE_PENDING, Reason.TRANSFERRING):
             metrics.FAILURES.labels(error.reason).inc()
         if error.reason is Reason.QUOTA_EXCEEDED:

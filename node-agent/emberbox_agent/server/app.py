@@ -2,10 +2,11 @@
 
 import asyncio
 from contextlib import aclosing, suppress
+from datetime import datetime
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle import exporting
@@ -24,16 +25,20 @@ from emberbox_node.wire import (
     NODE_HEADER,
     SECRETS_LIMIT,
     UID_PATTERN,
+    BucketTicket,
     ClusterAddresses,
     Desired,
     DesiredSandbox,
     Secrets,
     Ticket,
+    UploadTicket,
 )
 
 _NODE = web.AppKey("node", Node)
 _DENY_LIST = web.AppKey("deny_list", DenyList)
 _HEARTBEAT_SECONDS = 300
+_TICKET: TypeAdapter[Ticket | BucketTicket] = TypeAdapter(Ticket | BucketTicket)
+_MOMENT: TypeAdapter[datetime | None] = TypeAdapter(datetime | None)
 
 
 def create(node: Node, deny_list: DenyList) -> web.Application:
@@ -46,10 +51,12 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
         (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
+        (OPERATOR, "GET", f"/v1/objects/{uid}", _details),
         (OPERATOR, "DELETE", f"/v1/objects/{uid}", _delete),
         (OPERATOR, "DELETE", f"/v1/objects/{uid}/epochs/{{epoch:[0-9]+}}", _evict),
         (OPERATOR, "POST", f"/v1/objects/{uid}/grants", _grant),
         (OPERATOR, "PUT", f"/v1/objects/{uid}/ticket", _put_ticket),
+        (OPERATOR, "PUT", f"/v1/objects/{uid}/upload", _upload),
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
         (OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
@@ -115,7 +122,8 @@ async def _delete(request: web.Request) -> web.StreamResponse:
 
 
 async def _evict(request: web.Request) -> web.StreamResponse:
-    await request.app[_NODE].evict(request.match_info["uid"], int(request.match_info["epoch"]))
+    durable_at = _MOMENT.validate_python(request.query.get("durableAt"))
+    await request.app[_NODE].evict(request.match_info["uid"], int(request.match_info["epoch"]), durable_at)
     return web.json_response({})
 
 
@@ -125,9 +133,21 @@ async def _grant(request: web.Request) -> web.StreamResponse:
 
 
 async def _put_ticket(request: web.Request) -> web.StreamResponse:
-    ticket = Ticket.model_validate_json(await request.read())
+    ticket = _TICKET.validate_json(await request.read())
     if worker := request.app[_NODE].find(request.match_info["uid"]):
         worker.deliver(ticket)
+    return web.json_response({})
+
+
+async def _details(request: web.Request) -> web.StreamResponse:
+    details = await exporting.details(request.app[_NODE].find(request.match_info["uid"]))
+    return web.json_response(details.to_json())
+
+
+async def _upload(request: web.Request) -> web.StreamResponse:
+    ticket, node = UploadTicket.model_validate_json(await request.read()), request.app[_NODE]
+    if worker := node.find(request.match_info["uid"]):
+        node.uploader.accept(worker, ticket)
     return web.json_response({})
 
 
@@ -154,7 +174,7 @@ async def _collect(request: web.Request) -> web.StreamResponse:
 
 
 async def _preflight(request: web.Request) -> web.StreamResponse:
-    return web.json_response(preflight.report(request.app[_NODE]).to_json())
+    return web.json_response((await preflight.report(request.app[_NODE])).to_json())
 
 
 def _stream(subresource: Subresource) -> Handler:

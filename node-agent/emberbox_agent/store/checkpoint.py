@@ -30,6 +30,12 @@ def chunked_files(manifest: Manifest) -> dict[str, ChunkedArtifact]:
     return {MEMORY: manifest.memory, DISK: manifest.disk} if manifest.memory else {DISK: manifest.disk}
 
 
+def chunked_bytes(manifest: Manifest) -> int:
+    """Of the chunks that are not all zero."""
+    entries = sum(each.table.length for each in chunked_files(manifest).values()) // chunks.ENTRY.size
+    return entries * chunks.CHUNK
+
+
 def whole_files(manifest: Manifest) -> dict[str, Artifact]:
     """Apart from the manifest itself."""
     tables = {table_name(name): each.table for name, each in chunked_files(manifest).items()}

@@ -1,1 +1,1 @@
-"""How a checkpoint goes from one node to another. `docs/architecture.md` gives the design."""
+"""How a checkpoint goes to another node, and to the bucket and back. See `docs/architecture.md`."""

@@ -1,4 +1,4 @@
-"""Fills a staging directory with a peer's files, and verifies all that it writes.
+"""Fills a staging directory with a remote checkpoint's files, and verifies all that it writes.
 
 What an earlier attempt left there is hashed and kept, so a transfer that was cut goes on where it was.
 """
@@ -11,10 +11,10 @@ from pathlib import Path
 
 from emberbox_agent.errors import CorruptError
 from emberbox_agent.store import chunks, durable, extents
-from emberbox_agent.store.blobs import Artifact
+from emberbox_agent.store.blobs import Artifact, Blob
 from emberbox_agent.store.checkpoint import Checkpoint, table_name
 from emberbox_agent.store.chunks import CHUNK, ChunkSource, LocalFile, Table, TableFile
-from emberbox_agent.transfer.peer import Peer
+from emberbox_agent.transfer.remote import Remote
 
 _WINDOW = 8192
 """How many entries of a table are in memory at once."""
@@ -22,15 +22,16 @@ _SAMPLES = 32
 
 
 class Download:
-    def __init__(self, peer: Peer, staged: Path, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, remote: Remote, staged: Path, on_progress: Callable[[int], None]) -> None:
         """`on_progress` is told of each further number of bytes that are in place."""
-        self._peer = peer
+        self._remote = remote
         self._staged = staged
         self._on_progress = on_progress
 
     def whole(self, name: str, artifact: Artifact) -> Path:
         """Get a file that has a single digest."""
-        path, digest = self._staged / name, hashlib.sha256()
+        path, digest, remote = self._staged / name, hashlib.sha256(), self._remote
+        source = remote.blob(name, artifact.sha256) if isinstance(artifact, Blob) else remote.file(name)
         with durable.opened(path, os.O_RDWR | os.O_CREAT) as fd:
             kept = min(os.fstat(fd).st_size, artifact.length) // CHUNK
             for chunk in LocalFile(fd).read(range(kept)):
@@ -38,7 +39,7 @@ class Download:
                 self._advance(CHUNK)
             os.ftruncate(fd, kept * CHUNK)
             missing = range(kept, -(-artifact.length // CHUNK))
-            for index, chunk in zip(missing, self._peer.file(name).read(missing), strict=True):
+            for index, chunk in zip(missing, source.read(missing), strict=True):
                 digest.update(content := chunk[: artifact.length - index * CHUNK])
                 _write(fd, index, content)
                 self._advance(len(content))
@@ -46,10 +47,10 @@ class Download:
                 os.fsync(fd)
                 return path
         path.unlink()
-        # A power cut can leave a wrong start behind, which is no fault of the peer's.
+        # A power cut can leave a wrong start behind, which is no fault of the sender's.
         if kept:
             return self.whole(name, artifact)
-        raise CorruptError(f"The {name} from {self._peer.node} does not match its digest.")
+        raise CorruptError(f"The {name} from {self._remote.name} does not match its digest.")
 
     def chunked(self, name: str, length: int, relatives: Iterable[Checkpoint]) -> None:
         """Get a file whose table is staged. Chunks that the closest relative has are shared with that."""
@@ -66,7 +67,7 @@ class Download:
                 wanted = table.slice(position, _WINDOW)
                 indexes = [last, *wanted, length // CHUNK]
                 if indexes != sorted(set(indexes)) or len(wanted) != min(_WINDOW, len(table) - position):
-                    raise CorruptError(f"The table of the {name} from {self._peer.node} is out of order.")
+                    raise CorruptError(f"The table of the {name} from {self._remote.name} is out of order.")
                 last = indexes[-2]
                 known = _entries_for(wanted, TableFile(base_table)) if base_table else {}
                 self._fill(name, target, wanted, base, known, is_resumed)
@@ -85,11 +86,11 @@ class Download:
         missing = sorted(wanted.keys() - shared)
         if is_resumed:
             missing = self._take(missing, wanted, LocalFile(target), None)
-        missing = self._take(missing, wanted, self._peer.file(name, older), target)
+        missing = self._take(missing, wanted, self._remote.file(name, older), target)
         # Two pages can have the same CRC, so a patched chunk gets a second chance, whole.
-        if missing := self._take(missing, wanted, self._peer.file(name), target):
+        if missing := self._take(missing, wanted, self._remote.file(name), target):
             where = f"in the chunk at byte {missing[0] * CHUNK}"
-            raise CorruptError(f"The {name} from {self._peer.node} does not match its digest {where}.")
+            raise CorruptError(f"The {name} from {self._remote.name} does not match its digest {where}.")
 
     def _take(self, indexes: list[int], wanted: Table, source: ChunkSource, target: int | None) -> list[int]:
         """Write the chunks that match their digests, and return the indexes of the others."""
@@ -104,7 +105,7 @@ class Download:
         return wrong
 
     def _advance(self, count: int) -> None:
-        self._peer.require_open()
+        self._remote.require_open()
         self._on_progress(count)
 
 

@@ -1,15 +1,12 @@
-"""Reads another node's checkpoint with a ticket. It blocks, so its user runs it through `in_thread`."""
+"""Reads another node's checkpoint with a ticket."""
 
-import asyncio
 import http.client
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import TypeVar
 
 import zstandard
 
@@ -18,43 +15,29 @@ from emberbox_agent.errors import AgentError
 from emberbox_agent.settings import Settings
 from emberbox_agent.store.chunks import CHUNK, ChunkSource
 from emberbox_agent.transfer import protocol
+from emberbox_agent.transfer.remote import Older, Remote
 from emberbox_api.status import Reason
 from emberbox_node import tls
 from emberbox_node.wire import Ticket
-
-T = TypeVar("T")
-Older = Callable[[int], bytes | None]
-"""Gives this node's older version of a chunk, if it has one."""
 
 _WINDOW_LIMIT = 8 << 20
 _REFUSAL_LIMIT = 200
 _SLOWEST_RATE = 16 << 10
 
 
-class Peer:
+class Peer(Remote):
     def __init__(self, ticket: Ticket, settings: Settings) -> None:
-        self.node = ticket.node
+        super().__init__()
+        self.name = ticket.node
         self._ticket = ticket
         self._settings = settings
         self._connection: http.client.HTTPConnection | None = None
-        self._closed = threading.Event()
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
-        """If this is cancelled, it returns only when `work` has stopped touching files."""
-        working = asyncio.ensure_future(asyncio.to_thread(work))
-        try:
-            return await asyncio.shield(working)
-        except asyncio.CancelledError:
-            self._closed.set()
-            if self._connection and (connected := self._connection.sock):
-                with suppress(OSError):
-                    socket.socket.shutdown(connected, socket.SHUT_RDWR)
-            await asyncio.gather(working, return_exceptions=True)
-            raise
-
-    def require_open(self) -> None:
-        if self._closed.is_set():
-            raise self._failure("it was cancelled")
+    def cancel(self) -> None:
+        super().cancel()
+        if self._connection and (connected := self._connection.sock):
+            with suppress(OSError):
+                socket.socket.shutdown(connected, socket.SHUT_RDWR)
 
     def close(self) -> None:
         if self._connection:
@@ -119,7 +102,7 @@ class Peer:
             raise self._failure(str(error) or repr(error)) from error
 
     def _failure(self, why: str) -> AgentError:
-        message = f"The transfer from {self.node} at {self._ticket.address} failed: {why}."
+        message = f"The transfer from {self.name} at {self._ticket.address} failed: {why}."
         return AgentError(Reason.TRANSFER_FAILED, message)
 
 

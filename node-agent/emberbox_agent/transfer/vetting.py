@@ -1,7 +1,7 @@
 """Checks a manifest from another node before anything is done with it. That node may be hostile."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from emberbox_agent.errors import CorruptError, StalledError
@@ -31,14 +31,14 @@ def parse(content: bytes, id: str, node: str, namespace: str, settings: Settings
     return manifest
 
 
-def require_trusted_programs(manifest: Manifest, blobs: Blobs, settings: Settings) -> None:
+def require_trusted_programs(manifest: Manifest, blobs: Blobs, trusted: Collection[str]) -> None:
     """The jailer runs as root. The guest's kernel needs no trust, since a restore never loads that file."""
     if not (runtime := manifest.runtime):
         return
     # A file has a program's name in the store only if this node has installed it, or has trusted it before.
     foreign = [each for each in (runtime.firecracker, runtime.jailer) if not blobs.path(each).exists()]
     entries = [f"{each.name}@sha256:{each.sha256}" for each in foreign]
-    if untrusted := [each for each in entries if each not in settings.transfers.trusted_programs]:
+    if untrusted := [each for each in entries if each not in trusted]:
         raise StalledError(
             Reason.UNTRUSTED_PROGRAM,
             f"Its memory needs {' and '.join(untrusted)}, which this node does not know. If you have"

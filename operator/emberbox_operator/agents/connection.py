@@ -30,6 +30,7 @@ class AgentConnection:
         self.client = client
         self.up = False
         self.error: str | None = None
+        self.has_reported = False
         self.inventory = Inventory(on_room)
         self._sent: dict[str, Desired] = {}
         self._addresses = addresses
@@ -84,7 +85,7 @@ class AgentConnection:
     def _receive(self, report: Report) -> None:
         if is_first := not self.up:
             log.info("connected to the agent on %s", self.client.node)
-            self.up, self.error = True, None
+            self.up, self.error, self.has_reported = True, None, True
             self._sent, self._sent_addresses = {}, None
             self._on_change()
         for uid in self.inventory.apply(report, is_complete=is_first, now=time.monotonic()):

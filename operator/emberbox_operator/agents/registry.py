@@ -13,7 +13,15 @@ from emberbox_operator.agents import addresses
 from emberbox_operator.agents.addresses import Addresses
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.runtime.cache import Cache
-from emberbox_operator.runtime.keys import ANY_NODE, Key, node_key, orphan_key
+from emberbox_operator.runtime.keys import (
+    ANY_NODE,
+    Key,
+    data_key,
+    key_of_report,
+    node_key,
+    orphan_key,
+    unclaimed_key,
+)
 from emberbox_operator.scheduling.inventory import Inventory
 from emberbox_operator.scheduling.placement import NodeInfo
 
@@ -33,6 +41,9 @@ class NodeRegistry:
         self._keys: dict[str, Key] = {}
         self._uids: dict[Key, str] = {}
         self._reporters: defaultdict[str, set[str]] = defaultdict(set)
+        self._names: dict[str, Key] = {}
+        """The name under which each UID is reported."""
+        self._named: defaultdict[Key, set[str]] = defaultdict(set)
 
     def on_node_event(self, name: str) -> None:
         self._enqueue(node_key(name))
@@ -75,6 +86,24 @@ class NodeRegistry:
         """Whether some agent has neither answered nor failed yet, as just after the operator has started."""
         return any(not agent.up and not agent.error for agent in self.agents.values())
 
+    def has_heard_from_all(self) -> bool:
+        """Whether each agent has reported or failed at least once."""
+        return all(agent.has_reported or agent.error for agent in self.agents.values())
+
+    def is_tracked(self, uid: str) -> bool:
+        return uid in self._keys
+
+    def uids_named(self, key: Key) -> set[str]:
+        return self._named.get(key, set())
+
+    async def why_lost(self, name: str) -> str | None:
+        """Silence proves nothing. A node is lost only once a person or a cloud's controller has said so."""
+        if (agent := self.connect(name)) and not agent.error:
+            return None
+        if node := self.known.get(name):
+            return f"{name} is out of service" if node.is_out_of_service else None
+        return None if await self.exists(name) else f"{name} is gone"
+
     def maintenance(self, name: str) -> Maintenance | None:
         return node.maintenance if (node := self.known.get(name)) else None
 
@@ -96,10 +125,11 @@ class NodeRegistry:
         """Note the UID by which agents report an object. What had that name before may now be an orphan."""
         if (before := self._uids.pop(key, None)) and before != uid:
             del self._keys[before]
+            self._enqueue(orphan_key(key.namespace, before))
             for name, agent in self.agents.items():
                 agent.inventory.unreserve(before)
                 if agent.inventory.get(before):
-                    self._enqueue(orphan_key(name, before))
+                    self._enqueue(unclaimed_key(name, before))
         if uid:
             self._keys[uid], self._uids[key] = key, uid
 
@@ -108,14 +138,25 @@ class NodeRegistry:
             agent.close()
 
     def _on_report(self, name: str, uid: str) -> None:
-        if self.agents[name].inventory.get(uid):
+        if observed := self.agents[name].inventory.get(uid):
             self._reporters[uid].add(name)
+            self._named[self._names.setdefault(uid, key_of_report(observed))].add(uid)
         else:
             self._reporters[uid].discard(name)
-            if not self._reporters[uid]:
-                del self._reporters[uid]
-        self._enqueue(self._keys.get(uid) or orphan_key(name, uid))
+        if uid in self._names and uid not in self._keys:
+            self._enqueue(orphan_key(self._names[uid].namespace, uid))
+            self._cache.notify(data_key(self._names[uid]))
+        if not self._reporters[uid]:
+            self._forget(uid)
+        self._enqueue(self._keys.get(uid) or unclaimed_key(name, uid))
         self._enqueue(node_key(name))
+
+    def _forget(self, uid: str) -> None:
+        del self._reporters[uid]
+        if key := self._names.pop(uid, None):
+            self._named[key].discard(uid)
+            if not self._named[key]:
+                del self._named[key]
 
     def _on_addresses_changed(self) -> None:
         for name, agent in self.agents.items():

@@ -13,7 +13,7 @@ import kopf
 from yarl import URL
 
 from emberbox_api.kube import METADATA_ONLY, Json, Kube, KubeError
-from emberbox_api.names import GROUP, VERSION, Kind
+from emberbox_api.names import GROUP, ORPHAN_KIND, ORPHANS, VERSION, Kind
 from emberbox_api.tasks import supervised
 from emberbox_operator.runtime.index import Index
 from emberbox_operator.runtime.keys import NAMESPACE, NODE, key_of_body
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _WATCHED: dict[str, tuple[str, str, str]] = {
     **{kind: (GROUP, VERSION, kind.plural) for kind in Kind},
+    ORPHAN_KIND: (GROUP, VERSION, ORPHANS),
     NODE: ("", "v1", "nodes"),
     NAMESPACE: ("", "v1", "namespaces"),
 }

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
+from emberbox_api.names import ORPHAN_KIND, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.sandbox_set import SandboxSet
+from emberbox_node.wire import Observed, ObservedSandbox
 
 NODE = "Node"
 NAMESPACE = "Namespace"
-ORPHAN = "Orphan"
+UNCLAIMED = "Unclaimed"
 
 Resource = Sandbox | Checkpoint | SandboxSet
 
@@ -31,6 +33,11 @@ def key_of_body(body: Json) -> Key:
     return Key(body["kind"], body["metadata"].get("namespace", ""), body["metadata"]["name"])
 
 
+def key_of_report(observed: Observed) -> Key:
+    kind = Kind.SANDBOX if isinstance(observed, ObservedSandbox) else Kind.CHECKPOINT
+    return Key(kind, observed.namespace, observed.name)
+
+
 def node_key(name: str) -> Key:
     return Key(NODE, "", name)
 
@@ -39,9 +46,18 @@ def namespace_key(name: str) -> Key:
     return Key(NAMESPACE, "", name)
 
 
-def orphan_key(node: str, uid: str) -> Key:
+def unclaimed_key(node: str, uid: str) -> Key:
     """Something that a node has reported, and that may have no object."""
-    return Key(ORPHAN, node, uid)
+    return Key(UNCLAIMED, node, uid)
+
+
+def orphan_key(namespace: str, uid: str) -> Key:
+    return Key(ORPHAN_KIND, namespace, uid)
+
+
+def data_key(key: Key) -> Key:
+    """Notified when a node or the bucket gains, changes or loses data under this object's name."""
+    return key._replace(kind=f"DataOf{key.kind}")
 
 
 def quota_key(namespace: str) -> Key:
@@ -51,3 +67,5 @@ def quota_key(namespace: str) -> Key:
 
 ANY_NODE = node_key("*")
 """Notified when any node changes or gains room."""
+BUCKET = Key("Bucket", "", "")
+"""Notified when the bucket has been read, or its health changes."""

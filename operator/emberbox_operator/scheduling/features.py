@@ -8,6 +8,7 @@ from emberbox_node.wire import ClusterAddresses, Feature
 _PURPOSES = {
     Feature.CLUSTER_DENY: "keep sandboxes from the cluster's public addresses",
     Feature.TRAVEL: "move data between nodes, or capture a disk alone",
+    Feature.BUCKET: "use the bucket, or has none in its settings",
 }
 
 

@@ -22,6 +22,7 @@ _IMAGE_BONUS = 0.05
 _DATA_BONUS = 0.25
 """The same for a node that has the source of a copy."""
 _OTHER_CLASS = "of another class"
+_OUT_OF_SERVICE = "node.kubernetes.io/out-of-service"
 _AUTOSCALERS_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 
 
@@ -54,6 +55,10 @@ class NodeInfo:
     @property
     def takes_sandboxes(self) -> bool:
         return self.labels.get(NODE_LABEL) == "true"
+
+    @property
+    def is_out_of_service(self) -> bool:
+        return any(each["key"] == _OUT_OF_SERVICE for each in self.taints)
 
     @property
     def is_closing(self) -> bool:
@@ -153,6 +158,14 @@ def keepers(
     return [name for _, _, name in sorted(ranked)]
 
 
+def only_other_classes(
+    nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], node_class: str | None
+) -> bool:
+    """Whether there are open nodes and none restores this memory, as when a pool gets a new kernel."""
+    open_nodes = list(nodes)
+    return bool(keepers(open_nodes, reachable, None)) and not keepers(open_nodes, reachable, node_class)
+
+
 def check_source_node(node: NodeInfo, inventory: Inventory | None, request: Request) -> None:
     """Raise a WaitError unless a copy may start on the node that has its source.
 
@@ -169,6 +182,8 @@ def check_source_node(node: NodeInfo, inventory: Inventory | None, request: Requ
 def _why_closed(node: NodeInfo, selector: Mapping[str, str] | None) -> str | None:
     if not node.takes_sandboxes:
         return f"not labelled {NODE_LABEL}=true"
+    if node.taints and node.is_out_of_service:
+        return "out of service"
     if node.is_closing:
         return "cordoned"
     if node.maintenance:

@@ -86,7 +86,7 @@ class Quota:
         size = largest_size(sandbox, status.resources)
         if _was_admitted(sandbox):
             self.charge_vm(uid, size)
-        if status.node_name:
+        if status.node_name or status.parked:
             # A spec that no operator has seen may ask for a larger disk than was granted.
             is_unseen = status.observed_generation != sandbox.metadata.generation
             granted = status.disk_capped_at or (status.resources and is_unseen and status.resources.disk)

@@ -15,7 +15,8 @@ from emberbox_agent.lifecycle.worker import Content
 from emberbox_agent.store import assembly, disks, durable, usage
 from emberbox_agent.store.assembly import Base
 from emberbox_agent.store.checkpoint import DISK
-from emberbox_agent.store.manifest import Provenance
+from emberbox_agent.store.manifest import CheckpointRef, Provenance
+from emberbox_agent.transfer.remote import Transfer
 from emberbox_agent.vmm.api import VmmError
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
@@ -24,8 +25,7 @@ from emberbox_api.status import Reason
 async def capture_disk(sandbox: SandboxWorker) -> Content:
     """The sandbox holds the result until its next `clean_up`."""
     store, purpose = sandbox.store, Purpose.DEPARTURE if sandbox.desired.leaving else Purpose.COPY
-    if sandbox.record.stage is Stage.PREPARED and not sandbox.disk.exists():
-        await disks.create(sandbox.disk, sandbox.machine.size.disk_mib, store.layout.scratch)
+    await _create_if_new(sandbox)
     await sandbox.node.quotas.reserve(sandbox, usage.allocated(sandbox.disk), purpose)
     staged = store.layout.scratch / f"capture-{secrets.token_hex(8)}"
     try:
@@ -40,6 +40,33 @@ async def capture_disk(sandbox: SandboxWorker) -> Content:
     finally:
         await asyncio.to_thread(durable.discard, staged)
     return Content(checkpoint, sandbox.workload.network)
+
+
+async def capture_at_rest(sandbox: SandboxWorker, moment: datetime, holder: str) -> CheckpointRef | None:
+    """For an upload. The sandbox waits only for the clone. None if it no longer rests at that moment."""
+    store, threads = sandbox.store, Transfer()
+    staged = store.layout.scratch / f"capture-{secrets.token_hex(8)}"
+    try:
+        async with sandbox.between_steps():
+            if sandbox.rested_at != moment or sandbox.deleted.is_set():
+                return None
+            await _create_if_new(sandbox)
+            await threads.in_thread(lambda: assembly.stage_disk(staged, sandbox.disk))
+            provenance = _provenance(sandbox)
+        checkpoint = await threads.in_thread(lambda: assembly.assemble_disk(staged, None, provenance))
+        publishing = asyncio.ensure_future(store.checkpoints.publish(staged, checkpoint, holder))
+        try:
+            await asyncio.shield(publishing)
+        finally:
+            await asyncio.wait([publishing])
+        return checkpoint
+    finally:
+        await asyncio.to_thread(durable.discard, staged)
+
+
+async def _create_if_new(sandbox: SandboxWorker) -> None:
+    if sandbox.record.stage is Stage.PREPARED and not sandbox.disk.exists():
+        await disks.create(sandbox.disk, sandbox.machine.size.disk_mib, sandbox.store.layout.scratch)
 
 
 async def _clone(sandbox: SandboxWorker, staged: Path) -> None:

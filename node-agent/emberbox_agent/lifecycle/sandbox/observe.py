@@ -9,7 +9,16 @@ from emberbox_agent.workload import spec
 from emberbox_api.network import Ingress, Network
 from emberbox_api.sandbox import Phase, State
 from emberbox_api.status import Reason
-from emberbox_node.wire import Desired, DesiredSandbox, Need, ObservedSandbox, Problem, Size
+from emberbox_node.wire import (
+    Desired,
+    DesiredSandbox,
+    Need,
+    ObservedSandbox,
+    Problem,
+    Room,
+    Size,
+    UploadState,
+)
 
 _SUSPENDED = Problem(
     reason=Reason.NODE_SUSPENDED,
@@ -41,13 +50,17 @@ class Live:
     node_suspended: bool = False
     node_class: str | None = None
     needs_ticket: bool = False
+    is_fenced: bool = False
+    uploads: list[UploadState] = field(default_factory=list)
+    lacks_room: Room | None = None
 
 
 def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> ObservedSandbox:
     if record.stage is Stage.RUNNING and not live.vm_alive:
         record = record.lost()
     stage, machine = record.stage, record.machine
-    step = live.step or plan.next_step(desired, record, live.node_suspended)
+    step = live.step or plan.next_step(desired, record, live.node_suspended, live.is_fenced)
+    is_fenced = live.is_fenced and not step and bool(plan.next_step(desired, record, live.node_suspended))
     is_unfinished = bool(plan.wanted_step(desired, record))
     problem = live.problem or (_NOT_PROBED if step is Step.PROBE else None)
     if live.frozen_for_space and stage in (Stage.RUNNING, Stage.STOPPING) and not desired.leaving:
@@ -61,7 +74,11 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         progress=live.progress,
         needs=live.needs,
         needs_ticket=live.needs_ticket,
-        settled=not (step or problem or live.limits_pending),
+        rested_at=plan.rested_at(desired, record, step),
+        uploads=live.uploads,
+        lacks_room=Room.NODE if live.frozen_for_space else live.lacks_room,
+        is_fenced=is_fenced,
+        settled=not (step or problem or live.limits_pending or is_fenced),
         held_back=is_unfinished and not step,
         has_content=stage is not Stage.NEW,
         has_vm=live.has_vm,

@@ -1,5 +1,6 @@
 """What a sandbox should do next. These are pure functions of its desired state and its record."""
 
+from datetime import datetime
 from enum import Enum, auto
 
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
@@ -23,22 +24,32 @@ class Step(Enum):
     RECOVER = auto()
     PACK = auto()
     ARRIVE = auto()
+    SUCCEED = auto()
 
 
-def next_step(desired: DesiredSandbox, record: SandboxRecord, node_suspended: bool) -> Step | None:
+def next_step(
+    desired: DesiredSandbox, record: SandboxRecord, node_suspended: bool, is_fenced: bool = False
+) -> Step | None:
     """The step that it may take now."""
     if desired.replica:
         return Step.ARRIVE if record.stage is Stage.NEW else None
     if desired.leaving and not (node_suspended or desired.orphaned):
         return step_to_leave(desired.leaving, record)
+    if record.stage is Stage.NEW and (desired.source.bucket or desired.source.predecessor):
+        return None if desired.orphaned else Step.ARRIVE if desired.source.bucket else Step.SUCCEED
     if must_rest(desired, node_suspended):
         step = _step_toward(desired.state, record.stage, None)
         if step in (Step.STOP, Step.RECOVER):
             return step
         return Step.PAUSE if record.stage is Stage.RUNNING else None
     step = wanted_step(desired, record)
-    may_not_start = desired.hold and not desired.hold.state
+    may_not_start = is_fenced or (desired.hold and not desired.hold.state)
     return None if may_not_start and step in (Step.BOOT, Step.RESTORE) else step
+
+
+def rested_at(desired: DesiredSandbox, record: SandboxRecord, next_step: Step | None) -> datetime | None:
+    """None unless the sandbox is this node's own, and will stay as it is."""
+    return None if next_step or desired.is_disposable else record.rested_at
 
 
 def step_to_leave(leaving: Leaving, record: SandboxRecord) -> Step | None:

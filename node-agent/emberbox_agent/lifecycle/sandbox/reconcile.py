@@ -7,8 +7,8 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError
 from emberbox_agent.guest.channel import GuestTimeoutError
 from emberbox_agent.guest.protocol import Op
-from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
+from emberbox_agent.lifecycle.sandbox.record import AT_REST
 from emberbox_agent.lifecycle.sandbox.steps import boot, build, fetch, move, pause, restore, setup, stop
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.vmm.api import VmmError
@@ -30,7 +30,8 @@ _STEPS = {
     Step.STOP: (stop.stop, "its guest to shut down"),
     Step.RECOVER: (stop.recover, "its record to be saved"),
     Step.PACK: (move.pack, "its disk to be captured"),
-    Step.ARRIVE: (move.arrive, "its transfer from another node"),
+    Step.ARRIVE: (move.arrive, "its data to be transferred"),
+    Step.SUCCEED: (move.succeed, "its predecessor's data"),
 }
 _NO_ROOM = "Its node's store is nearly full. It starts when there is room."
 _DISK_FAILED = (
@@ -46,7 +47,7 @@ _HUNG = (
 async def reconcile(sandbox: SandboxWorker) -> bool:
     if sandbox.record.pause_when_ready and sandbox.desired.state is State.RUNNING:
         await sandbox.commit(sandbox.record.with_pause_called_off())
-    step = plan.next_step(sandbox.desired, sandbox.record, sandbox.node.suspended)
+    step = sandbox.next_step
     if sandbox.vm:
         # Limits that cannot be applied must not keep a VM from ending.
         with suppress(AgentError, VmmError) if step in (Step.PAUSE, Step.STOP) else nullcontext():
@@ -82,6 +83,9 @@ async def _check_health(sandbox: SandboxWorker) -> None:
         raise StalledError(Reason.NETWORK_INVALID, message)
     if sandbox.has_disk_errors:
         raise StalledError(Reason.DISK_ERROR, _DISK_FAILED)
+    if sandbox.deps.bucket and sandbox.record.stage in AT_REST and not sandbox.record.rested_at:
+        # Release 0.1.0 did not note the moment.
+        await sandbox.commit(sandbox.record)
     if not (vm := sandbox.vm):
         await sandbox.verify_if_requested()
     elif vm.may_be_hung:

@@ -1,6 +1,7 @@
 """What is stored about a sandbox. A record changes only by the transitions here."""
 
 from collections.abc import Set
+from datetime import datetime
 from enum import StrEnum
 from typing import Self
 
@@ -31,6 +32,7 @@ class Stage(StrEnum):
 
 WITHOUT_MEMORY = frozenset({Stage.PREPARED, Stage.STOPPED, Stage.LOST})
 """The stages in which the disk is all that a sandbox has."""
+AT_REST = frozenset({Stage.PREPARED, Stage.COPIED, Stage.PAUSED, Stage.STOPPED})
 
 
 class Start(StrEnum):
@@ -42,7 +44,7 @@ class Start(StrEnum):
 
 _PORTABLE = (
     *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done"),
-    *("passed_probe", "pause_when_ready", "exit_code"),
+    *("passed_probe", "pause_when_ready", "exit_code", "rested_at"),
 )
 
 
@@ -76,6 +78,11 @@ class SandboxRecord(Record):
     pause_when_ready: bool = False
     """True if it was started only to be paused, so that the pause waits for the probe."""
     exit_code: int | None = None
+    rested_at: datetime | None = None
+    """When it came to this stage, if that is one at rest."""
+
+    def stamped(self, now: datetime) -> Self:
+        return self._with(rested_at=now) if self.stage in AT_REST and not self.rested_at else self
 
     def prepared(self, machine: Machine, inherited: Workload) -> Self:
         return self._move({Stage.NEW}, Stage.PREPARED, machine=machine, inherited=inherited)
@@ -96,6 +103,9 @@ class SandboxRecord(Record):
             machine=machine.model_copy(update={"workload": (theirs.machine or machine).workload}),
             **{name: getattr(theirs, name) for name in _PORTABLE},
         )
+
+    def succeeding(self, orphan: "SandboxRecord") -> Self:
+        return self._move({Stage.NEW}, orphan.stage, **{k: v for k, v in orphan if k != "stage"})
 
     def packed(self, checkpoint: CheckpointRef | None) -> Self:
         return self._move(WITHOUT_MEMORY, self.stage, checkpoint=checkpoint)
@@ -144,8 +154,9 @@ class SandboxRecord(Record):
 
     def memory_discarded(self) -> Self:
         """For `onMemoryLoss: ColdBoot`."""
-        stages = {Stage.LOST, Stage.PAUSED, Stage.COPIED}
-        return self._move(stages, Stage.STOPPED, checkpoint=None, restarts=self.restarts + 1)
+        return self._move(
+            AT_REST | {Stage.LOST}, Stage.STOPPED, checkpoint=None, restarts=self.restarts + 1, rested_at=None
+        )
 
     def with_files_written(self) -> Self:
         return self._with(files_written=True)
@@ -174,7 +185,8 @@ class SandboxRecord(Record):
     def _move(self, allowed: Set[Stage], stage: Stage, **changes: object) -> Self:
         if self.stage not in allowed:
             raise ValueError(f"a sandbox cannot go from {self.stage} to {stage}")
-        return self._with(stage=stage, **changes)
+        rested_at = self.rested_at if stage is self.stage else None
+        return self._with(stage=stage, **{"rested_at": rested_at} | changes)
 
     def _with_machine(self, **changes: object) -> Self:
         assert self.machine

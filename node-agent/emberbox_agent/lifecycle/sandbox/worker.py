@@ -1,6 +1,7 @@
 """A sandbox's state in memory, above all its VM. The steps in `steps/` change it."""
 
 import asyncio
+from datetime import UTC, datetime
 from pathlib import Path
 
 from emberbox_agent.errors import AgentError
@@ -44,6 +45,8 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.pause_failed = False
         self.last_capture_began = float("-inf")
         self.silent_restores = 0
+        self.is_fenced = False
+        """It may have been recovered elsewhere while this node was down, so it starts only when told to."""
         self._command_exit: asyncio.Task[int | None] | None = None
         self._just_adopted = bool(record.vm)
         if record.vm:
@@ -81,6 +84,14 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         return image + (self.vm.record.runtime.blobs if self.vm else [])
 
     @property
+    def next_step(self) -> Step | None:
+        return plan.next_step(self.desired, self.record, self.node.suspended, self._awaits_request)
+
+    @property
+    def rested_at(self) -> datetime | None:
+        return plan.rested_at(self.desired, self.record, self.step or self.next_step)
+
+    @property
     def frozen_by_deadline(self) -> bool:
         """An expired sandbox must not run, even when there is no room for its checkpoint."""
         hold = self.desired.hold
@@ -110,6 +121,9 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             node_suspended=self.node.suspended,
             node_class=self.deps.host.classes[0],
             needs_ticket=self.needs_ticket,
+            is_fenced=self._awaits_request,
+            uploads=list(self.uploads.values()),
+            lacks_room=self.lacks_room,
         )
         return observe(self.desired, self.record, live)
 
@@ -140,6 +154,9 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.pause_failed &= desired.hold == self.desired.hold
         super().want(desired)
         self.restart_idle_timer()
+
+    async def commit(self, record: SandboxRecord) -> None:
+        await super().commit(record.stamped(datetime.now(UTC)))
 
     def begin_removal(self) -> None:
         super().begin_removal()
@@ -178,6 +195,11 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             if jail.startswith(self.id):
                 await self.deps.launcher.remove_jail(jail)
         await super().remove()
+
+    @property
+    def _awaits_request(self) -> bool:
+        """One that has come from the bucket must not run while its status still says that it is parked."""
+        return self.is_fenced or bool(self.desired.source.bucket)
 
     async def _clean_up_vm(self) -> None:
         if self.vm and self.record.stage is Stage.RUNNING and not self.vm.alive:

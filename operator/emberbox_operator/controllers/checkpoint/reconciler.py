@@ -5,17 +5,26 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from emberbox_api.checkpoint import Checkpoint, Contents, Template
+from emberbox_api.durability import Durability
 from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import KubeError
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.wire import Desired, Feature, ObservedCheckpoint
+from emberbox_node.wire import Desired, Feature, ObservedCheckpoint, Source
 from emberbox_operator.agents.connection import AgentConnection
-from emberbox_operator.controllers.checkpoint import build, replicas, status
+from emberbox_operator.controllers.checkpoint import build, parking, replicas, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
-from emberbox_operator.controllers.common import source, transit
+from emberbox_operator.controllers.common import source, transit, uploads
 from emberbox_operator.controllers.common.desired import common_state, source_of
-from emberbox_operator.controllers.common.objects import builder_key, is_template, node_of, parse
+from emberbox_operator.controllers.common.objects import (
+    builder_key,
+    durability_of,
+    is_arriving,
+    is_template,
+    node_of,
+    parse,
+)
+from emberbox_operator.controllers.common.parking import PARKING, head_to_park_at, is_way_out
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
@@ -26,27 +35,36 @@ from emberbox_operator.scheduling.inventory import Inventory
 
 class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
     model = Checkpoint
+    _arrival: Source | None = None
 
     async def converge(self) -> None:
         await self.apply_delete_after()
         await self.add_finalizer()
+        await self.check_predecessor()
         await self.elect_home()
-        if template := self.obj.spec.source.template:
+        await self.place(await parking.status_after_loss(self.ctx, self.obj))
+        if self.obj.status.parked and not await self.unpark():
+            return
+        if (template := self.obj.spec.source.template) and not is_arriving(self.obj):
             await self.build(template)
         if not self.seen.node:
             await self.schedule()
         agent = await self.connect_and_check()
-        await self.follow_source(agent)
-        self.resolve_source()
+        self._arrival = await self.arrive(agent)
+        if not self._arrival:
+            await self.follow_source(agent)
+            self.resolve_source()
         if not self.is_dispatched(agent):
             self.require_features(agent, [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else [])
             await self.dispatch(agent)
         await self.tend_replicas(agent)
+        await self.tend_bucket(agent)
 
     async def finalize(self) -> None:
         if is_template(self.obj):
             await self._delete_builder()
         await self.delete_from_node()
+        self.delete_from_bucket()
 
     async def apply_delete_after(self) -> None:
         after, captured_at = self.obj.spec.delete_after, self.obj.status.captured_at
@@ -58,8 +76,39 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
     async def elect_home(self) -> None:
         """Make a replica the original if the node that has that is being drained, is away, or has lost it."""
         nodes = replicas.nodes_after_election(self.ctx, self.obj)
-        await self.write_status(self.obj.status.model_copy(update={"nodes": nodes}))
-        self.seen.node = node_of(self.obj)
+        await self.place(self.obj.status.model_copy(update={"nodes": nodes}))
+
+    async def unpark(self) -> bool:
+        """Give a parked Checkpoint a node, if it needs one. Return whether it has one."""
+        if not self.seen.node:
+            await self.place(parking.status_with_copy(self.ctx, self.obj))
+        if not self.seen.node:
+            await parking.evict_copies(self.ctx, self.obj, await self.rest_in_bucket())
+            if home := parking.next_home(self.ctx, self.obj):
+                await self.place(self.obj.status.model_copy(update={"nodes": [home]}))
+        return bool(self.seen.node)
+
+    async def tend_bucket(self, agent: AgentConnection) -> None:
+        """Have it uploaded, and park it if its node should then drop it."""
+        seen, observed = self.seen, self.seen.observed
+        if not observed or not observed.has_content:
+            return
+        seen.in_bucket = await uploads.tend(self.ctx, self.obj, agent, observed)
+        is_stuck = (
+            self.ctx.is_draining(node := agent.client.node)
+            and seen.moving
+            and seen.moving.reason == Reason.UNSCHEDULABLE
+        )
+        if (
+            is_stuck
+            and durability_of(self.obj) is not Durability.NODE
+            and is_way_out(self.ctx, node, observed)
+        ):
+            seen.moving = PARKING
+        is_durable = seen.in_bucket and seen.in_bucket.is_current
+        if is_durable and (head := head_to_park_at(self.ctx, self.obj, observed, seen.moving is PARKING)):
+            await self.place(parking.parked(self.obj, head))
+            raise WaitError
 
     async def follow_source(self, agent: AgentConnection) -> None:
         """Leave a node that the source has left before it could be captured."""
@@ -104,7 +153,9 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
 
     def desired(self) -> Desired:
         contents = self.obj.spec.contents or Contents.FULL
-        return common_state(self.obj, source_of(self.seen.parent)).model_copy(update={"contents": contents})
+        return common_state(self.obj, self._arrival or source_of(self.seen.parent)).model_copy(
+            update={"contents": contents}
+        )
 
     def find_in(self, inventory: Inventory) -> ObservedCheckpoint | None:
         return inventory.checkpoints.get(self.uid)
@@ -140,8 +191,8 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
     async def _why_rebuild(self, builder: Sandbox | None) -> str | None:
         if not (node := self.seen.node or (builder and node_of(builder))):
             return None
-        if not await self.ctx.nodes.exists(node):
-            return f"{node} is gone"
+        if why := await self.ctx.nodes.why_lost(node):
+            return why
         if not self.obj.status.digests:
             return build.why_builder_is_lost(self.obj, builder)
         agent = self.ctx.nodes.reachable(node)
@@ -151,6 +202,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
 
     async def _start_over(self, why: str) -> None:
         """Delete what the last build left, and only then count a new one, which has another name and UID."""
+        self.delete_from_bucket()
         await self._delete_builder()
         for node in {self.seen.node, *self.ctx.nodes.copies(self.uid)}:
             if agent := self.ctx.nodes.reachable(node):

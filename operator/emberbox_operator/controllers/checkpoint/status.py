@@ -5,9 +5,9 @@ from typing import Any
 
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, CheckpointStatus
 from emberbox_api.sandbox import Phase
-from emberbox_node.wire import ObservedCheckpoint, Problem
+from emberbox_node.wire import ObservedCheckpoint, Problem, sandbox_id
 from emberbox_operator.controllers.checkpoint import build
-from emberbox_operator.controllers.common import conditions
+from emberbox_operator.controllers.common import conditions, parking
 from emberbox_operator.controllers.common.objects import other_nodes_of
 from emberbox_operator.controllers.common.observation import Observation
 
@@ -21,6 +21,7 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
     others = other_nodes_of(checkpoint) if seen.replicas is None else seen.replicas
     fields: dict[str, Any] = {
         "phase": phase,
+        "id": sandbox_id(checkpoint.metadata.uid),
         "source": str(checkpoint.spec.source),
         "nodes": [seen.node, *others] if seen.node else None,
         "build_failed": isinstance(seen.error, build.BuildFailedError) or before.build_failed,
@@ -34,7 +35,7 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
             "network": observed.network,
             "captured_at": before.captured_at or now.replace(microsecond=0),
         }
-    progress = observed.progress if observed else ""
+    progress = observed.progress if observed else parking.PARKED if before.parked and not seen.node else ""
     reason = Phase.TERMINATING if checkpoint.metadata.deletion_timestamp else phase
     if problem or reason is not CheckpointPhase.READY:
         updates = conditions.not_ready(problem or Problem(reason=reason, message=progress))
@@ -42,6 +43,8 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
         why = before.rebuilt_because
         updates = conditions.ready(reason, f"Built again, because {why}." if why else progress)
     updates += [seen.moving] if seen.moving else []
+    bucket_fields, durable = seen.bucket_fields(checkpoint)
+    fields, updates = fields | bucket_fields, updates + durable
     return before.model_copy(update=fields | conditions.status_fields(checkpoint, updates, now))
 
 

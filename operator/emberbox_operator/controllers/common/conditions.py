@@ -19,6 +19,7 @@ WARNING_REASONS = frozenset(Reason) - {
     Reason.TRANSFERRING,
     Reason.MOVING,
     Reason.QUEUED,
+    Reason.PARKING,
 }
 """The reasons that mean something is in the way. The others belong to the usual course."""
 

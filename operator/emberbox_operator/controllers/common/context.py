@@ -2,11 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import NamedTuple
 
 from emberbox_api.kube import Json, Kube
 from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
+from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.options import Options
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.events import Recorder
@@ -28,6 +30,13 @@ class Mobility(NamedTuple):
     valid_until: float
 
 
+class Eviction(NamedTuple):
+    """What was last chosen to leave a node that is short of room."""
+
+    uid: str
+    chosen_at: float
+
+
 @dataclass(frozen=True)
 class Context:
     kube: Kube
@@ -41,6 +50,15 @@ class Context:
     quotas: Quotas
     default_limits: Limits
     options: Options
+    catalog: Catalog | None = None
+    needed_at: dict[Key, datetime] = field(default_factory=dict)
+    """When a copy last waited for each source. One that is parked comes back, and the others stay."""
+    backlog: dict[Key, float] = field(default_factory=dict)
+    """Since when each object at rest has waited for its upload, by `time.time()`."""
+    evictions: dict[str, Eviction] = field(default_factory=dict)
+    """By node."""
+    listed_orphans: dict[Key, set[str]] = field(default_factory=dict)
+    """The UIDs of the Orphan objects, by the name that each object had."""
     mobility: dict[str, Mobility] = field(default_factory=dict)
     child_writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHILD_WRITES_AT_ONCE))
     """Shared by all SandboxSets, so that they cannot flood the API server."""

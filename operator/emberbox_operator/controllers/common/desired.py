@@ -6,6 +6,8 @@ from collections.abc import Collection
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
+from emberbox_api.names import METADATA_ANNOTATION, TEMPLATE_ANNOTATION
+from emberbox_api.orphan import Original
 from emberbox_api.sandbox import Sandbox
 from emberbox_node.wire import Desired, Observed, Source, Stamp
 from emberbox_operator.controllers.common.objects import (
@@ -15,6 +17,8 @@ from emberbox_operator.controllers.common.objects import (
     revision_of,
     uid_on_node,
 )
+
+_DESCRIBING = (METADATA_ANNOTATION, TEMPLATE_ANNOTATION)
 
 
 def digest(content: Json) -> str:
@@ -45,23 +49,35 @@ def common_state(obj: Placed, source: Source) -> Desired:
     )
 
 
+def original_of(obj: Placed) -> Original:
+    metadata, owner = obj.metadata, obj.metadata.controller
+    describing = {name: text for name in _DESCRIBING if (text := metadata.annotations.get(name))}
+    inherited = {"durability": obj.status.inherited_durability} if obj.status.inherited_durability else {}
+    return Original(
+        spec=inherited | obj.spec.to_json(),
+        labels=metadata.labels or None,
+        annotations=describing or None,
+        owner=f"{owner.kind}/{owner.name}" if owner else None,
+    )
+
+
+def stamp_of(obj: Placed, request: str = "") -> Stamp:
+    generation, extensions = obj.metadata.generation, extensions_of(obj)
+    return Stamp(generation=generation, spec=spec_digest(obj), extensions=extensions, request=request)
+
+
 def with_stamp(desired: Desired, obj: Placed, features: Collection[str]) -> Desired:
     """Add digests of what the state was made from. The agent echoes them, so content can be compared.
 
     An agent drops the fields that it does not know. So its `features` count too, and an upgraded one is sent
     the state again.
     """
-    stamp = Stamp(
-        generation=obj.metadata.generation,
-        spec=spec_digest(obj),
-        extensions=extensions_of(obj),
-        request=digest(desired.to_json() | {"source": None, "features": sorted(features)}),
-    )
-    return desired.model_copy(update={"stamp": stamp})
+    request = digest(desired.to_json() | {"source": None, "features": sorted(features)})
+    return desired.model_copy(update={"stamp": stamp_of(obj, request)})
 
 
 def has_reached_node(desired: Desired, observed: Observed, keeps_stamps: bool) -> bool:
     same_source = observed.has_content or observed.source == desired.source
     same_content = observed.stamp == desired.stamp or not keeps_stamps
-    is_own = not (observed.orphaned or observed.replica)
+    is_own = not (observed.orphaned or observed.replica or observed.is_fenced)
     return observed.revision == desired.revision and same_content and same_source and is_own

@@ -4,6 +4,7 @@ import uuid
 from typing import TypeGuard
 
 from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.durability import Durability
 from emberbox_api.kube import Json
 from emberbox_api.move import MoveStep
 from emberbox_api.names import Kind
@@ -63,6 +64,29 @@ def transit_uid(sandbox: Sandbox) -> str | None:
     if has_data(sandbox) and not is_moving:
         return None
     return str(uuid.uuid5(uuid.UUID(sandbox.metadata.uid), f"{has_data(sandbox)} {epoch_of(sandbox)}"))
+
+
+def is_builder(obj: Placed) -> bool:
+    return bool(obj.metadata.controller and obj.metadata.controller.kind == Kind.CHECKPOINT)
+
+
+def durability_of(obj: Placed) -> Durability | None:
+    """None stands for the cluster's default."""
+    return Durability.NODE if is_builder(obj) else obj.spec.durability or obj.status.inherited_durability
+
+
+def is_arriving(obj: Placed) -> bool:
+    """Whether its data is to come from the bucket or from a predecessor, and not from its source."""
+    return bool(obj.status.parked or (obj.status.recovered_from and not has_data(obj)))
+
+
+def has_uid(body: Json | None, uid: str) -> bool:
+    """Every sandbox comes here when an operator starts, so sandboxes are not parsed."""
+    if not body:
+        return False
+    return bool(
+        uid == (body["metadata"]["uid"] if body["kind"] == Kind.SANDBOX else uid_on_node(parse(body)))
+    )
 
 
 def extensions_of(obj: Placed) -> int:

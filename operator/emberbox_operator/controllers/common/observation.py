@@ -1,16 +1,28 @@
 """What the steps of one reconcile have learnt. The status is derived from it."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from datetime import datetime
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from emberbox_api.durability import Durability
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.sizes import from_mib
+from emberbox_api.status import ConditionType
 from emberbox_node.wire import ObservedCheckpoint, ObservedSandbox, Problem
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
-from emberbox_operator.controllers.common.objects import Placed
+from emberbox_operator.controllers.common.objects import Placed, durability_of, is_template
 from emberbox_operator.runtime.errors import ReconcileError
 
 Reported = TypeVar("Reported", bound=ObservedSandbox | ObservedCheckpoint)
+
+
+class InBucket(NamedTuple):
+    condition: ConditionUpdate | None = None
+    durable_at: datetime | None = None
+
+    @property
+    def is_current(self) -> bool:
+        return bool(self.condition and self.condition.status == "True")
 
 
 @dataclass
@@ -25,11 +37,27 @@ class Observation(Generic[Reported]):
     moving: ConditionUpdate | None = None
     replicas: list[str] | None = None
     """The other nodes that have a Checkpoint, if the reconcile got as far as asking."""
+    in_bucket: InBucket | None = None
+    """None if the reconcile did not get as far as asking. The status then keeps what it says."""
 
     @property
     def problem(self) -> Problem | None:
         """The problem that the operator met. One that the agent met is in `observed`."""
         return self.error.problem if self.error else None
+
+    def bucket_fields(self, obj: Placed) -> tuple[dict[str, Any], list[ConditionUpdate]]:
+        """The fields and the condition that both kinds have for the bucket."""
+        status, fields = obj.status, dict[str, Any]()
+        if self.observed and self.observed.has_content:
+            fields["parked"] = None
+        if self.parent and not is_template(obj) and durability_of(self.parent) is Durability.NODE:
+            fields["inherited_durability"] = Durability.NODE
+        if self.in_bucket:
+            condition, fields["durable_at"] = self.in_bucket
+            return fields, [condition] if condition else []
+        if not (kept := status.condition(ConditionType.DURABLE)):
+            return fields, []
+        return fields, [ConditionUpdate(ConditionType.DURABLE, kept.status, kept.reason, kept.message)]
 
     def resources(self, obj: Placed) -> EffectiveResources | None:
         """The object's size. A copy has its source's until the agent reports its own."""

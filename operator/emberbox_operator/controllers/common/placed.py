@@ -5,18 +5,19 @@ from typing import Generic, TypeVar, cast
 
 from emberbox_api.kube import Json
 from emberbox_api.names import FINALIZER
-from emberbox_api.status import Reason
+from emberbox_api.status import Reason, Status
 from emberbox_node.client import AgentCallError
-from emberbox_node.wire import Desired, Feature
+from emberbox_node.wire import Desired, Feature, Observed, Source, sandbox_id
 from emberbox_operator.agents.connection import AgentConnection
-from emberbox_operator.controllers.common import objects, rollback, source
+from emberbox_operator.bucket.heads import Head
+from emberbox_operator.controllers.common import objects, parking, rollback, source, succession, uploads
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.desired import has_reached_node, with_stamp
+from emberbox_operator.controllers.common.desired import has_reached_node, original_of, with_stamp
 from emberbox_operator.controllers.common.objects import Placed, node_of, uid_on_node
 from emberbox_operator.controllers.common.observation import Observation, Reported
 from emberbox_operator.controllers.common.reconciler import Reconciler
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, StallError, WaitError
-from emberbox_operator.runtime.keys import node_key
+from emberbox_operator.runtime.keys import BUCKET, node_key
 from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
 
@@ -52,6 +53,10 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         """What the agent last reported of this object."""
 
     async def run(self) -> None:
+        if self.obj.status.id not in (None, sandbox_id(self.obj.metadata.uid)):
+            # A backup tool has given it the status of the object that it was made from.
+            await self.write_status(type(self.obj.status)())
+            raise WaitError
         self.ctx.nodes.track(self.key, self.uid)
         try:
             if not self.obj.metadata.deletion_timestamp:
@@ -70,6 +75,43 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
     async def add_finalizer(self) -> None:
         if FINALIZER not in (finalizers := self.obj.metadata.finalizers):
             self.obj = await self.ctx.writer.set_finalizers(self.obj, [*finalizers, FINALIZER])
+
+    async def check_predecessor(self) -> None:
+        """Stall if the object is new and its name has data already, unless it is to take that over."""
+        await self.place(succession.next_status(self.ctx, self.obj))
+        succession.take_over_head(self.ctx, self.obj)
+
+    async def place(self, status: Status) -> None:
+        """Write a status that may name another node, or none."""
+        await self.write_status(status)
+        if self.seen.node != node_of(self.obj):
+            self.seen = Observation(node_of(self.obj))
+
+    async def rest_in_bucket(self) -> Head:
+        """For a parked object that has no node. Return its head."""
+        head = parking.required_head(self.ctx, self.obj)
+        await self.check_rollback()
+        uploads.refresh(parking.loaded_catalog(self.ctx, self.key), self.obj, head)
+        self.seen.in_bucket = uploads.durable(head)
+        return head
+
+    async def arrive(self, agent: AgentConnection) -> Source | None:
+        """Return where the agent is to get the object's data, unless that is its source or it has them."""
+        observed = self.seen.observed
+        if observed and observed.has_content:
+            return None
+        if not (self.obj.status.parked or (observed and observed.source.bucket)):
+            predecessor = self.obj.status.recovered_from
+            self.require_features(agent, [Feature.TRAVEL] if predecessor else [])
+            return Source(predecessor=predecessor) if predecessor else None
+        self.require_features(agent, [Feature.BUCKET])
+        catalog = parking.loaded_catalog(self.ctx, self.key)
+        # An older etcd may yet say that it is parked. The bucket must then know where it has gone.
+        if not uploads.refresh(catalog, self.obj, parking.required_head(self.ctx, self.obj)):
+            raise parking.waiting_for(catalog)
+        if observed and observed.needs_ticket:
+            await parking.send_ticket(self.ctx, self.obj, agent, observed)
+        return Source(bucket=True)
 
     async def connect_and_check(self) -> AgentConnection:
         """Connect, and stall unless the node has what the status says that it has."""
@@ -96,8 +138,11 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         return agent
 
     async def check_rollback(self) -> None:
-        """Stall if the node has a later version of the object than the API server has."""
-        if not (observed := self.seen.observed):
+        """Stall if the node, or else the bucket, has a later version of the object than the API server."""
+        observed: Observed | Head | None = self.seen.observed
+        if not observed and objects.has_data(self.obj):
+            observed = parking.head_if_any(self.ctx, self.obj)
+        if not observed:
             return
         if (status := rollback.next_status(self.obj, observed)) != self.obj.status:
             await self.write_status(status)
@@ -107,7 +152,7 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
 
     def check_data_exists(self) -> None:
         """Stall if the node has lost the object's data, so that it is never replaced with a blank one."""
-        if not self.seen.observed and objects.has_data(self.obj):
+        if not self.seen.observed and objects.has_data(self.obj) and not self.obj.status.parked:
             kind = self.obj.kind
             raise StallError(
                 Reason.VM_LOST,
@@ -120,6 +165,8 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         if (self.seen.observed and self.seen.observed.has_content) or not (key := source.key_of(self.obj)):
             return
         body = self.ctx.watch(self.key, key)
+        if body:
+            parking.note_need(self.ctx, key, "parked" in body["status"])
         parent = source.require_ready(self.obj, key, objects.parse(body) if body else None)
         if objects.is_template(parent) and (agent := self.ctx.nodes.connect(node_of(parent) or "")):
             source.require_restorable(key, agent.inventory.checkpoints.get(uid_on_node(parent)))
@@ -135,32 +182,49 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
 
     async def dispatch(self, agent: AgentConnection) -> None:
         """Send the desired state, and end this reconcile. The agent's report starts the next."""
-        await agent.send(self.obj.kind, self._request(agent))
+        await agent.send(
+            self.obj.kind, self._request(agent).model_copy(update={"original": original_of(self.obj)})
+        )
         raise WaitError
 
     async def delete_expired(self) -> None:
         """Delete the object, unless its node shows that a restore of etcd has revived an old deadline."""
-        if self.seen.node and await self.ctx.nodes.exists(self.seen.node):
+        if self.seen.node and not await self.ctx.nodes.why_lost(self.seen.node):
             self.connect()
-            await self.check_rollback()
+        await self.check_rollback()
         # By version, so that a new deadline that the cache has not seen yet saves the object.
         await self.ctx.writer.delete(self.key, resourceVersion=self.obj.metadata.resource_version)
         raise WaitError
 
     async def delete_from_node(self) -> None:
-        """Have the agents delete the data, and wait until they have. A deleted Node is not waited for."""
+        """Have the agents delete the data, and wait until they have. A lost node is not waited for."""
         node = self.seen.node
         others = [self.ctx.nodes.agents[name] for name in self.ctx.nodes.copies(self.uid) if name != node]
         if not all([await agent.client.delete(self.uid) for agent in others]):
             raise WaitError
         for name in objects.other_nodes_of(self.obj):
-            if name in self.ctx.nodes.known and not self.ctx.nodes.reachable(name):
+            if not self.ctx.nodes.reachable(name) and not await self.ctx.nodes.why_lost(name):
                 self.ctx.cache.subscribe(self.key, to=node_key(name))
                 raise WaitError(Reason.NODE_UNREACHABLE, f"Cannot reach {name}, which has a copy.")
-        if node and await self.ctx.nodes.exists(node) and not await self.connect().client.delete(self.uid):
+        if (
+            node
+            and not await self.ctx.nodes.why_lost(node)
+            and not await self.connect().client.delete(self.uid)
+        ):
             self._observe()
             await self.update_status()
             raise WaitError
+
+    def delete_from_bucket(self) -> None:
+        """Wait until the bucket has the tombstone, or the data would come back as an orphan."""
+        catalog = self.ctx.catalog
+        if (
+            catalog
+            and not catalog.forget(self.key, self.uid)
+            and (catalog.is_loaded or self.obj.status.durable_at)
+        ):
+            self.ctx.cache.subscribe(self.key, to=BUCKET)
+            raise parking.waiting_for(catalog)
 
     def _request(self, agent: AgentConnection) -> Desired:
         return with_stamp(self.desired(), self.obj, agent.inventory.features)

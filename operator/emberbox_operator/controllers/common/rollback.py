@@ -9,12 +9,13 @@ from emberbox_api.names import OVERRULE_NODE_ANNOTATION
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import PlacedStatus, Reason
 from emberbox_node.wire import Observed
+from emberbox_operator.bucket.heads import Head
 from emberbox_operator.controllers.common.desired import digest, spec_digest
 from emberbox_operator.controllers.common.objects import Placed, extensions_of, node_of, revision_of
 from emberbox_operator.runtime.errors import StallError
 
 
-def is_node_ahead(obj: Placed, observed: Observed) -> bool:
+def is_node_ahead(obj: Placed, observed: Observed | Head) -> bool:
     """Each counter is compared alone, since a rise in one could hide a fall in another."""
     if not (stamp := observed.stamp):
         return observed.revision > revision_of(obj)
@@ -27,7 +28,7 @@ def is_node_ahead(obj: Placed, observed: Observed) -> bool:
     )
 
 
-def next_status(obj: Placed, observed: Observed) -> PlacedStatus:
+def next_status(obj: Placed, observed: Observed | Head) -> PlacedStatus:
     """Note that the node is ahead, or that it has been overruled. Later edits alone do not clear the note."""
     status, answer = obj.status, obj.metadata.annotations.get(OVERRULE_NODE_ANNOTATION)
     if status.node_ahead:
@@ -39,18 +40,18 @@ def next_status(obj: Placed, observed: Observed) -> PlacedStatus:
     return status if answer == token else status.model_copy(update={"node_ahead": token})
 
 
-def stall(obj: Placed, observed: Observed) -> StallError:
-    metadata = obj.metadata
+def stall(obj: Placed, observed: Observed | Head) -> StallError:
+    metadata, where = obj.metadata, "The bucket" if isinstance(observed, Head) else node_of(obj)
     return StallError(
         Reason.NODE_AHEAD,
-        f"{node_of(obj)} has a later version of this {obj.kind} than the API server, which has probably been"
+        f"{where} has a later version of this {obj.kind} than the API server, which has probably been"
         f" restored from a backup. It is {observed.phase} there, and is left as it is. Make the spec say what"
         f" you want, and then run: kubectl -n {metadata.namespace} annotate --overwrite {obj.kind.lower()}"
         f" {metadata.name} {OVERRULE_NODE_ANNOTATION}={obj.status.node_ahead}",
     )
 
 
-def _overruling(obj: Placed, observed: Observed) -> PlacedStatus:
+def _overruling(obj: Placed, observed: Observed | Head) -> PlacedStatus:
     offset = (obj.status.revision_offset or 0) + observed.revision
     changes: dict[str, object] = {"node_ahead": None, "revision_offset": offset}
     if isinstance(obj, Sandbox):

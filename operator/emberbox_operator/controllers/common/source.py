@@ -42,6 +42,11 @@ def require_ready(copy: Placed, key: Key, parent: Placed | None) -> Placed:
             f"{name} was deleted, and another has its name."
             f" To copy that one, remove the annotation {SOURCE_UID_ANNOTATION}.",
         )
+    if parent.status.parked:
+        ready = parent.status.condition(ConditionType.READY)
+        why = f" {ready.message}" if ready and ready.status != "True" else ""
+        error = StallError if parent.status.holds(ConditionType.STALLED) else WaitError
+        raise error(Reason.SOURCE_NOT_READY, f"{name} is on its way from the bucket.{why}".strip())
     if needed := _awaited_phases(copy, parent):
         message = f"{name} is {parent.status.phase or 'new'}. It will be copied once it is {needed}."
         error = StallError if parent.status.holds(ConditionType.STALLED) else WaitError

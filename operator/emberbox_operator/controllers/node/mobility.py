@@ -5,14 +5,14 @@ import json
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
 from emberbox_api.move import MoveStep
-from emberbox_api.names import Kind
 from emberbox_api.sandbox import OnMemoryLoss, SandboxSpec
-from emberbox_api.status import ConditionType, Reason, Status
+from emberbox_api.status import ConditionType, PlacedStatus, Reason, Status
 from emberbox_node.wire import Feature, Observed, ObservedCheckpoint, ObservedSandbox, Size
+from emberbox_operator.controllers.common import parking
 from emberbox_operator.controllers.common.conditions import WARNING_REASONS
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import is_template
-from emberbox_operator.runtime.keys import Key
+from emberbox_operator.runtime.keys import key_of_report
 from emberbox_operator.scheduling import placement
 from emberbox_operator.scheduling.features import why_too_old
 
@@ -28,7 +28,7 @@ def why_stuck(ctx: Context, name: str) -> str | None:
     rest = _OtherNodes(ctx, name)
     for each in (*inventory.sandboxes.values(), *inventory.checkpoints.values()):
         if each.orphaned:
-            return f"{_name(each)} is an orphan, which only `kubectl sandbox gc --orphans` removes."
+            return f"{_name(each)} is an orphan, which waits for `kubectl sandbox recover` or `gc --orphans`."
         if not (each.replica or each.serves) and (why := rest.take(each)):
             return f"{_name(each)} cannot move: {why}"
     return None
@@ -48,7 +48,9 @@ class _OtherNodes:
 
     def take(self, observed: Observed) -> str | None:
         """Return why none can take it."""
-        body = self._ctx.cache.get(_key(observed))
+        body = self._ctx.cache.get(key_of_report(observed))
+        if body and self._goes_to_bucket(observed, body):
+            return None
         if body and isinstance(observed, ObservedSandbox):
             if (owner := body["status"].get("nodeName")) not in self._reachable:
                 return f"it has been handed to {owner}, which does not answer."
@@ -60,6 +62,16 @@ class _OtherNodes:
             if not placement.keepers(self._nodes, self._reachable, node_class):
                 return "no other node of its class is open."
         return self._why_failing(body) if body else None
+
+    def _goes_to_bucket(self, observed: Observed, body: Json) -> bool:
+        """One that runs counts only in a drain, so that no autoscaler takes its node away."""
+        if not self._ctx.catalog:
+            return False
+        status = PlacedStatus.model_validate(body["status"])
+        moving = status.condition(ConditionType.MOVING)
+        if status.parked or (moving and moving.reason == Reason.PARKING):
+            return True
+        return status.holds(ConditionType.DURABLE) and parking.is_way_out(self._ctx, self._name, observed)
 
     def _take_sandbox(self, observed: ObservedSandbox, body: Json) -> str | None:
         move = body["status"].get("move", {})
@@ -110,10 +122,5 @@ def _amounts(size: Size) -> list[int]:
     return [size.cpu, size.memory_mib, size.disk_mib]
 
 
-def _key(observed: Observed) -> Key:
-    kind = Kind.SANDBOX if isinstance(observed, ObservedSandbox) else Kind.CHECKPOINT
-    return Key(kind, observed.namespace, observed.name)
-
-
 def _name(observed: Observed) -> str:
-    return f"{_key(observed).kind} {observed.namespace}/{observed.name}"
+    return f"{key_of_report(observed).kind} {observed.namespace}/{observed.name}"

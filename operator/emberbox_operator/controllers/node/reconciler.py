@@ -13,7 +13,7 @@ from emberbox_api.names import (
 from emberbox_api.sandbox import Phase
 from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.controllers.common.context import Context, Mobility
-from emberbox_operator.controllers.node import guarding, mobility
+from emberbox_operator.controllers.node import eviction, guarding, mobility
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.runtime.writer import AS_OPERATOR
@@ -27,6 +27,7 @@ _MOBILITY_SECONDS = 5
 async def reconcile(ctx: Context, key: Key) -> None:
     try:
         await _mark(ctx, key)
+        await eviction.make_room(ctx, key.name)
     finally:
         await guarding.keep_guard(ctx, key.name)
 

@@ -22,6 +22,7 @@ from emberbox_operator.scheduling.quota import Quota
 from emberbox_operator.scheduling.sizes import largest_size
 
 _OVER_QUOTA = Hold(reason=Reason.QUOTA_EXCEEDED)
+_TO_BE_PARKED = Hold(reason=Reason.NODE_MAINTENANCE, state=State.PAUSED)
 
 
 def watch_limits(ctx: Context, sandbox: Sandbox) -> Limits:
@@ -37,8 +38,8 @@ def check_quota(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> None:
     if not (limits := watch_limits(ctx, sandbox)).has_quota:
         return
     quota, uid = ctx.quotas.of(sandbox.metadata.namespace), sandbox.metadata.uid
-    size = largest_size(sandbox, parent.status.resources if parent else None)
-    boots = not parent and sandbox.spec.state is not State.STOPPED
+    size = largest_size(sandbox, (parent or sandbox).status.resources)
+    boots = not parent and run_policy.wants_vm(sandbox, None) and not sandbox.status.parked
     if why := (boots and quota.why_no_vm(uid, size, limits)) or quota.why_no_disk(uid, size, limits):
         ctx.cache.subscribe(key_of(sandbox), to=quota_key(sandbox.metadata.namespace))
         raise WaitError(Reason.QUOTA_EXCEEDED, why)
@@ -51,6 +52,13 @@ def admit(ctx: Context, sandbox: Sandbox, seen: Observation[ObservedSandbox], no
         ctx.cache.subscribe(key, to=node_key(seen.node))
         maintenance = ctx.nodes.maintenance(seen.node)
     policy = run_policy.decide(sandbox, seen.observed, limits, maintenance, now)
+    if (
+        seen.moving
+        and seen.moving.reason == Reason.PARKING
+        and not policy.hold
+        and sandbox.spec.state is State.RUNNING
+    ):
+        policy = replace(policy, hold=_TO_BE_PARKED, message=seen.moving.message)
     ctx.queue.add_at(key, run_policy.requeue_at(sandbox, policy.clock, now))
     if not limits.has_quota:
         ctx.quotas.stop_counting(key.namespace)
@@ -67,8 +75,10 @@ def charge(
     """Bring the sandbox's charges up to date, and return the policy, restricted by what does not fit."""
     uid, observed = sandbox.metadata.uid, seen.observed
     if not seen.node:
-        quota.release(uid)
-        return policy
+        quota.charge_vm(uid, None)
+        if not sandbox.status.parked:
+            quota.release(uid)
+            return policy
     size = largest_size(sandbox, seen.resources(sandbox))
 
     # Only growth can be refused. A sandbox that has a node has its first disk, whether that fits or not.
@@ -77,6 +87,8 @@ def charge(
     else:
         quota.disk.set(uid, max(disk, size.disk_mib))
 
+    if not seen.node:
+        return policy
     if not policy.hold and run_policy.wants_vm(sandbox, observed):
         if not (why := quota.why_no_vm(uid, size, limits)):
             quota.charge_vm(uid, size)

@@ -23,7 +23,7 @@ def desired_state(sandbox: Sandbox, source: Source, built: Checkpoint | None) ->
         size = size.model_copy(update={"disk_mib": to_mib(capped_at)})
     must_stop = (hold and hold.state is State.STOPPED) or leaving is Leaving.WITHOUT_MEMORY
     return DesiredSandbox(
-        **dict(common_state(sandbox, Source(image=spec.source.image) if spec.source.image else source)),
+        **dict(common_state(sandbox, source.model_copy(update={"image": spec.source.image}))),
         state=State.STOPPED if must_stop else spec.state,
         size=size,
         on_memory_loss=spec.on_memory_loss,

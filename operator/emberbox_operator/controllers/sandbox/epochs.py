@@ -9,7 +9,7 @@ from emberbox_node.wire import Observed
 from emberbox_operator.controllers.common import transit
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import epoch_of
-from emberbox_operator.runtime.keys import key_of
+from emberbox_operator.runtime.keys import BUCKET, key_of
 
 log = logging.getLogger(__name__)
 
@@ -19,18 +19,30 @@ async def remove_stale_copies(ctx: Context, sandbox: Sandbox, own: Observed | No
     for node, copy in ctx.nodes.copies(sandbox.metadata.uid).items():
         try:
             if node != sandbox.status.node_name and _is_stale(sandbox, own, node, copy):
-                client = transit.agent_on(ctx, node).client
-                if copy.is_disposable:
-                    await client.evict(copy.uid, copy.epoch)
-                elif not copy.orphaned:
-                    await client.orphan(copy.uid)
+                await _remove(ctx, node, copy)
         except AgentCallError as error:
             log.warning("an old copy stays on %s for now: %s", node, error)
             ctx.queue.add_within(key_of(sandbox), transit.RETRY_SECONDS)
 
 
+async def _remove(ctx: Context, node: str, copy: Observed) -> None:
+    """A copy that may have something that no other has is only paused, and kept as an orphan."""
+    client, catalog = transit.agent_on(ctx, node).client, ctx.catalog
+    head = catalog and catalog.sound_head(copy.uid)
+    if copy.is_disposable or not copy.has_content:
+        await client.evict(copy.uid, copy.epoch)
+    elif catalog and head and head.rested_at == copy.rested_at:
+        ctx.cache.subscribe(head.key, to=BUCKET)
+        if catalog.is_verified(head):
+            await client.evict(copy.uid, copy.epoch, head.rested_at)
+    elif not copy.orphaned:
+        await client.orphan(copy.uid)
+
+
 def _is_stale(sandbox: Sandbox, own: Observed | None, node: str, copy: Observed) -> bool:
     move, epoch = sandbox.status.move, epoch_of(sandbox)
+    if not copy.is_disposable:
+        return copy.epoch < epoch
     if move and move.is_under_way:
         return copy.replica and (node, copy.epoch) != (move.to_node, epoch + 1)
     # The former node's copy stays until the present node has taken its own over.
@@ -44,10 +56,10 @@ def latest_epoch(ctx: Context, sandbox: Sandbox) -> SandboxStatus:
     epoch, node = max(
         ((each.epoch, node) for node, each in copies.items() if not each.replica), default=(0, "")
     )
-    if epoch <= epoch_of(sandbox) or not _may_be_on(ctx, sandbox, node):
+    if epoch <= epoch_of(sandbox) or not status.node_name or not _may_be_on(ctx, sandbox, node):
         return status
     move = status.move and status.move.model_copy(update={"step": MoveStep.DONE})
-    return status.model_copy(update={"node_name": node, "epoch": epoch, "move": move})
+    return status.model_copy(update={"node_name": node, "epoch": epoch, "move": move, "parked": None})
 
 
 def _may_be_on(ctx: Context, sandbox: Sandbox, node: str) -> bool:

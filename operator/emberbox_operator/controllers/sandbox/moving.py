@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 
+from emberbox_api.durability import Durability
 from emberbox_api.move import Move, MoveCause, MoveStep
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox, SandboxStatus
@@ -10,10 +11,17 @@ from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Feature, ObservedSandbox
 from emberbox_operator import metrics
-from emberbox_operator.controllers.common import conditions, source, transit
+from emberbox_operator.controllers.common import conditions, parking, source, transit
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.objects import epoch_of, has_data, node_of, parse
+from emberbox_operator.controllers.common.objects import (
+    durability_of,
+    epoch_of,
+    has_data,
+    is_arriving,
+    node_of,
+    parse,
+)
 from emberbox_operator.controllers.common.observation import Observation
 from emberbox_operator.controllers.sandbox import move_plan, scheduling
 from emberbox_operator.controllers.sandbox.desired import replica_state
@@ -21,7 +29,7 @@ from emberbox_operator.controllers.sandbox.move_plan import Progress
 from emberbox_operator.controllers.sandbox.run_policy import is_current
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.events import Event
-from emberbox_operator.runtime.keys import key_of, node_key
+from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, key_of, node_key
 from emberbox_operator.scheduling.features import why_too_old
 
 
@@ -38,6 +46,8 @@ class Mover:
     async def next_status(self) -> SandboxStatus:
         """Return the status to write before anything else is done, or the present one. Note the condition."""
         ctx, status, self._seen.moving = self._ctx, self._sandbox.status, None
+        if is_arriving(self._sandbox):
+            return status
         if not (move := status.move) or not move.is_under_way:
             return self._begin_if_wanted()
         if move.step in (MoveStep.COPYING, MoveStep.HANDING_OVER):
@@ -77,9 +87,18 @@ class Mover:
             if problem and cause is MoveCause.REQUEST:
                 return move_plan.give_up(move_plan.begin(sandbox, cause, None, False, now), problem, now)
             if problem and cause is MoveCause.DRAIN:
-                self._seen.moving = conditions.cannot_move(problem)
+                parks = problem.reason == Reason.UNSCHEDULABLE and self._can_park()
+                self._seen.moving = parking.PARKING if parks else conditions.cannot_move(problem)
         self._release_turn_and_room()
         return sandbox.status
+
+    def _can_park(self) -> bool:
+        self._ctx.cache.subscribe(self._key, to=BUCKET)
+        self._ctx.cache.subscribe(self._key, to=ANY_NODE)
+        observed, is_allowed = self._observed, durability_of(self._sandbox) is not Durability.NODE
+        if not observed or (observed.problem and observed.problem.stalled and observed.has_content):
+            return False
+        return is_allowed and parking.is_way_out(self._ctx, self._node, observed)
 
     def _release_turn_and_room(self) -> None:
         if self._ctx.move_turns.release(self._key):

@@ -6,17 +6,19 @@ from datetime import UTC, datetime
 from emberbox_api.checkpoint import Checkpoint, Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
-from emberbox_api.status import Reason
+from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import Desired, Feature, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
-from emberbox_operator.controllers.common import source
-from emberbox_operator.controllers.common.objects import is_leaving
+from emberbox_operator.controllers.common import source, uploads
+from emberbox_operator.controllers.common.objects import epoch_of, is_leaving
+from emberbox_operator.controllers.common.parking import PARKING, head_to_park_at, must_return
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
     admission,
     epochs,
     fetching,
     moving,
+    parking,
     run_policy,
     scheduling,
     secrets,
@@ -40,11 +42,13 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now()):
             await self.delete_expired()
         await self.add_finalizer()
-        if not self.seen.node:
-            await self.schedule()
-        await self.write_status(epochs.latest_epoch(self.ctx, self.obj))
+        await self.check_predecessor()
+        await self.locate()
+        if not self.seen.node and not await self.schedule():
+            return
         await self.connect_and_check()
         agent = await self.move()
+        self.seen.in_bucket = await uploads.tend(self.ctx, self.obj, agent, self.seen.observed)
         if not is_leaving(self.obj):
             await self.fetch_source(agent)
         if not self.is_dispatched(agent):
@@ -54,14 +58,29 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.dispatch(agent)
         await self.send_secrets(agent)
         self.check_agent_features(agent)
+        await self.park()
 
     async def finalize(self) -> None:
         self.ctx.move_turns.release(self.key)
         await self.delete_from_node()
+        self.delete_from_bucket()
         self.ctx.quotas.release(self.key.namespace, self.uid)
 
-    async def schedule(self) -> None:
-        """Choose a node and write it to the status, so that an operator that dies cannot choose a second."""
+    async def locate(self) -> None:
+        """Correct the status if the sandbox is elsewhere than it says, or if its node is lost."""
+        await self.place(epochs.latest_epoch(self.ctx, self.obj))
+        await self.place(parking.status_by_head(self.ctx, self.obj, _now()))
+        await self.place(await parking.status_after_loss(self.ctx, self.obj, _now()))
+
+    async def schedule(self) -> bool:
+        """Choose a node and write it to the status, so that an operator that dies cannot choose a second.
+
+        Return False for a parked sandbox that needs none."""
+        if self.obj.status.epoch:
+            self.ctx.move_turns.release(self.key)
+            await epochs.remove_stale_copies(self.ctx, self.obj, None)
+        if self.obj.status.parked:
+            return await self.unpark()
         node = scheduling.node_that_has(self.ctx, self.obj)
         if not node:
             self.resolve_source()
@@ -69,6 +88,34 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             node = scheduling.choose_node(self.ctx, self.obj, self.seen.parent)
         self.seen.node = node
         await self.update_status()
+        await self.place(epochs.latest_epoch(self.ctx, self.obj))
+        return True
+
+    async def unpark(self) -> bool:
+        await self.rest_in_bucket()
+        policy = self._admit()
+        if parking.can_stay_parked(self.obj, policy.hold if policy else None) and not must_return(
+            self.ctx, self.obj
+        ):
+            return False
+        self.seen.node = scheduling.choose_for_parked(self.ctx, self.obj)
+        placed = status.next_status(self.obj, self.seen, self._admit(), _now())
+        await self.write_status(placed.model_copy(update={"epoch": epoch_of(self.obj) + 1}))
+        return True
+
+    async def park(self) -> None:
+        """Take the sandbox from a node that should drop it, once the bucket has all that it has."""
+        seen, is_drained, move = self.seen, self.seen.moving is PARKING, self.obj.status.move
+        if not (observed := seen.observed) or (move and move.is_under_way):
+            return
+        if is_drained and not observed.has_content:
+            await self.place(parking.unassigned(self.obj, _now()))
+            raise WaitError
+        is_durable = seen.in_bucket and seen.in_bucket.is_current
+        if is_durable and (head := head_to_park_at(self.ctx, self.obj, observed, is_drained)):
+            await self.update_status()
+            await self.place(parking.parked(self.obj, head, _now()))
+            raise WaitError
 
     async def move(self) -> AgentConnection:
         """Take a move as far as it can go now. Return the agent of the node that has the sandbox then."""
@@ -88,12 +135,21 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.write_status(new)
 
     async def fetch_source(self, agent: AgentConnection) -> None:
+        if arrival := await self.arrive(agent):
+            self._source = arrival
+            return
         self.resolve_source()
         if parent := self.seen.parent:
             self._source = await fetching.bring_source(self.ctx, self.obj, parent, agent.client.node)
 
     async def commit_admission(self) -> None:
         """Write the status before the agent is told anything that a new operator could not derive again."""
+        seen = self.seen
+        is_durable = (
+            seen.in_bucket.is_current if seen.in_bucket else self.obj.status.holds(ConditionType.DURABLE)
+        )
+        if is_durable and seen.observed and seen.observed.has_content:
+            seen.in_bucket = uploads.changing(self.obj.status.durable_at)
         has_quota = admission.watch_limits(self.ctx, self.obj).has_quota
         if status.must_precede_dispatch(self.obj, self.seen, self._admit(), has_quota):
             await self.update_status()

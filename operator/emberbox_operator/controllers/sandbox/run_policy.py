@@ -39,6 +39,8 @@ def decide(
     """Advance the sandbox's deadline, and hold it if it has expired or its node is in maintenance."""
     current = is_current(sandbox, observed)
     has_vm = observed.has_vm if observed and (observed.has_vm or current) else None
+    if sandbox.status.parked:
+        has_vm = False
     clock = expiry.advance(sandbox, limits, now, has_vm, is_idle=bool(observed and current and observed.idle))
     if sandbox.spec.state is State.STOPPED:
         return RunPolicy(clock)

@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.durability import Durability
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.move import MoveCause
 from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import OnMemoryLoss, Sandbox, State
 from emberbox_api.status import Reason
-from emberbox_node.wire import ObservedSandbox, Size
+from emberbox_node.wire import Feature, ObservedSandbox, Size
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.inheritance import egress_as_copy_of, own_egress
-from emberbox_operator.controllers.common.objects import Placed, node_of, uid_on_node
+from emberbox_operator.controllers.common.objects import Placed, epoch_of, node_of, uid_on_node
 from emberbox_operator.controllers.sandbox.desired import is_canary
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import ANY_NODE, key_of, node_key
@@ -27,9 +28,8 @@ def node_that_has(ctx: Context, sandbox: Sandbox) -> str | None:
     if not sandbox.status.conditions:
         return None
     _wait_for_connections(ctx, sandbox)
-    return next(
-        (node for node, each in ctx.nodes.copies(sandbox.metadata.uid).items() if not each.replica), None
-    )
+    copies = ctx.nodes.copies(sandbox.metadata.uid).items()
+    return next((node for node, each in copies if not each.replica and each.epoch >= epoch_of(sandbox)), None)
 
 
 def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
@@ -38,7 +38,34 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
     request = _request(ctx, sandbox, egress, parent.status.resources if parent else None)
     if parent and (home := node_of(parent)):
         return _choose_for_copy(ctx, sandbox, parent, replace(request, home=home, is_travelling=True), home)
-    return _reserve(ctx, sandbox, _best(ctx, sandbox, ctx.nodes.known.values(), request), request)
+    return _reserve(ctx, sandbox, _best(ctx, sandbox, _without_copy(ctx, sandbox), request), request)
+
+
+def choose_for_parked(ctx: Context, sandbox: Sandbox) -> str:
+    """Return the node that is to download a parked sandbox, and reserve room there."""
+    status = sandbox.status
+    request = _request(ctx, sandbox, status.network.egress if status.network else None, status.resources)
+    needs = status.checkpoint.compatibility if status.checkpoint else None
+    keeps_memory = needs and not (status.parked and status.parked.discards_memory)
+    request = replace(
+        request,
+        features=[*request.features, Feature.BUCKET],
+        node_class=needs.node_class if needs and keeps_memory else None,
+        needs_vm=sandbox.spec.state is State.RUNNING and not status.hold,
+    )
+    taken, nodes = ctx.nodes.copies(sandbox.metadata.uid), _without_copy(ctx, sandbox)
+    may_discard = sandbox.spec.on_memory_loss is OnMemoryLoss.COLD_BOOT and not taken
+    if may_discard and not placement.may_have_class(nodes, ctx.nodes.inventories(), request):
+        request = replace(request, node_class=None)
+    try:
+        return _reserve(ctx, sandbox, _best(ctx, sandbox, nodes, request), request)
+    except WaitError as error:
+        if stale := next((node for node, each in taken.items() if each.orphaned), None):
+            message = f"No node can take it. {stale} has an old copy: run `kubectl sandbox gc --orphans`."
+            raise WaitError(Reason.UNSCHEDULABLE, message) from error
+        if taken:
+            raise WaitError from error
+        raise
 
 
 def choose_destination(
@@ -56,11 +83,8 @@ def choose_destination(
         needs_vm=None if is_new else is_to_run or is_stuck,
         last_choice=status.move.to_node if status.move and status.move.failures else None,
     )
-    # A node that still has an earlier copy must remove that first.
-    taken = {status.node_name, *ctx.nodes.copies(sandbox.metadata.uid)}
-    nodes = [
-        each for each in ctx.nodes.known.values() if each.name not in taken and only in (None, each.name)
-    ]
+    others = (each for each in _without_copy(ctx, sandbox) if each.name != status.node_name)
+    nodes = [each for each in others if only in (None, each.name)]
     if not any(each.takes_sandboxes for each in nodes):
         which = f"There is no Node {only} that" if only else "No other node"
         raise WaitError(Reason.UNSCHEDULABLE, f"{which} takes sandboxes.")
@@ -72,11 +96,19 @@ def choose_destination(
     return _best(ctx, sandbox, nodes, request), discards, request.load
 
 
+def _without_copy(ctx: Context, sandbox: Sandbox) -> list[NodeInfo]:
+    """A node that still has an earlier copy must remove that first."""
+    taken = ctx.nodes.copies(sandbox.metadata.uid)
+    return [each for each in ctx.nodes.known.values() if each.name not in taken]
+
+
 def _request(
     ctx: Context, sandbox: Sandbox, egress: Egress | None, resources: EffectiveResources | None
 ) -> placement.Request:
     guest = sandbox.spec.model_copy(update={"network": Network(egress=egress)})
     needs = features.needed(guest, ctx.nodes.addresses.public)
+    if ctx.catalog and sandbox.spec.durability is Durability.BUCKET:
+        needs.append(Feature.BUCKET)
     return placement.Request(sandbox.spec, largest_size(sandbox, resources), needs)
 
 
@@ -93,7 +125,7 @@ def _choose_for_copy(
         elif observed := agent.inventory.sandboxes.get(uid):
             request = replace(request, node_class=observed.node_class, with_data=[home])
         try:
-            return _reserve(ctx, sandbox, _best(ctx, sandbox, ctx.nodes.known.values(), request), request)
+            return _reserve(ctx, sandbox, _best(ctx, sandbox, _without_copy(ctx, sandbox), request), request)
         except WaitError:
             if isinstance(parent, Checkpoint) or placement.why_unfit(
                 ctx.nodes.known[home], agent.inventory, request

@@ -10,7 +10,7 @@ from emberbox_api.sandbox import Hold, Lineage, Phase, Sandbox, SandboxStatus, S
 from emberbox_api.sizes import from_mib, to_mib
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedSandbox, Problem, sandbox_id
-from emberbox_operator.controllers.common import conditions, inheritance, source
+from emberbox_operator.controllers.common import conditions, inheritance, parking, source
 from emberbox_operator.controllers.common.conditions import ConditionStatus, ConditionUpdate
 from emberbox_operator.controllers.common.observation import Observation
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy, is_current
@@ -30,6 +30,7 @@ _PHASE_BY_REASON: dict[str, Phase] = {
     Reason.NODE_UNREACHABLE: Phase.UNKNOWN,
     Reason.RECORD_UNREADABLE: Phase.UNKNOWN,
     Reason.VM_LOST: Phase.FAILED,
+    Reason.NODE_LOST: Phase.FAILED,
 }
 
 
@@ -58,6 +59,8 @@ def next_status(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, now: dat
     if observed.has_command if observed else sandbox.status.condition(ConditionType.COMPLETED):
         updates.append(_completed(observed.exit_code if observed else sandbox.status.exit_code))
     updates += [seen.moving] if seen.moving else []
+    bucket_fields, durable = seen.bucket_fields(sandbox)
+    fields, updates = fields | bucket_fields, updates + durable
     return sandbox.status.model_copy(update=fields | conditions.status_fields(sandbox, updates, now))
 
 
@@ -65,14 +68,21 @@ def must_precede_dispatch(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None
     """Whether the status has to be written before the agent is sent the desired state.
 
     That state takes its hold and inherited rules from the status. And a new operator charges a sandbox for a
-    spec only if the status has seen that spec.
+    spec only if the status has seen that spec, and takes one that is Durable not to have run since.
     """
     is_unseen = sandbox.status.observed_generation != sandbox.metadata.generation
     return (
         (policy is not None and policy.changes_request(sandbox))
         or _lineage(sandbox, seen) != sandbox.status.lineage
         or (has_quota and is_unseen)
+        or _is_in_bucket(sandbox, seen)
     )
+
+
+def _is_in_bucket(sandbox: Sandbox, seen: Seen) -> bool:
+    """Whether the status says so, and the agent could start the sandbox."""
+    says_so = sandbox.status.parked or sandbox.status.holds(ConditionType.DURABLE)
+    return bool(says_so and seen.observed and seen.observed.has_content)
 
 
 def can_be_deferred(before: SandboxStatus, after: SandboxStatus) -> bool:
@@ -85,6 +95,10 @@ def events(before: Sandbox, after: Sandbox) -> Iterator[Event]:
     if (after.status.restarts or 0) > (before.status.restarts or 0):
         message = "Its memory was lost. Booting from its disk, as onMemoryLoss allows."
         yield Event("Warning", "MemoryLost", message)
+    if after.status.went_back_to and after.status.went_back_to != before.status.went_back_to:
+        yield Event("Warning", "WentBack", _went_back(after))
+    if after.status.parked and not before.status.parked:
+        yield Event("Normal", "Parked", parking.PARKED)
     if after.status.exit_code and after.status.exit_code != before.status.exit_code:
         yield Event("Warning", "CommandFailed", f"The command exited with {after.status.exit_code}.")
     was, now = (each.status.deadline and each.status.deadline.expired_at for each in (before, after))
@@ -98,6 +112,9 @@ def _phase(sandbox: Sandbox, seen: Seen) -> Phase:
         return Phase.TERMINATING
     if problem and problem.reason in _PHASE_BY_REASON:
         return _PHASE_BY_REASON[problem.reason]
+    if sandbox.status.parked and not (observed and observed.has_content):
+        at_rest = Phase.PAUSED if sandbox.status.checkpoint else Phase.STOPPED
+        return Phase.RESUMING if seen.node and _is_meant_to_run(sandbox) else at_rest
     if not observed:
         return Phase.PENDING if problem else Phase.CREATING
     if sandbox.status.is_between_nodes and _is_meant_to_run(sandbox) and observed.phase in _IN_A_HANDOVER:
@@ -144,6 +161,12 @@ def _stopped_for_maintenance_at(sandbox: Sandbox, hold: Hold | None, now: dateti
 def _readiness(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, phase: Phase) -> list[ConditionUpdate]:
     if seen.problem:
         return conditions.not_ready(seen.problem)
+    if sandbox.status.parked and policy and not seen.node:
+        has_expired = (
+            policy.hold and policy.hold.reason is Reason.EXPIRED and sandbox.spec.state.value != phase
+        )
+        notices = [policy.message if has_expired else "", parking.PARKED, _went_back(sandbox)]
+        return conditions.ready(Reason.EXPIRED if has_expired else phase, " ".join(filter(None, notices)))
     if not (observed := seen.observed):
         return conditions.reconciling(phase)
     if (move := sandbox.status.move) and move.is_between_nodes:
@@ -179,7 +202,15 @@ def _notices(sandbox: Sandbox, observed: ObservedSandbox) -> str:
         notices.append(f"Its memory was given up for node maintenance at {moment:%Y-%m-%dT%H:%M:%SZ}.")
     if observed.restarts:
         notices.append(f"Cold boots after losing its memory, as onMemoryLoss allows: {observed.restarts}.")
-    return " ".join(notices)
+    return " ".join(filter(None, [*notices, _went_back(sandbox)]))
+
+
+def _went_back(sandbox: Sandbox) -> str:
+    if not (moment := sandbox.status.went_back_to):
+        return ""
+    return (
+        f"It was recovered as it was at {moment:%Y-%m-%dT%H:%M:%SZ}. Whatever it had done after that is lost."
+    )
 
 
 def _running(observed: ObservedSandbox | None, phase: Phase) -> ConditionUpdate:

@@ -1,0 +1,1 @@
+../../../crds/orphans.emberbox.dev.yaml
