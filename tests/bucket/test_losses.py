@@ -111,7 +111,7 @@ def test_a_deleted_node_and_an_empty_disk_are_losses_too(cluster, tenant):
 def test_a_target_that_is_lost_after_a_handover_leaves_the_source_s_newer_copy(cluster, tenant):
     target = cluster.nodes[1]
     run_on_from_a_pause(tenant, "dev")
-    with fault(target, "kill", "PUT /snapshot/load"):
+    with fault(target, "kill", "snapshot.load"):
         (target.control / "hold").touch()
         ask_to_move(tenant, "dev", 1)
         tenant.wait("dev", "NodeUnreachable")

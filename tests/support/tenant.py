@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import itertools
 import json
 import os
 import subprocess
@@ -67,7 +68,7 @@ class Tenant:
         return result.stdout
 
     def apply(self, *manifests):
-        if rest := [each for each in manifests if not self._create_as_kubectl_would(each)]:
+        if rest := list(itertools.dropwhile(self._create_as_kubectl_would, manifests)):
             self.kubectl("apply", "-f", "-", input="\n".join(map(json.dumps, rest)))
 
     def _create_as_kubectl_would(self, body):

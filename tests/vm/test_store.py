@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.faults import fault
 from tests.support.nodes import agent_away, agent_pid
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.tenant import BUSYBOX, SMALL, condition
 from tests.support.waiting import eventually
 
 RESERVE_MIB = 2048
@@ -38,6 +38,7 @@ def vms_are_frozen(node):
 
 def test_a_guest_that_fills_the_store_is_held_and_nobody_loses_a_write(node, tenant, source):
     neighbour = tenant.sandbox("neighbour", source)
+    tenant.sandbox("late", source, state="Paused")
     tenant.sandbox("hog", BUSYBOX, resources=SMALL | {"disk": "4Gi"})
     with filler(node) as leave:
         leave(RESERVE_MIB + 16)
@@ -46,7 +47,7 @@ def test_a_guest_that_fills_the_store_is_held_and_nobody_loses_a_write(node, ten
         held = tenant.wait("hog", "StoreFull")
         assert condition(held, "Running")["status"] == "False"
         neighbour.sh("echo during > /during; sync")
-        tenant.apply(manifest("Sandbox", "late", source=source))
+        tenant.patch("late", state="Running")
         assert "starts when there is room" in condition(tenant.wait("late", "StoreFull"), "Ready")["message"]
         tenant.wait("neighbour", "Running")
 

@@ -19,7 +19,7 @@ from emberbox_node.bucket import layout
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, S3Config, S3Credential
 
-_REREAD_CREDENTIALS = timedelta(minutes=6)
+_REREAD_CREDENTIALS = timedelta(minutes=5, seconds=3)
 """The client asks again five minutes before credentials expire."""
 _REQUEST_LIMIT = timedelta(minutes=10)
 
@@ -129,7 +129,7 @@ class Bucket:
 
 
 def _credentials_in(directory: Path) -> "S3Credential":
-    """They are read again every minute, so a new Secret needs no restart."""
+    """They are read again every few seconds, so a new Secret needs no restart."""
     return {
         "access_key_id": (directory / "AWS_ACCESS_KEY_ID").read_text().strip(),
         "secret_access_key": (directory / "AWS_SECRET_ACCESS_KEY").read_text().strip(),

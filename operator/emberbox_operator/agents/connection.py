@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from emberbox_api.names import Kind
 from emberbox_node.client import AgentCallError, AgentClient
@@ -33,6 +34,7 @@ class AgentConnection:
         self.has_reported = False
         self.inventory = Inventory(on_room)
         self._sent: dict[str, Desired] = {}
+        self._sending: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._addresses = addresses
         self._sent_addresses: ClusterAddresses | None = None
         self._addresses_lock = asyncio.Lock()
@@ -45,13 +47,15 @@ class AgentConnection:
         # No VM starts before its node has the addresses. One that runs must be able to stop, whatever fails.
         if not ((sandbox := self.inventory.sandboxes.get(desired.uid)) and sandbox.has_vm):
             await self.send_addresses()
-        if self._sent.get(desired.uid) != desired:
-            self._sent[desired.uid] = desired
-            try:
-                await self.client.put(kind, desired)
-            except AgentCallError:
-                self._sent.pop(desired.uid, None)
-                raise
+        # Each child of one source may ask for its replica, and none may overtake the request that makes it.
+        async with self._sending.setdefault(desired.uid, asyncio.Lock()):
+            if self._sent.get(desired.uid) != desired:
+                self._sent[desired.uid] = desired
+                try:
+                    await self.client.put(kind, desired)
+                except AgentCallError:
+                    self._sent.pop(desired.uid, None)
+                    raise
 
     async def send_addresses(self) -> None:
         async with self._addresses_lock:

@@ -32,6 +32,8 @@ from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, key_of, node_key
 from emberbox_operator.scheduling.features import why_too_old
 
+_STARTUP_POLL_SECONDS = 0.2
+
 
 class Mover:
     """For one version of a sandbox whose node answers."""
@@ -70,6 +72,7 @@ class Mover:
 
     def _begin_if_wanted(self) -> SandboxStatus:
         ctx, sandbox, now = self._ctx, self._sandbox, self._now
+        self._wait_if_unsure_of_parking()
         cause = move_plan.cause_to_move(sandbox, self._observed, ctx.is_draining(self._node))
         only = move_plan.requested_node(sandbox) if cause is MoveCause.REQUEST else None
         if cause and only == self._node:
@@ -91,6 +94,15 @@ class Mover:
                 self._seen.moving = parking.PARKING if parks else conditions.cannot_move(problem)
         self._release_turn_and_room()
         return sandbox.status
+
+    def _wait_if_unsure_of_parking(self) -> None:
+        """A new operator must not resume it only because it has yet to hear of the drain or the bucket."""
+        ctx, moving = self._ctx, self._sandbox.status.condition(ConditionType.MOVING)
+        if moving and moving.reason == Reason.PARKING:
+            is_reading = ctx.catalog and not (ctx.catalog.is_loaded or ctx.catalog.problem)
+            if is_reading or ctx.guards.pods is None or not ctx.nodes.has_heard_from_all():
+                ctx.queue.add_within(self._key, _STARTUP_POLL_SECONDS)
+                raise WaitError
 
     def _can_park(self) -> bool:
         self._ctx.cache.subscribe(self._key, to=BUCKET)
