@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import clients, machines, moves, report, scale
+from benchmarks import bucket, clients, machines, moves, report, scale
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -20,7 +20,7 @@ ON_A_NODE = {
     "cycles": machines.cycles,
     "fork": machines.fork,
 }
-ON_THEIR_OWN = {"move": moves.measure, "apply": scale.apply, "scale": scale.scale}
+ON_THEIR_OWN = {"move": moves.measure, "bucket": bucket.measure, "apply": scale.apply, "scale": scale.scale}
 
 
 def main() -> None:

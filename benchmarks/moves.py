@@ -2,11 +2,11 @@
 
 import asyncio
 import shlex
-import sys
 from pathlib import Path
 from unittest import mock
 
 from benchmarks.contenders import Agent, new
+from benchmarks.gauges import DIRTY_16_MIB, chunks_script, memory_of, reset_peak, traffic_of
 from benchmarks.results import Results
 from emberbox_api.sandbox import State
 from emberbox_local.cluster import Cluster
@@ -17,25 +17,8 @@ from emberbox_node import tls
 from emberbox_node.wire import Desired, Leaving, Ticket
 
 ROUNDS = 3
-DIRTY_16_MIB = "head -c 16777216 /dev/urandom 1<> /dev/shm/dirty"
 _SPARE_NODE = 3
 """The baseline listens on the first node, at the address that a third would have."""
-
-# With one checkpoint it prints the chunks that hold data, and with two the MiB of pages that differ.
-_SCRIPT = """
-import os, struct, sys
-def table(path): return dict(struct.iter_unpack("<I32s", open(path + ".sums", "rb").read()))
-def read(path, start, count):
-    with open(path, "rb") as file: return os.pread(file.fileno(), count, start)
-changed = 0
-for name in ("/memory", "/disk"):
-    first, last = sys.argv[1] + name, sys.argv[-1] + name
-    for index, digest in (table(last).items() - (table(first).items() if first != last else set())):
-        old, new = (read(each, index << 16, 1 << 16) for each in (first, last))
-        changed += sum(old[at:at + 4096] != new[at:at + 4096] for at in range(0, 1 << 16, 4096))
-        if first == last: sys.stdout.buffer.write(new)
-if first != last: print(changed / 256)
-"""
 
 
 async def measure(directory: Path, results: Results) -> None:
@@ -70,12 +53,12 @@ async def _rounds(first: Agent, second: Agent, port: int, results: Results) -> N
             await first.change(uid, State.PAUSED)
             await first.change(uid, State.RUNNING)
 
-        resident = [_reset_peak(each.node) for each in (first, second)]
+        resident = [reset_peak(each.node) for each in (first, second)]
         pin = await _first_pass(first, second, uid, results)
         await first.run(uid, DIRTY_16_MIB)
         await _hand_over(first, second, uid, pin, results)
         rises = (
-            _memory(each.node, "VmHWM") - was for each, was in zip((first, second), resident, strict=True)
+            memory_of(each.node, "VmHWM") - was for each, was in zip((first, second), resident, strict=True)
         )
         results.add("extra agent memory MiB", max(rises))
         await _zstd(first.node, second.node, await _directory(first, pin), port, results)
@@ -101,7 +84,7 @@ async def _hand_over(source: Agent, target: Agent, uid: str, pin: str | None, re
     await target.send(arriving)
     await target.wait(uid, lambda seen: seen.needs_ticket)
     await asyncio.sleep(5)
-    traffic = _traffic(target.node)
+    traffic = traffic_of(target.node)
     with results.timing("downtime s"):
         with results.timing("downtime: pause s"):
             changes = {"leaving": Leaving.WITH_MEMORY, "revision": before.revision + 1}
@@ -109,9 +92,9 @@ async def _hand_over(source: Agent, target: Agent, uid: str, pin: str | None, re
         with results.timing("downtime: import s"):
             await _import(source, target, uid)
         await target.put(arriving.model_copy(update={"replica": False, "revision": before.revision + 2}))
-    results.add("handover sent MiB", _traffic(target.node) - traffic)
+    results.add("handover sent MiB", traffic_of(target.node) - traffic)
     if pin:
-        changed = source.node.run(_script(await _directory(source, pin), await _directory(source, uid)))
+        changed = source.node.run(chunks_script(await _directory(source, pin), await _directory(source, uid)))
         results.add("handover changed MiB", float(changed))
 
 
@@ -136,7 +119,8 @@ async def _zstd(source: Node, target: Node, checkpoint: Path, port: int, results
     is_emulated = isinstance(source, emulated.EmulatedNode)
     address = emulated.peer_address(_SPARE_NODE) if is_emulated else f"127.0.0.1:{port}"
     results.add(
-        "transfer MiB", int(source.run(f"{_script(checkpoint)} > {sent}; stat -c %s {sent}")) / (1 << 20)
+        "transfer MiB",
+        int(source.run(f"{chunks_script(checkpoint)} > {sent}; stat -c %s {sent}")) / (1 << 20),
     )
     source.run(f"{nc} -l -p {port} -e zstd -1 -c {sent} > /dev/null 2>&1 & sleep 1")
     with results.timing("zstd -1 s"):
@@ -155,28 +139,3 @@ async def _drop(pin: str, *agents: Agent) -> None:
 
 async def _directory(agent: Agent, uid: str) -> Path:
     return agent.node.store / "checkpoints" / (await agent.operator.grant(uid)).checkpoint
-
-
-def _script(*checkpoints: Path) -> str:
-    return shlex.join([str(Path(sys.executable).resolve()), "-ISc", _SCRIPT, *map(str, checkpoints)])
-
-
-def _traffic(node: Node) -> float:
-    """All MiB that have come to the node, with the headers of TLS and TCP."""
-    interface = "eth0" if isinstance(node, emulated.EmulatedNode) else "lo"
-    return int(node.run(f"cat /sys/class/net/{interface}/statistics/rx_bytes")) / (1 << 20)
-
-
-def _agent_process(node: Node) -> str:
-    is_emulated = isinstance(node, emulated.EmulatedNode)
-    pid = "cat /run/agent.pid" if is_emulated else f"pgrep -nf -- '-m [e]mberbox_agent {node.directory}/'"
-    return f"/proc/$({pid})"
-
-
-def _reset_peak(node: Node) -> float:
-    node.run(f"echo 5 > {_agent_process(node)}/clear_refs")
-    return _memory(node, "VmRSS")
-
-
-def _memory(node: Node, field: str) -> float:
-    return int(node.run(f"grep ^{field}: {_agent_process(node)}/status").split()[1]) / 1024

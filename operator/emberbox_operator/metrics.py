@@ -21,7 +21,7 @@ MOVE_SECONDS = Histogram("emberbox_move_seconds", "The length of a move that was
 MOVE_DOWNTIME = Histogram(
     "emberbox_move_downtime_seconds", "How long a move has kept a guest from running", buckets=SECONDS
 )
-BUCKET_UP = Gauge("emberbox_bucket_up", "1 if the operator can use the bucket", ["url"])
+BUCKET_DOWN = Gauge("emberbox_bucket_down", "1 if the operator has a bucket and cannot use it")
 BUCKET_BACKLOG = Gauge("emberbox_bucket_backlog", "Objects at rest whose state the bucket lacks")
 BUCKET_BACKLOG_AGE = Gauge(
     "emberbox_bucket_backlog_oldest_seconds", "How long the oldest of those has waited"

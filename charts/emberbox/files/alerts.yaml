@@ -42,11 +42,11 @@ groups:
         annotations:
           summary: The collector on {{ $labels.instance }} removes nothing. `kubectl sandbox gc` says why.
       - alert: EmberboxBucketDown
-        expr: emberbox_bucket_up == 0
+        expr: emberbox_bucket_down == 1
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: The operator cannot use {{ $labels.url }}. Run `emberbox doctor`.
+          summary: The operator cannot use the bucket. Run `emberbox doctor`.
       - alert: EmberboxBucketBacklog
         expr: emberbox_bucket_backlog_oldest_seconds > 1800
         labels: {severity: warning}

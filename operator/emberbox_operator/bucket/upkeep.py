@@ -58,7 +58,7 @@ class Upkeep:
                     catalog.note_problem(None)
                 except BucketError as error:
                     catalog.note_problem(error)
-            metrics.BUCKET_UP.labels(catalog.bucket.url).set(catalog.is_usable)
+            metrics.BUCKET_DOWN.set(not catalog.is_usable)
             metrics.BUCKET_DAMAGE.set(len(catalog.damaged))
             await self._report()
             await asyncio.sleep(_RETRY_SECONDS)
