@@ -280,6 +280,37 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: recover-in-sets.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - emberbox.dev
+      apiVersions:
+      - '*'
+      resources:
+      - sandboxsets
+      operations:
+      - CREATE
+      - UPDATE
+  variables: []
+  validations:
+  - expression: '!object.spec.template.?metadata.?annotations[?''emberbox.dev/recover''].hasValue()'
+    message: 'a set''s template cannot have emberbox.dev/recover: use `kubectl sandbox recover`'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: recover-in-sets.emberbox.dev
+spec:
+  policyName: recover-in-sets.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: network.emberbox.dev
 spec:
   failurePolicy: Fail

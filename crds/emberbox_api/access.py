@@ -200,7 +200,14 @@ def _recovery_policy() -> Iterator[Json]:
         "reason": "Forbidden",
     }
     matching = _matching(GROUP, [Kind.SANDBOX.plural, Kind.CHECKPOINT.plural], "CREATE", "UPDATE")
-    return _policy("recover", matching, [may_recover])
+    yield from _policy("recover", matching, [may_recover])
+    # The operator would copy it to the children, with its own rights.
+    not_in_a_set = {
+        "expression": f"!object.spec.template.?{request}.hasValue()",
+        "message": f"a set's template cannot have {names.RECOVER_ANNOTATION}: use `kubectl sandbox recover`",
+    }
+    matching = _matching(GROUP, [Kind.SANDBOX_SET.plural], "CREATE", "UPDATE")
+    yield from _policy("recover-in-sets", matching, [not_in_a_set])
 
 
 def _only_fields_of(model: type[Model], path: str) -> Json:

@@ -2,7 +2,7 @@
 
 from emberbox_api.status import Reason
 from emberbox_node.bucket.client import BucketError, DamageError
-from emberbox_node.wire import Problem
+from emberbox_node.wire import Problem, Room
 
 _MESSAGE_LIMIT = 2000
 
@@ -37,8 +37,13 @@ class CorruptError(UnusableCheckpointError):
         super().__init__(Reason.CHECKPOINT_CORRUPT, message)
 
 
-class NamespaceQuotaError(AgentError):
-    """Only room that the same namespace frees can help."""
+class NoRoomError(AgentError):
+    """It is tried again as soon as any room is freed."""
+
+    def __init__(self, reason: Reason, message: str, lacks: Room | None) -> None:
+        """`lacks` is None if no eviction would be enough."""
+        super().__init__(reason, message)
+        self.lacks = lacks
 
 
 class SetupError(Exception):

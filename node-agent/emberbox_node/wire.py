@@ -293,7 +293,9 @@ class UploadState(UploadTerms):
 
 
 class Room(StrEnum):
-    NODE = "Node"
+    STORE = "Store"
+    DISKS = "Disks"
+    """What the node may promise to writable disks."""
     NAMESPACE = "Namespace"
 
 
@@ -315,7 +317,7 @@ class Observed(Desired):
     uploads: list[UploadState] = Field(default_factory=list)
     """The last one that has finished, and then those that have not."""
     lacks_room: Room | None = None
-    """Whose limit its last step ran into, unless room has been freed since."""
+    """What its last step lacked, unless it could never have enough, or some has been freed since."""
     is_fenced: bool = False
     """It would start, but has come from the bucket or its node has restarted. It waits for a new request."""
 

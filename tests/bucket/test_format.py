@@ -26,7 +26,7 @@ from emberbox_node.wire import BucketCopy
 from emberbox_operator.bucket import heads
 from emberbox_operator.bucket.collector import Collector
 from emberbox_operator.bucket.heads import Head, Tombstone
-from emberbox_operator.bucket.keys import Keyring
+from emberbox_operator.bucket.keys import Keyring, RootKeyError
 from tests.unit.test_transfer import publish
 
 pytestmark = pytest.mark.slow
@@ -163,6 +163,16 @@ def test_memory_does_not_grow_with_size(rig):
         assert tracemalloc.get_traced_memory()[1] < 3.5 * PACK_LIMIT
     finally:
         tracemalloc.stop()
+
+
+def test_a_root_key_that_is_replaced_by_mistake_does_not_take_over(rig, tmp_path):
+    rig.keyring.create("_cluster")
+    before = list(Bucket.entries(rig.bucket, "v1"))
+    (tmp_path / "root.key").write_text("w" * 32)
+    with pytest.raises(RootKeyError, match="does not open the bucket"):
+        rig.keyring.read_roots()
+    rig.keyring.load("_cluster")
+    assert list(Bucket.entries(rig.bucket, "v1")) == before
 
 
 def test_damage_on_the_node_is_not_uploaded(rig):

@@ -1,5 +1,7 @@
 """The loss of a node, of its disk, and of the cluster."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support import etcd, plugin
@@ -16,6 +18,7 @@ from tests.support.buckets import (
 )
 from tests.support.faults import fault
 from tests.support.moves import ask_to_move, cordoned, holdings, node_of
+from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
 from tests.support.waiting import eventually
 
@@ -185,10 +188,20 @@ def test_a_new_cluster_starts_no_blank_sandbox_and_recovers_all(cluster, tenant,
 
 def test_a_node_s_newer_state_wins_over_the_bucket_s(cluster, tenant):
     run_on_from_a_pause(tenant, "dev")
-    etcd.wipe(cluster)
-    create_namespace(tenant)
-    eventually(lambda: listed(tenant) == [["Sandbox", "dev", "Paused", "node-1"]])
-    plugin.run(tenant, "recover", "dev")
+    with agent_away(cluster.nodes[0]):
+        etcd.wipe(cluster)
+        create_namespace(tenant)
+        tenant.apply(manifest("Sandbox", "other", source=BUSYBOX, resources=SMALL))
+        assert (
+            "node-1 has yet to answer"
+            in condition(tenant.wait("other", "NodeUnreachable"), "Ready")["message"]
+        )
+        # As for a node that this cluster has heard of before.
+        tenant.kubectl("label", "node", "node-1", "emberbox.dev/class=0")
+        eventually(lambda: listed(tenant) == [["Sandbox", "dev", "Paused", "bucket"]])
+        plugin.run(tenant, "recover", "dev", "--wait=0")
+        assert "may still be running" in condition(tenant.wait("dev", "PredecessorFound"), "Ready")["message"]
+    tenant.wait("dev", "Running")
     assert ("wentBackTo" in tenant.get("dev")["status"], tenant.guest("dev").recall("value")) == (
         False,
         "newest",
@@ -216,6 +229,45 @@ def test_an_older_etcd_learns_from_the_bucket_where_things_went(cluster, tenant)
         tenant.wait(name, "Running")
         assert tenant.guest(name).recall("value") == "later"
     assert sum(len(node.vmm_pids()) for node in cluster.nodes) == 2
+
+
+def test_a_bucket_that_goes_back_in_time_is_noticed(cluster, tenant, bucket, restart_operator):
+    moment = run_on_from_a_pause(tenant, "dev")
+    older = objects_of(bucket, tenant, "heads")
+    with no_nodes(cluster, tenant):
+        tenant.set_state("dev", "Paused")
+    cluster.control_plane.operator.stop()
+    bucket.delete([each.path for each in objects_of(bucket, tenant, "heads") if each not in older])
+    restart_operator()
+    assert "gone back in time" in condition(tenant.wait("dev", "NodeLost"), "Stalled")["message"]
+    plugin.run(tenant, "recover", "dev")
+    assert tenant.set_state("dev", "Running")["status"]["wentBackTo"] == moment
+    assert values(tenant, "dev") == ("saved", "saved")
+
+
+def test_a_returning_node_s_copy_stands_in_for_a_bucket_that_is_down(
+    cluster, tenant, outage, restart_operator, front
+):
+    node = cluster.nodes[0]
+    on_first_node(tenant, "dev")
+    tenant.sdk("dev").pause(durable=True)
+    with ExitStack() as stack:
+        with powered_off(node), out_of_service(tenant, node):
+            parked(tenant, "dev")
+            stack.enter_context(outage())
+            restart_operator(**front.changes)
+        assert tenant.set_state("dev", "Running")["status"]["nodeName"] == "node-1"
+    assert values(tenant, "dev") == ("dev", "dev")
+
+
+def test_a_template_that_is_damaged_in_the_bucket_is_built_again(cluster, tenant, bucket):
+    tenant.apply(manifest("Checkpoint", "template", source={"template": BUSYBOX | {"resources": SMALL}}))
+    durable(tenant, "template", "checkpoint")
+    with no_nodes(cluster, tenant):
+        parked(tenant, "template", "checkpoint")
+    bucket.delete([each.path for each in objects_of(bucket, tenant, "packs")])
+    tenant.sandbox("child", {"checkpoint": "template"})
+    assert "damaged" in tenant.get("template", "checkpoint")["status"]["rebuiltBecause"]
 
 
 def test_a_later_release_runs_the_programs_of_an_earlier_one_and_no_others(

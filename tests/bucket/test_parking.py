@@ -8,7 +8,15 @@ from tests.support import plugin
 from tests.support.buckets import no_nodes, on_first_node, parked, values
 from tests.support.clusters import drop_lease, start_dying_operator
 from tests.support.faults import fault
-from tests.support.moves import cordoned, fail_to_drain, holdings, node_annotations, node_of, set_cordon
+from tests.support.moves import (
+    cordoned,
+    drain,
+    fail_to_drain,
+    holdings,
+    node_annotations,
+    node_of,
+    set_cordon,
+)
 from tests.support.nodes import flip_byte
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -168,3 +176,31 @@ def test_the_operator_is_killed_after_each_request_on_the_way_there_and_back(clu
     drop_lease(plane)
     plane.start_operator(daemon=dying)
     assert (values(tenant, "dev"), deaths >= 12) == (("dev", "dev"), True)
+
+
+def test_a_request_that_can_never_fit_evicts_nothing(cluster, tenant, reconfigure):
+    reconfigure(cluster.nodes[0], quotas={"keepFree": "64Mi", "writableDisks": "1Gi"})
+    for name in ("kept", "greedy"):
+        on_first_node(tenant, name)
+    tenant.sdk("kept").pause(durable=True)
+    tenant.set_state("greedy", "Stopped")
+    with cordoned(tenant, "node-2"):
+        tenant.patch("greedy", state="Running", resources=SMALL | {"disk": "2Gi"})
+        tenant.wait("greedy", "QuotaExceeded")
+        assert {each.lacks_room for each in cluster.nodes[0].report().sandboxes} == {None}
+        tenant.sdk("greedy").delete()
+    assert node_of(tenant, "kept") == "node-1"
+
+
+def test_a_drain_turns_back_a_download_that_cannot_finish(cluster, tenant, reconfigure):
+    on_first_node(tenant, "dev")
+    with no_nodes(cluster, tenant):
+        tenant.set_state("dev", "Paused")
+    reconfigure(cluster.nodes[0], bucket=cluster.bucket.settings() | {"url": "s3://missing"})
+    with cordoned(tenant, "node-1"):
+        set_cordon(tenant, "node-1", False)
+        with cordoned(tenant, "node-2"):
+            tenant.patch("dev", state="Running")
+            tenant.wait("dev", "BucketUnavailable")
+        drain(tenant, cluster.nodes[0])
+        assert tenant.wait("dev", "Running")["status"]["nodeName"] == "node-2"

@@ -1,12 +1,14 @@
 """Data that has lost its object, in a cluster that has no bucket."""
 
+import json
+
 import pytest
 
 from tests.support import etcd, plugin
 from tests.support.doctor import problems
 from tests.support.moves import cordoned
 from tests.support.nodes import agent_away
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -87,6 +89,9 @@ def test_a_name_stays_taken_while_its_node_is_away_and_recovery_takes_the_verb_f
     tenant.grant("ann", "sandboxes", "get", "patch")
     request = ("annotate", "--as=ann", "sandbox", "dev", f"emberbox.dev/recover={uid}")
     eventually(lambda: "takes the verb fork" in tenant.attempt(*request).stderr)
+    fleet = sandbox_set("fleet", 1, source=BUSYBOX)
+    fleet["spec"]["template"]["metadata"] = {"annotations": {"emberbox.dev/recover": uid}}
+    assert "template cannot have" in tenant.attempt("apply", "-f-", input=json.dumps(fleet)).stderr
     tenant.grant("ann", "sandboxes", "fork", names=["dev"])
     eventually(lambda: tenant.attempt(*request).returncode == 0)
     tenant.wait("dev", "Running")

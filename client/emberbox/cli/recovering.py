@@ -1,5 +1,6 @@
 """The command `recover`."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,11 +46,11 @@ async def recover(
     if not (names or everything):
         return _print_table(found, all_namespaces)
     chosen = _named(found, names) if names else found
+    counts = Counter((each.namespace, str(each)) for each in chosen)
 
     async def attempt(one: "Recoverable") -> str | None:
-        rivals = [each.uid for each in chosen if (each.namespace, str(each)) == (one.namespace, str(one))]
-        if len(rivals) > 1 and not discard:
-            return f"{len(rivals)} have the name {one}: give the UID of one"
+        if (count := counts[one.namespace, str(one)]) > 1 and not discard:
+            return f"{count} have the name {one}: give the UID of one"
         try:
             async with slots:
                 own = await client_for(replace(config, namespace=one.namespace))

@@ -6,12 +6,13 @@ from enum import Enum, auto
 from typing import Protocol
 
 from emberbox_agent.admission.capacity import Capacity
-from emberbox_agent.errors import AgentError, NamespaceQuotaError
+from emberbox_agent.errors import NoRoomError
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import usage
 from emberbox_agent.store.store import Store
 from emberbox_api.sizes import MIB, from_bytes
 from emberbox_api.status import Reason
+from emberbox_node.wire import Room
 
 _HEADROOM = 64 * MIB
 
@@ -56,7 +57,8 @@ class Quotas:
                 why = (
                     f"the node has {from_bytes(max(free, 0))} free and must keep {from_bytes(keep_free)} free"
                 )
-                raise _refusal(need, why)
+                is_possible = free + self._store.checkpoints.held_bytes() - need >= keep_free
+                raise _refusal(need, why, Room.STORE if is_possible else None)
             holder.reserved_bytes = need
 
     async def _require_quota(self, need: int, holder: Holder, others: list[Holder], purpose: Purpose) -> None:
@@ -73,10 +75,11 @@ class Quotas:
         limit = self._limits.namespace_checkpoints
         peers = [each for each in self._holders() if each.namespace == holder.namespace]
         if (used := await self._used(peers, limit)) > limit:
-            raise NamespaceQuotaError(
+            raise NoRoomError(
                 Reason.QUOTA_EXCEEDED,
                 f"With this one, checkpoints take {from_bytes(used)}, and namespace {holder.namespace} may"
                 f" use {from_bytes(limit)}. {_WAITS}",
+                Room.NAMESPACE,
             )
 
     def claim_disk(self, holder: Holder, mib: int) -> None:
@@ -84,10 +87,11 @@ class Quotas:
         others = sum(each.claimed_disk_mib for each in self._holders() if each is not holder) * MIB
         limit = self._capacity.total.disk_mib * MIB
         if mib > holder.claimed_disk_mib and others + mib * MIB > limit:
-            raise AgentError(
+            raise NoRoomError(
                 Reason.QUOTA_EXCEEDED,
                 f"Its disk is {from_bytes(mib * MIB)}, and other disks take {from_bytes(others)} of the"
                 f" {from_bytes(limit)} that the node allows. {_WAITS}",
+                Room.DISKS if mib * MIB <= limit else None,
             )
         holder.claimed_disk_mib = mib
 
@@ -102,7 +106,7 @@ class Quotas:
         if (used := await self._used(holders, limit - need)) + need > limit:
             whose = f"namespace {namespace}" if namespace else "the node"
             why = f"checkpoints take {from_bytes(used)} of the {from_bytes(limit)} that {whose} may use"
-            raise _refusal(need, why, NamespaceQuotaError if namespace else AgentError)
+            raise _refusal(need, why, None if need > limit else Room.NAMESPACE if namespace else Room.STORE)
 
     async def _used(self, holders: list[Holder], harmless: int) -> int:
         """Finding which blocks are shared takes time, so a figure up to `harmless` may count them twice."""
@@ -118,7 +122,6 @@ class Quotas:
 _WAITS = "This goes on by itself when there is room."
 
 
-def _refusal(need: int, why: str, error: type[AgentError] = AgentError) -> AgentError:
-    return error(
-        Reason.QUOTA_EXCEEDED, f"Its checkpoint needs room for {from_bytes(need)}, and {why}. {_WAITS}"
-    )
+def _refusal(need: int, why: str, lacks: Room | None) -> NoRoomError:
+    message = f"Its checkpoint needs room for {from_bytes(need)}, and {why}. {_WAITS}"
+    return NoRoomError(Reason.QUOTA_EXCEEDED, message, lacks)

@@ -193,7 +193,7 @@ class Node:
 
     def room_changed(self) -> None:
         for worker in self._workers.values():
-            if worker.lacks_room or worker.waits_for_room:
+            if worker.waits_for_room:
                 worker.lacks_room, worker.waits_for_room = None, False
                 worker.wake()
 

@@ -19,7 +19,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 from emberbox_agent import metrics
 from emberbox_agent.admission.capacity import Capacity
 from emberbox_agent.admission.quotas import Quotas
-from emberbox_agent.errors import AgentError, CorruptError, NamespaceQuotaError, as_agent_error
+from emberbox_agent.errors import AgentError, CorruptError, NoRoomError, as_agent_error
 from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.progress import Progress
 from emberbox_agent.store import durable, records
@@ -183,7 +183,8 @@ class Worker(ABC, Generic[D, R]):
             except Exception as error:
                 problem, stepped = self.problem_of(error, self.problem), False
                 if problem.reason in _WAITS_FOR_ROOM:
-                    self.lacks_room = Room.NAMESPACE if isinstance(error, NamespaceQuotaError) else Room.NODE
+                    self.waits_for_room = True
+                    self.lacks_room = error.lacks if isinstance(error, NoRoomError) else None
                 # A request that came meanwhile may be the cure. It has woken us, and gets its own answer.
                 self.problem = problem if self.desired.asks_the_same_as(pursued) else None
                 backoff = min(2 * delay or timeouts.first_retry, timeouts.longest_retry)

@@ -38,6 +38,7 @@ class NodeRegistry:
         self.known: dict[str, NodeInfo] = {}
         self.agents: dict[str, AgentConnection] = {}
         """The open connections, by node."""
+        self._has_heard = False
         self._keys: dict[str, Key] = {}
         self._uids: dict[Key, str] = {}
         self._reporters: defaultdict[str, set[str]] = defaultdict(set)
@@ -87,8 +88,10 @@ class NodeRegistry:
         return any(not agent.up and not agent.error for agent in self.agents.values())
 
     def has_heard_from_all(self) -> bool:
-        """Whether each agent has reported or failed at least once."""
-        return all(agent.has_reported or agent.error for agent in self.agents.values())
+        """Whether each agent that was there at the operator's start has reported or failed."""
+        if not self._has_heard:
+            self._has_heard = all(agent.has_reported or agent.error for agent in self.agents.values())
+        return self._has_heard
 
     def is_tracked(self, uid: str) -> bool:
         return uid in self._keys

@@ -40,14 +40,17 @@ class Keyring:
                 f"Each root key must be a line of {_SHORTEST_ROOT_KEY} characters or more, with no spaces."
                 " Make one with `openssl rand -hex 32`."
             )
-        self.roots = {derive(line, "id").hex()[:16]: derive(line, "root") for line in lines}
+        roots = {derive(line, "id").hex()[:16]: derive(line, "root") for line in lines}
+        if roots != self.roots:
+            # Or a key that was replaced by mistake would take the place of the one in the backup.
+            known = {root for paths in self._wrapped(layout.CLUSTER).values() for root in paths}
+            if known and known.isdisjoint(roots):
+                raise self._wrong_key()
+            self.roots = roots
 
     def load(self, area: str) -> None:
         """Open the area's keys, and leave each wrapped by exactly the present root keys."""
-        wrapped: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for entry in self._bucket.entries(layout.path(area, layout.KEYS)):
-            id, _, root = entry.path.rpartition("/")[2].partition("-")
-            wrapped[id][root] = entry.path
+        wrapped = self._wrapped(area)
         for id, paths in wrapped.items():
             if id not in self._keys[area] and (key := self._unwrap(paths)):
                 self._keys[area][id] = key
@@ -55,10 +58,7 @@ class Keyring:
             self._wrap(area, id, key, [each for each in self.roots if each not in wrapped[id]])
             self._bucket.delete([path for root, path in wrapped[id].items() if root not in self.roots])
         if area == layout.CLUSTER and wrapped and not self._keys[area]:
-            raise RootKeyError(
-                f"The root key does not open the bucket {self._bucket.url}. Give the operator the one that"
-                " the bucket was written with. Nothing there is changed meanwhile."
-            )
+            raise self._wrong_key()
 
     def create(self, area: str) -> str:
         """Return the id of the area's key, which is made if there is none."""
@@ -88,6 +88,20 @@ class Keyring:
         if not (key := self._keys[area].get(content[:16].hex())):
             raise DamageError(path, "is damaged, or its key is missing or does not open")
         return Sealer(derive(key, "operator"), path).open(content[16:], limit)
+
+    def _wrong_key(self) -> RootKeyError:
+        return RootKeyError(
+            f"The root key does not open the bucket {self._bucket.url}. Give the operator the one that the"
+            " bucket was written with. Nothing there is changed meanwhile."
+        )
+
+    def _wrapped(self, area: str) -> defaultdict[str, dict[str, str]]:
+        """Return the paths, by the id of the key and then of the root key."""
+        wrapped: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        for entry in self._bucket.entries(layout.path(area, layout.KEYS)):
+            id, _, root = entry.path.rpartition("/")[2].partition("-")
+            wrapped[id][root] = entry.path
+        return wrapped
 
     def _wrap(self, area: str, id: str, key: bytes, roots: list[str]) -> None:
         for root in roots:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 30
 _RETRY_SECONDS = 2
+_SILENCE_SECONDS = 3
 _NAMED_LIMIT = 3
 
 
@@ -66,12 +67,23 @@ class Upkeep:
     async def _check(self) -> None:
         catalog, keyring = self._catalog, self._catalog.keyring
         async with self._loading:
-            await catalog.in_thread(keyring.read_roots)
+            # New objects wait for the first answer, and a bucket that is down may take long to give none.
+            timer = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._note_silence)
+            try:
+                await catalog.in_thread(keyring.read_roots)
+            finally:
+                timer.cancel()
             is_unreadable = any(not catalog.head(uid) for uid in catalog.damaged)
             if self._roots != sorted(keyring.roots) or is_unreadable:
                 await catalog.load()
                 self._roots = sorted(keyring.roots)
         await catalog.in_thread(catalog.bucket.probe)
+
+    def _note_silence(self) -> None:
+        if not (self._catalog.is_loaded or self._catalog.problem):
+            self._catalog.note_problem(
+                BucketError(f"The bucket {self._catalog.bucket.url} has yet to answer.")
+            )
 
     async def _keep_collecting(self) -> None:
         interval = self._catalog.upload_limit.total_seconds()

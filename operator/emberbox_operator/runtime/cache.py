@@ -72,6 +72,9 @@ class Cache:
             if not self._subscribers[key]:
                 del self._subscribers[key]
 
+    def has_subscribers(self, key: Key) -> bool:
+        return key in self._subscribers
+
     def notify(self, key: Key) -> None:
         for subscriber in self._subscribers.get(key, ()):
             self._enqueue(subscriber)

@@ -76,7 +76,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         needs_ticket=live.needs_ticket,
         rested_at=plan.rested_at(desired, record, step),
         uploads=live.uploads,
-        lacks_room=Room.NODE if live.frozen_for_space else live.lacks_room,
+        lacks_room=Room.STORE if live.frozen_for_space else live.lacks_room,
         is_fenced=is_fenced,
         settled=not (step or problem or live.limits_pending or is_fenced),
         held_back=is_unfinished and not step,

@@ -4,7 +4,7 @@ import logging
 from contextlib import nullcontext, suppress
 
 from emberbox_agent import metrics
-from emberbox_agent.errors import AgentError, StalledError
+from emberbox_agent.errors import AgentError, NoRoomError, StalledError
 from emberbox_agent.guest.channel import GuestTimeoutError
 from emberbox_agent.guest.protocol import Op
 from emberbox_agent.lifecycle.sandbox.plan import Step
@@ -15,6 +15,7 @@ from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.workload import spec
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
+from emberbox_node.wire import Room
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ async def reconcile(sandbox: SandboxWorker) -> bool:
     if sandbox.frozen_for_space and step is not Step.PAUSE:
         return False
     if sandbox.node.is_short_of_room and step in (Step.FETCH, Step.ARRIVE, Step.BOOT, Step.RESTORE):
-        raise AgentError(Reason.STORE_FULL, _NO_ROOM)
+        raise NoRoomError(Reason.STORE_FULL, _NO_ROOM, Room.STORE)
     await (_take(sandbox, step) if step else _check_health(sandbox))
     return bool(step)
 

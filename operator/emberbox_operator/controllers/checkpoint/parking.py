@@ -20,10 +20,13 @@ def parked(checkpoint: Checkpoint, head: Head) -> CheckpointStatus:
 async def status_after_loss(ctx: Context, checkpoint: Checkpoint) -> CheckpointStatus:
     """Park it if no node will give it back, or if its status has forgotten that it was captured."""
     status, catalog = checkpoint.status, ctx.catalog
-    if not node_of(checkpoint):
+    if not (node := node_of(checkpoint)):
         head = catalog.head(uid_on_node(checkpoint)) if catalog and not status.parked else None
     else:
-        head = parking.head_if_any(ctx, checkpoint) if await parking.why_lost(ctx, checkpoint) else None
+        pin = transit.pins(ctx, uid_on_node(checkpoint)).get(node)
+        is_turned_back = status.parked and ctx.is_draining(node) and not (pin and pin.has_content)
+        is_leaving = is_turned_back or await parking.why_lost(ctx, checkpoint)
+        head = parking.head_if_any(ctx, checkpoint) if is_leaving else None
     return parked(checkpoint, head) if head else status
 
 
@@ -45,9 +48,18 @@ async def evict_copies(ctx: Context, checkpoint: Checkpoint, head: Head) -> None
             await transit.agent_on(ctx, node).client.evict(pin.uid, pin.epoch, head.rested_at)
 
 
+def is_beyond_the_bucket(ctx: Context, checkpoint: Checkpoint) -> bool:
+    """Whether a parked Checkpoint has turned out to be damaged there."""
+    uid, catalog = uid_on_node(checkpoint), ctx.catalog
+    pins = transit.pins(ctx, uid).values()
+    if any(each.has_content for each in pins):
+        return False
+    has_failed = any(each.problem and each.problem.reason == Reason.BUCKET_CORRUPT for each in pins)
+    return has_failed or bool(catalog and catalog.is_loaded and not catalog.sound_head(uid))
+
+
 def next_home(ctx: Context, checkpoint: Checkpoint) -> str | None:
     """Return the node that is to download it, or None if it can stay parked."""
-    ctx.cache.subscribe(key_of(checkpoint), to=ANY_NODE)
     needs, prefetch, is_needed = (
         checkpoint.status.compatibility,
         checkpoint.spec.prefetch,
@@ -55,6 +67,7 @@ def next_home(ctx: Context, checkpoint: Checkpoint) -> str | None:
     )
     if not (is_needed or prefetch):
         return None
+    ctx.cache.subscribe(key_of(checkpoint), to=ANY_NODE)
     taken = ctx.nodes.copies(uid_on_node(checkpoint))
     able = {
         name: each

@@ -80,6 +80,8 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
 
     async def unpark(self) -> bool:
         """Give a parked Checkpoint a node, if it needs one. Return whether it has one."""
+        if is_template(self.obj) and parking.is_beyond_the_bucket(self.ctx, self.obj):
+            await self._start_over("its copy in the bucket is damaged")
         if not self.seen.node:
             await self.place(parking.status_with_copy(self.ctx, self.obj))
         if not self.seen.node:

@@ -37,8 +37,18 @@ def find(ctx: Context, namespace: str, uid: str) -> Remains | None:
     return Remains(uid, head.key, head.phase, head.rested_at, head) if head else None
 
 
+def why_silent(ctx: Context, node: str | None) -> str | None:
+    """Say so if this node may still have data or a VM, and cannot be asked."""
+    info = ctx.nodes.known.get(node or "")
+    return (
+        f"{node} does not answer"
+        if info and not (info.is_out_of_service or ctx.nodes.reachable(node))
+        else None
+    )
+
+
 def why_unknown(ctx: Context, orphan: Orphan) -> str | None:
     """Say why it cannot be told now whether the data that an Orphan names is still there."""
-    if (node := orphan.spec.node) and (info := ctx.nodes.known.get(node)) and not info.is_out_of_service:
-        return None if ctx.nodes.reachable(node) else f"{node} does not answer"
+    if orphan.spec.node in ctx.nodes.known:
+        return why_silent(ctx, orphan.spec.node)
     return "the bucket cannot be read" if ctx.catalog and not ctx.catalog.is_loaded else None

@@ -1,9 +1,10 @@
 """A new object whose name belongs to data that was never deleted: it stalls, or is told to take that over."""
 
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from emberbox_api.durability import Durability
-from emberbox_api.names import RECOVER_ANNOTATION
+from emberbox_api.names import CLASS_LABEL, RECOVER_ANNOTATION
 from emberbox_api.orphan import Orphan
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import PlacedStatus, Reason
@@ -22,7 +23,9 @@ from emberbox_operator.controllers.common.objects import (
 )
 from emberbox_operator.controllers.common.remains import Remains
 from emberbox_operator.runtime.errors import StallError, WaitError
-from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, data_key, key_of, orphan_key
+from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, data_key, key_of, namespace_key, orphan_key
+
+_NEW_FOR = timedelta(minutes=5)
 
 
 def next_status(ctx: Context, obj: Placed) -> PlacedStatus:
@@ -49,6 +52,10 @@ def next_status(ctx: Context, obj: Placed) -> PlacedStatus:
             )
             raise StallError(Reason.PREDECESSOR_FOUND, message)
     if chosen := found.get(obj.metadata.annotations.get(RECOVER_ANNOTATION, "")):
+        last_node = chosen.head.node if chosen.head and isinstance(obj, Sandbox) else None
+        if why := remains.why_silent(ctx, last_node):
+            message = f"It may still be running, and {why}. Bring that node back, or else delete its Node."
+            raise StallError(Reason.PREDECESSOR_FOUND, message)
         return obj.status.model_copy(update=_succeeding(obj, chosen))
     if found:
         raise StallError(Reason.PREDECESSOR_FOUND, _message(next(iter(found.values()))))
@@ -80,6 +87,7 @@ def _wait_until_known(ctx: Context, obj: Placed) -> None:
     if not ctx.nodes.has_heard_from_all():
         ctx.cache.subscribe(key, to=ANY_NODE)
         raise WaitError
+    _wait_for_first_reports(ctx, obj)
     if not catalog or durability_of(obj) is Durability.NODE:
         return
     ctx.cache.subscribe(key, to=BUCKET)
@@ -94,6 +102,23 @@ def _wait_until_known(ctx: Context, obj: Placed) -> None:
         if latest.namespace == key.namespace and not latest.head and not ctx.nodes.is_tracked(uid):
             message = f"{latest.damage} It may be data under this name, so restore or remove that object."
             raise StallError(Reason.BUCKET_CORRUPT, message)
+
+
+def _wait_for_first_reports(ctx: Context, obj: Placed) -> None:
+    """A new installation may have old nodes, whose agents start after the operator."""
+    home = ctx.cache.get(namespace_key(ctx.options.namespace))
+    installed_at = datetime.fromisoformat(home["metadata"]["creationTimestamp"]) if home else None
+    if not installed_at or (left := installed_at + _NEW_FOR - datetime.now(UTC)) <= timedelta(0):
+        return
+    for name, agent in ctx.nodes.agents.items():
+        if not agent.has_reported and CLASS_LABEL not in ctx.nodes.known[name].labels:
+            ctx.cache.subscribe(key_of(obj), to=ANY_NODE)
+            ctx.queue.add_within(key_of(obj), left.total_seconds())
+            raise WaitError(
+                Reason.NODE_UNREACHABLE,
+                f"{name} has yet to answer, and may have data under this name. It is waited for until"
+                f" {installed_at + _NEW_FOR:%Y-%m-%dT%H:%M:%SZ}.",
+            )
 
 
 def _succeeding(obj: Placed, chosen: Remains) -> dict[str, Any]:

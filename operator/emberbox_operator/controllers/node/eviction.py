@@ -3,6 +3,7 @@
 import time
 from datetime import UTC, datetime
 
+from emberbox_api.sandbox import State
 from emberbox_api.status import ConditionType, Status
 from emberbox_node.wire import Observed, Room
 from emberbox_operator.controllers.common import parking
@@ -38,27 +39,25 @@ async def make_room(ctx: Context, name: str) -> None:
 def _candidates(inventory: Inventory) -> list[Observed]:
     """All whose removal would give room to what lacks it."""
     held: list[Observed] = [*inventory.sandboxes.values(), *inventory.checkpoints.values()]
-    if any(each.lacks_room is Room.NODE for each in held):
+    lacking = {each.lacks_room for each in held}
+    if Room.STORE in lacking:
         return held
-    if inventory.used.disk_mib > _FULLEST * inventory.capacity.disk_mib:
+    if Room.DISKS in lacking or inventory.used.disk_mib > _FULLEST * inventory.capacity.disk_mib:
         return list(inventory.sandboxes.values())
     namespaces = {each.namespace for each in held if each.lacks_room}
     return [each for each in held if each.namespace in namespaces]
 
 
 def _is_evictable(ctx: Context, observed: Observed) -> bool:
+    """Not if it would come straight back, since it or a copy of it is only waiting to start."""
     body = ctx.cache.get(key := key_of_report(observed))
-    if (
-        not body
-        or not observed.rested_at
-        or observed.orphaned
-        or observed.serves
-        or "prefetch" in body["spec"]
-    ):
+    if not body or not observed.rested_at or observed.orphaned or observed.serves:
         return False
-    return Status.model_validate(body["status"]).holds(ConditionType.DURABLE) and not parking.is_needed(
-        ctx, key
-    )
+    spec, status = body["spec"], body["status"]
+    is_to_run = spec.get("state") == State.RUNNING and "state" not in status.get("hold", {})
+    if is_to_run or "prefetch" in spec or parking.is_needed(ctx, key) or ctx.cache.has_subscribers(key):
+        return False
+    return Status.model_validate(status).holds(ConditionType.DURABLE)
 
 
 def _has_left(ctx: Context, observed: Observed) -> bool:

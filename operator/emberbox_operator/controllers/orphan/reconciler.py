@@ -9,7 +9,15 @@ from emberbox_operator.controllers.common import remains
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import has_uid
 from emberbox_operator.controllers.common.remains import Remains
-from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, Key, data_key, key_of_body, namespace_key
+from emberbox_operator.runtime.keys import (
+    ANY_NODE,
+    BUCKET,
+    Key,
+    data_key,
+    key_of_body,
+    namespace_key,
+    node_key,
+)
 from emberbox_operator.runtime.writer import AS_OPERATOR
 
 
@@ -26,14 +34,17 @@ def on_change(ctx: Context, body: Json, is_deleted: bool) -> None:
 async def reconcile(ctx: Context, key: Key) -> None:
     orphan = Orphan.model_validate(body) if (body := ctx.cache.get(key)) else None
     found = remains.find(ctx, key.namespace, key.name)
-    is_claimed = bool(found and await _has_object(ctx, found))
+    is_claimed = bool(found and has_uid(ctx.cache.get(found.key), found.uid))
     if not orphan and (is_claimed or not found):
         return
-    for subject in (ANY_NODE, BUCKET, namespace_key(key.namespace)):
+    nodes = {orphan.spec.node if orphan else None, found.node if found else None}
+    for subject in (BUCKET, namespace_key(key.namespace), *map(node_key, filter(None, nodes))):
         ctx.cache.subscribe(key, to=subject)
-    if not ctx.nodes.has_heard_from_all() or (orphan and not is_claimed and remains.why_unknown(ctx, orphan)):
+    if not ctx.nodes.has_heard_from_all():
+        ctx.cache.subscribe(key, to=ANY_NODE)
+    elif orphan and not is_claimed and remains.why_unknown(ctx, orphan):
         return
-    if is_claimed or not found:
+    elif is_claimed or not found:
         await _delete(ctx, key)
     elif orphan and orphan.metadata.annotations.get(DISCARD_ANNOTATION) == "true":
         await _discard(ctx, found)
@@ -42,16 +53,14 @@ async def reconcile(ctx: Context, key: Key) -> None:
 
 
 async def _has_object(ctx: Context, found: Remains) -> bool:
+    """The cache can lag, so the API server decides before anything is written."""
     kind, namespace, name = found.key
-    # The cache can lag, so the API server decides.
-    return has_uid(ctx.cache.get(found.key), found.uid) or has_uid(
-        await ctx.kube.find(resource_path(Kind(kind), namespace, name)), found.uid
-    )
+    return has_uid(await ctx.kube.find(resource_path(Kind(kind), namespace, name)), found.uid)
 
 
 async def _discard(ctx: Context, found: Remains) -> None:
     """The bucket's copy goes first, so that the Orphan never falls back to an older state."""
-    if ctx.catalog and not ctx.catalog.forget(found.key, found.uid):
+    if await _has_object(ctx, found) or (ctx.catalog and not ctx.catalog.forget(found.key, found.uid)):
         return
     for node in ctx.nodes.copies(found.uid):
         await ctx.nodes.agents[node].client.delete(found.uid)
@@ -64,6 +73,8 @@ async def _write(ctx: Context, key: Key, found: Remains, orphan: Orphan | None) 
     fields = {"kind": found.key.kind, "name": found.key.name, "phase": found.phase, "node": found.node}
     spec = OrphanSpec.model_validate(fields | {"saved_at": found.saved_at})
     if orphan and orphan.spec.model_copy(update={"original": None}) == spec:
+        return
+    if await _has_object(ctx, found):
         return
     spec = spec.model_copy(update={"original": await _original(ctx, found)})
     body = {

@@ -50,19 +50,46 @@ def status_by_head(ctx: Context, sandbox: Sandbox, now: datetime) -> SandboxStat
     return unassigned(sandbox, now).model_copy(update=fields)
 
 
+def status_while_parked(ctx: Context, sandbox: Sandbox, now: datetime) -> SandboxStatus:
+    """Correct where a parked sandbox is to come from, or go to."""
+    status, catalog, uid = sandbox.status, ctx.catalog, sandbox.metadata.uid
+    if not status.parked or (catalog and not (catalog.is_loaded or catalog.problem)):
+        return status
+    copies, head = ctx.nodes.copies(uid), catalog.sound_head(uid) if catalog else None
+    if node := status.node_name:
+        if node in copies and copies[node].has_content:
+            return status
+        if ctx.is_draining(node):
+            return unassigned(sandbox, now)
+    elif not (catalog and catalog.is_usable and head and head.rested_at == status.durable_at):
+        # A node that has yet to drop its copy can stand in for the bucket.
+        same = (
+            name for name, each in copies.items() if each.rested_at and each.rested_at == status.durable_at
+        )
+        if not status.parked.discards_memory and (node := next(same, None)):
+            return status.model_copy(update={"node_name": node, "epoch": epoch_of(sandbox) + 1})
+    if not head or head.rested_at == status.durable_at:
+        return status
+    # A commit was still under way when it was parked.
+    if not status.durable_at or head.rested_at > status.durable_at:
+        later = parked(sandbox, head, now, bool(status.parked.discards_memory))
+        return later.model_copy(update={"went_back_to": status.went_back_to and head.rested_at})
+    if not _is_asked(sandbox):
+        raise _stall(sandbox, "The bucket has gone back in time, and has it", head.rested_at, now)
+    return parked(sandbox, head, now).model_copy(update={"went_back_to": head.rested_at})
+
+
 async def status_after_loss(ctx: Context, sandbox: Sandbox, now: datetime) -> SandboxStatus:
     """Take the sandbox from a node that is lost. Stall if that would lose work that nobody has given up."""
     status = sandbox.status
     if not (why := await parking.why_lost(ctx, sandbox)):
         return status
-    if status.parked or not has_data(sandbox):
+    if status.parked or not (has_data(sandbox) or status.recovered_from):
         return unassigned(sandbox, now)
     head = parking.head_if_any(ctx, sandbox)
     if head and status.holds(ConditionType.DURABLE) and status.durable_at == head.rested_at:
         return parked(sandbox, head, now)
-    is_asked = (
-        sandbox.metadata.annotations.get(RECOVER_ANNOTATION) == f"{sandbox.metadata.uid}@{epoch_of(sandbox)}"
-    )
+    is_asked = _is_asked(sandbox)
     if (former := _former_node(ctx, sandbox)) and status.move:
         moment = status.move.paused_at or status.move.started_at
         if not is_asked:
@@ -91,6 +118,13 @@ def can_stay_parked(sandbox: Sandbox, hold: Hold | None) -> bool:
     return bool(hold and hold.state) or (sandbox.spec.state is State.PAUSED and bool(status.checkpoint))
 
 
+def _is_asked(sandbox: Sandbox) -> bool:
+    """A request names the epoch, so that it counts for one loss only."""
+    return (
+        sandbox.metadata.annotations.get(RECOVER_ANNOTATION) == f"{sandbox.metadata.uid}@{epoch_of(sandbox)}"
+    )
+
+
 def _former_node(ctx: Context, sandbox: Sandbox) -> str | None:
     """The node that it has just left, if that still has it. That state is newer than the bucket's."""
     for node, copy in ctx.nodes.copies(sandbox.metadata.uid).items():
@@ -106,6 +140,6 @@ def _stall(sandbox: Sandbox, start: str, moment: datetime, now: datetime) -> Sta
     return StallError(
         Reason.NODE_LOST,
         f"{start} as it was at {moment:%Y-%m-%dT%H:%M:%SZ}, {in_words(noticed - moment)} before this was"
-        " noticed. What it did after that is lost, unless the node comes back. To go on from that moment,"
+        " noticed. What it did after that is lost, unless that data comes back. To go on from that moment,"
         f" run: kubectl sandbox recover -n {metadata.namespace} {metadata.name}",
     )

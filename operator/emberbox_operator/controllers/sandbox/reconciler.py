@@ -63,14 +63,15 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     async def finalize(self) -> None:
         self.ctx.move_turns.release(self.key)
         await self.delete_from_node()
-        self.delete_from_bucket()
         self.ctx.quotas.release(self.key.namespace, self.uid)
+        self.delete_from_bucket()
 
     async def locate(self) -> None:
         """Correct the status if the sandbox is elsewhere than it says, or if its node is lost."""
         await self.place(epochs.latest_epoch(self.ctx, self.obj))
         await self.place(parking.status_by_head(self.ctx, self.obj, _now()))
         await self.place(await parking.status_after_loss(self.ctx, self.obj, _now()))
+        await self.place(parking.status_while_parked(self.ctx, self.obj, _now()))
 
     async def schedule(self) -> bool:
         """Choose a node and write it to the status, so that an operator that dies cannot choose a second.

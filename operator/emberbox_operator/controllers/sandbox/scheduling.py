@@ -64,7 +64,8 @@ def choose_for_parked(ctx: Context, sandbox: Sandbox) -> str:
             message = f"No node can take it. {stale} has an old copy: run `kubectl sandbox gc --orphans`."
             raise WaitError(Reason.UNSCHEDULABLE, message) from error
         if taken:
-            raise WaitError from error
+            message = f"It waits for {', '.join(taken)} to drop an earlier copy."
+            raise WaitError(Reason.TRANSFERRING, message) from error
         raise
 
 
