@@ -45,7 +45,8 @@ def test_checkpoints_get_their_ids_even_if_the_migration_is_cut_short(old_agent)
     assert {each.name for each in directories.iterdir()} == set(ids.values())
     assert agent.settle(paused).checkpoint.id == ids[old_id]
     for record in node.store.glob("*/*/record.json"):
-        assert not any(name in record.read_text() for name in ids)
+        # In quotes, since a jail's name can start with an old id.
+        assert not any(f'"{name}"' in record.read_text() for name in ids)
 
     restored = agent.sandbox(checkpoint=checkpoint)
     for uid, value in {running: running, paused: paused, fork: running, restored: running}.items():

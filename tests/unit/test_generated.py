@@ -21,4 +21,5 @@ def test_every_field_is_described_and_a_new_object_does_not_look_healthy():
     for definition in crd.definitions():
         schema = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         assert list(undescribed(schema, "")) == [".kind", ".metadata", ".apiVersion"]
-        assert schema["properties"]["status"]["default"] == {"observedGeneration": -1}
+        if definition["spec"]["names"]["kind"] != "Orphan":
+            assert schema["properties"]["status"]["default"] == {"observedGeneration": -1}

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from emberbox_api.names import OVERRULE_NODE_ANNOTATION, Maintenance
+from emberbox_node.wire import Source
 from emberbox_operator.controllers.common import rollback
 from emberbox_operator.controllers.common.conditions import ready_events
 from emberbox_operator.controllers.common.desired import has_reached_node, with_stamp
@@ -155,7 +156,7 @@ def expired(action, **spec):
 )
 def test_the_hold_is_written_first_and_raises_the_revision(subject, maintenance, hold):
     held = reconciled(subject, observed(), maintenance=maintenance)
-    desired = desired_state(held, None, None)
+    desired = desired_state(held, Source(), None)
     assert (desired.hold and (desired.hold.reason, desired.hold.state)) == hold
     assert (desired.revision, summary(held.status)) == (
         (2, "False Updating Reconciling") if hold else (1, "True Running")
@@ -232,7 +233,7 @@ def test_details_of_a_creation_wait_for_its_last_write(changes, is_deferred):
 
 
 def request(subject, features=("stamps",)):
-    return with_stamp(desired_state(subject, None, None), subject, features)
+    return with_stamp(desired_state(subject, Source(), None), subject, features)
 
 
 def echo(subject):
