@@ -50,8 +50,9 @@ class Guards:
         """The finalizer goes first, so that our own deletion never looks like an eviction."""
         metadata = pod["metadata"]
         path, uid = f"{self._path}/{metadata['name']}", {"uid": metadata["uid"]}
-        others = [each for each in metadata.get("finalizers", ()) if each != FINALIZER]
-        await self._write("PATCH", path, {"metadata": uid | {"finalizers": others}}, MERGE_PATCH)
+        if FINALIZER in (finalizers := metadata.get("finalizers", ())):
+            others = [each for each in finalizers if each != FINALIZER]
+            await self._write("PATCH", path, {"metadata": uid | {"finalizers": others}}, MERGE_PATCH)
         await self._write("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": uid})
 
     async def _list_and_watch(self) -> None:

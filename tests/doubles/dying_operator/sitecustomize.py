@@ -9,21 +9,28 @@ from emberbox_node.client import AgentClient
 request, put = Kube.request, Bucket.put
 
 
+def die(*request):
+    print("dying after", *request, flush=True)
+    os._exit(9)
+
+
 async def request_then_die(kube, method, *arguments):
     answer = await request(kube, method, *arguments)
-    return os._exit(9) if method == "PATCH" and "/configmaps/" not in arguments[0] else answer
+    if method == "PATCH" and "/configmaps/" not in arguments[0]:
+        die(method, arguments)
+    return answer
 
 
 def put_then_die(bucket, path, content):
     put(bucket, path, content)
     if "/heads/" in path:
-        os._exit(9)
+        die("put", path)
 
 
 def then_die(call):
     async def dying(*arguments):
         await call(*arguments)
-        os._exit(9)
+        die(call.__name__, arguments[1:])
 
     return dying
 

@@ -42,7 +42,11 @@ def _candidates(inventory: Inventory) -> list[Observed]:
     lacking = {each.lacks_room for each in held}
     if Room.STORE in lacking:
         return held
-    if Room.DISKS in lacking or inventory.used.disk_mib > _FULLEST * inventory.capacity.disk_mib:
+    limit = inventory.capacity.disk_mib
+    disks = (each.load.disk_mib for each in inventory.sandboxes.values() if each.load)
+    # No eviction makes room for a disk that is larger than all that the node may promise.
+    promised = inventory.used.disk_mib - sum(mib for mib in disks if mib > limit)
+    if Room.DISKS in lacking or promised > _FULLEST * limit:
         return list(inventory.sandboxes.values())
     namespaces = {each.namespace for each in held if each.lacks_room}
     return [each for each in held if each.namespace in namespaces]
