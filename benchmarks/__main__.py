@@ -20,7 +20,12 @@ ON_A_NODE = {
     "cycles": machines.cycles,
     "fork": machines.fork,
 }
-ON_THEIR_OWN = {"move": moves.measure, "bucket": bucket.measure, "apply": scale.apply, "scale": scale.scale}
+ON_THEIR_OWN = {
+    "move": moves.measure,
+    "bucket": bucket.measure,
+    "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
+    "scale": lambda *arguments: asyncio.run(scale.scale(*arguments)),
+}
 
 
 def main() -> None:
@@ -47,7 +52,7 @@ def main() -> None:
                         asyncio.run(ON_A_NODE[name](rig, results))
         for name in filter(chosen.__contains__, ON_THEIR_OWN):
             with step(f"Measuring: {name}"):
-                asyncio.run(ON_THEIR_OWN[name](directory, results))
+                ON_THEIR_OWN[name](directory, results)
         del results.setting["run"]
 
 

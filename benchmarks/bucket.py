@@ -42,18 +42,19 @@ print(time.perf_counter() - began)
 """
 
 
-async def measure(directory: Path, results: Results) -> None:
+def measure(directory: Path, results: Results) -> None:
     cluster = Cluster(directory / "with-bucket")
     cluster.dir.create()
     settings = {"capacity": CAPACITY | {"memoryOvercommit": 2}, "upkeep": {"grace": 0}}
     (cluster.dir.path / "agent-settings.json").write_text(json.dumps(settings))
     try:
-        await asyncio.to_thread(cluster.up, offline=True, bucket=True)
+        cluster.up(offline=True, bucket=True)
         rig = _Rig(cluster, results)
-        await rig.pauses()
-        await rig.resumes()
+        with asyncio.Runner() as runner:
+            runner.run(rig.pauses())
+            runner.run(rig.resumes())
     finally:
-        await asyncio.to_thread(cluster.down, purge=True)
+        cluster.down(purge=True)
 
 
 class _Rig:

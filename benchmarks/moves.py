@@ -21,7 +21,7 @@ _SPARE_NODE = 3
 """The baseline listens on the first node, at the address that a third would have."""
 
 
-async def measure(directory: Path, results: Results) -> None:
+def measure(directory: Path, results: Results) -> None:
     cluster = Cluster(directory / "pair")
     cluster.dir.create()
     port = [cluster.dir.ports.claim(peer_port_name(number)) for number in (1, 2, _SPARE_NODE)][-1]
@@ -30,14 +30,17 @@ async def measure(directory: Path, results: Results) -> None:
     def inward_ports(node: emulated.EmulatedNode) -> dict[int, int]:
         return usual(node) | ({port: port} if node.number == 1 else {})
 
-    try:
-        with mock.patch.object(emulated.EmulatedNode, "inward_ports", inward_ports):
-            await asyncio.to_thread(cluster.up, nodes=2, offline=True)
-        cluster.control_plane.operator.stop()
+    async def move() -> None:
         async with Agent.of(cluster, 0) as first, Agent.of(cluster, 1) as second:
             await _rounds(first, second, port, results)
+
+    try:
+        with mock.patch.object(emulated.EmulatedNode, "inward_ports", inward_ports):
+            cluster.up(nodes=2, offline=True)
+        cluster.control_plane.operator.stop()
+        asyncio.run(move())
     finally:
-        await asyncio.to_thread(cluster.down, purge=True)
+        cluster.down(purge=True)
 
 
 async def _rounds(first: Agent, second: Agent, port: int, results: Results) -> None:
