@@ -109,6 +109,17 @@ rules:
   - namespaces
   verbs:
   - get
+- apiGroups:
+  - ''
+  resources:
+  - secrets
+  verbs:
+  - get
+  - create
+  - patch
+  - update
+  resourceNames:
+  - emberbox-e2b-secrets
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -145,6 +156,10 @@ spec:
       && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets'
     message: the gateway may write nothing that reads a Secret
     reason: Forbidden
+  - expression: object.spec.?credentials.orValue([]).all(each, !has(each.secretKeyRef) || each.secretKeyRef.name
+      == 'emberbox-e2b-secrets' || (oldObject != null && each in oldObject.spec.?credentials.orValue([])))
+    message: the gateway may bind no Secret but emberbox-e2b-secrets
+    reason: Forbidden
   matchConditions:
   - name: gateway
     expression: request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?emberbox-gateway$')
@@ -155,6 +170,41 @@ metadata:
   name: gateway.emberbox.dev
 spec:
   policyName: gateway.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gateway-secret.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - ''
+      apiVersions:
+      - '*'
+      resources:
+      - secrets
+      operations:
+      - CREATE
+      - UPDATE
+  variables: []
+  validations:
+  - expression: object.type == 'Opaque'
+    message: the gateway's Secret must be Opaque
+    reason: Forbidden
+  matchConditions:
+  - name: gateway-secret
+    expression: request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?emberbox-gateway$')
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gateway-secret.emberbox.dev
+spec:
+  policyName: gateway-secret.emberbox.dev
   validationActions:
   - Deny
 ---
@@ -503,6 +553,14 @@ spec:
       == variables.given[''emberbox.dev/max-disk''] || (type(string(variables.given[''emberbox.dev/max-disk'']))
       == string && string(variables.given[''emberbox.dev/max-disk'']).matches(''^([0-9]{1,12}(?:[.][0-9]{1,6})?)(Ki|Mi|Gi|Ti|k|M|G|T)$''))'
     message: 'metadata.annotations[emberbox.dev/max-disk]: give a number and a unit, such as 500Gi'
+  - expression: '!(''emberbox.dev/credential-hosts'' in variables.given) || variables.before[?''emberbox.dev/credential-hosts''].orValue(null)
+      == variables.given[''emberbox.dev/credential-hosts''] || string(variables.given[''emberbox.dev/credential-hosts'']).matches(''^[[:space:]]*(([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?([[:space:]]*,[[:space:]]*([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?)*)?[[:space:]]*$'')'
+    message: 'metadata.annotations[emberbox.dev/credential-hosts]: give hosts in lower case, such as api.example.com,
+      *.example.org'
+  - expression: '!(''emberbox.dev/credential-models'' in variables.given) || variables.before[?''emberbox.dev/credential-models''].orValue(null)
+      == variables.given[''emberbox.dev/credential-models''] || string(variables.given[''emberbox.dev/credential-models'']).matches(''^[[:space:]]*(([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?/[-_.:/@*a-zA-Z0-9]+([[:space:]]*,[[:space:]]*([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?/[-_.:/@*a-zA-Z0-9]+)*)?[[:space:]]*$'')'
+    message: 'metadata.annotations[emberbox.dev/credential-models]: give a list of HOST/MODEL, such as api.example.com/small-*,
+      api.example.com/large'
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -159,6 +159,113 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              credentials:
+                description: Usable in the guest, and never readable there. A change applies at once. A fork or
+                  restore has its source's unless it gives a list, which may be empty.
+                items:
+                  required: &id007
+                  - name
+                  - hosts
+                  type: object
+                  x-kubernetes-validations: &id008
+                  - message: give env or setTo, or the guest cannot use it
+                    rule: has(self.env) || has(self.setTo)
+                  - message: give secretKeyRef, and put $(VALUE) in any setTo. Only a constant setTo needs neither
+                    rule: has(self.secretKeyRef) == (!has(self.setTo) || self.setTo.contains('$(VALUE)'))
+                  properties:
+                    name:
+                      description: What refusals and the audit trail call it.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    secretKeyRef:
+                      description: 'The value: 8 to 8,192 printable ASCII characters. A change applies within a
+                        minute.'
+                      required: *id001
+                      type: object
+                      properties:
+                        name:
+                          description: The object's name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                          type: string
+                        key:
+                          description: The key.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
+                        optional:
+                          description: If it is missing, leave it out and do not wait for it.
+                          type: boolean
+                    env:
+                      description: The guest's variable that gets a placeholder.
+                      maxLength: 128
+                      pattern: ^[_a-zA-Z][_a-zA-Z0-9]*$
+                      type: string
+                    hosts:
+                      description: The HTTPS hosts that get the value, in lower case. In *.example.com the star
+                        is one label.
+                      items:
+                        maxLength: 253
+                        pattern: ^([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                        type: string
+                      maxItems: 16
+                      minItems: 1
+                      type: array
+                    header:
+                      description: The only place where the value is put.
+                      default: Authorization
+                      maxLength: 64
+                      pattern: ^[-_a-zA-Z0-9]+$
+                      type: string
+                      x-kubernetes-validations: &id009
+                      - message: HTTP itself needs this header
+                        rule: '!(self.lowerAscii() in [''accept-encoding'', ''connection'', ''content-encoding'',
+                          ''content-length'', ''expect'', ''host'', ''keep-alive'', ''te'', ''trailer'', ''transfer-encoding'',
+                          ''upgrade''])'
+                    setTo:
+                      description: Give every request the header with this text, such as `Bearer $(VALUE)`, whatever
+                        the guest sends.
+                      maxLength: 1024
+                      pattern: ^[!-~]([ -~]*[!-~])?$
+                      type: string
+                    allow:
+                      description: The requests that may be made. The default is all.
+                      items:
+                        description: Requests that have one of these methods, and a path with this prefix.
+                        type: object
+                        properties:
+                          methods:
+                            description: In upper case. The default is any.
+                            items:
+                              maxLength: 16
+                              pattern: ^[A-Z]+$
+                              type: string
+                            maxItems: 8
+                            minItems: 1
+                            type: array
+                          pathPrefix:
+                            description: 'Whole segments: `/v1` covers `/v1/models`, and not `/v10`. The default
+                              is any path.'
+                            maxLength: 256
+                            pattern: ^/[!-~]*$
+                            type: string
+                      maxItems: 16
+                      type: array
+                    models:
+                      description: The models that may be called, where `*` is any text. A request that names none
+                        is then refused.
+                      items:
+                        maxLength: 128
+                        pattern: ^[-_.:/@*a-zA-Z0-9]+$
+                        type: string
+                      maxItems: 32
+                      type: array
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               files:
                 description: Written once, at the first start, and owned by `user`. They cannot change.
                 items:
@@ -579,7 +686,7 @@ spec:
               ttl:
                 description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
-                x-kubernetes-validations: &id007
+                x-kubernetes-validations: &id010
                 - fieldPath: .deleteAfter
                   message: 'action Delete leaves nothing to delete later: leave out one of the two'
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
@@ -588,7 +695,7 @@ spec:
                     description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id008
+                    x-kubernetes-validations: &id011
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -597,7 +704,7 @@ spec:
                       a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id009
+                    x-kubernetes-validations: &id012
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -606,14 +713,14 @@ spec:
                       Use renews such a deadline.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id010
+                    x-kubernetes-validations: &id013
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id011
+                    enum: &id014
                     - Pause
                     - Stop
                     - Delete
@@ -623,7 +730,7 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id012
+                    x-kubernetes-validations: &id015
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -943,6 +1050,103 @@ spec:
                           x-kubernetes-validations: *id006
                         maxItems: 256
                         type: array
+                  credentials:
+                    description: The parent's at the time of the copy. They apply unless the spec has a list of
+                      its own.
+                    items:
+                      required: *id007
+                      type: object
+                      x-kubernetes-validations: *id008
+                      properties:
+                        name:
+                          description: What refusals and the audit trail call it.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        secretKeyRef:
+                          description: 'The value: 8 to 8,192 printable ASCII characters. A change applies within
+                            a minute.'
+                          required: *id001
+                          type: object
+                          properties:
+                            name:
+                              description: The object's name.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: The key.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                            optional:
+                              description: If it is missing, leave it out and do not wait for it.
+                              type: boolean
+                        env:
+                          description: The guest's variable that gets a placeholder.
+                          maxLength: 128
+                          pattern: ^[_a-zA-Z][_a-zA-Z0-9]*$
+                          type: string
+                        hosts:
+                          description: The HTTPS hosts that get the value, in lower case. In *.example.com the star
+                            is one label.
+                          items:
+                            maxLength: 253
+                            pattern: ^([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                            type: string
+                          maxItems: 16
+                          minItems: 1
+                          type: array
+                        header:
+                          description: The only place where the value is put.
+                          default: Authorization
+                          maxLength: 64
+                          pattern: ^[-_a-zA-Z0-9]+$
+                          type: string
+                          x-kubernetes-validations: *id009
+                        setTo:
+                          description: Give every request the header with this text, such as `Bearer $(VALUE)`,
+                            whatever the guest sends.
+                          maxLength: 1024
+                          pattern: ^[!-~]([ -~]*[!-~])?$
+                          type: string
+                        allow:
+                          description: The requests that may be made. The default is all.
+                          items:
+                            description: Requests that have one of these methods, and a path with this prefix.
+                            type: object
+                            properties:
+                              methods:
+                                description: In upper case. The default is any.
+                                items:
+                                  maxLength: 16
+                                  pattern: ^[A-Z]+$
+                                  type: string
+                                maxItems: 8
+                                minItems: 1
+                                type: array
+                              pathPrefix:
+                                description: 'Whole segments: `/v1` covers `/v1/models`, and not `/v10`. The default
+                                  is any path.'
+                                maxLength: 256
+                                pattern: ^/[!-~]*$
+                                type: string
+                          maxItems: 16
+                          type: array
+                        models:
+                          description: The models that may be called, where `*` is any text. A request that names
+                            none is then refused.
+                          items:
+                            maxLength: 128
+                            pattern: ^[-_.:/@*a-zA-Z0-9]+$
+                            type: string
+                          maxItems: 32
+                          type: array
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
               checkpoint:
                 description: While paused, the checkpoint that the sandbox will resume from.
                 required:
@@ -1025,36 +1229,36 @@ spec:
                   ttl:
                     description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
-                    x-kubernetes-validations: *id007
+                    x-kubernetes-validations: *id010
                     properties:
                       duration:
                         description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id008
+                        x-kubernetes-validations: *id011
                       idle:
                         description: The time that it may go without an attached command, a transfer, a connection
                           or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id009
+                        x-kubernetes-validations: *id012
                       defaultDuration:
                         description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
                           Use renews such a deadline.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id010
+                        x-kubernetes-validations: *id013
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id011
+                        enum: *id014
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id012
+                        x-kubernetes-validations: *id015
                   state:
                     description: The last value of spec.state.
                     type: string

@@ -214,6 +214,114 @@ spec:
                         x-kubernetes-list-map-keys:
                         - name
                         x-kubernetes-list-type: map
+                      credentials:
+                        description: Usable in the guest, and never readable there. A change applies at once. A
+                          fork or restore has its source's unless it gives a list, which may be empty.
+                        items:
+                          required:
+                          - name
+                          - hosts
+                          type: object
+                          x-kubernetes-validations:
+                          - message: give env or setTo, or the guest cannot use it
+                            rule: has(self.env) || has(self.setTo)
+                          - message: give secretKeyRef, and put $(VALUE) in any setTo. Only a constant setTo needs
+                              neither
+                            rule: has(self.secretKeyRef) == (!has(self.setTo) || self.setTo.contains('$(VALUE)'))
+                          properties:
+                            name:
+                              description: What refusals and the audit trail call it.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            secretKeyRef:
+                              description: 'The value: 8 to 8,192 printable ASCII characters. A change applies within
+                                a minute.'
+                              required: *id001
+                              type: object
+                              properties:
+                                name:
+                                  description: The object's name.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The key.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                                optional:
+                                  description: If it is missing, leave it out and do not wait for it.
+                                  type: boolean
+                            env:
+                              description: The guest's variable that gets a placeholder.
+                              maxLength: 128
+                              pattern: ^[_a-zA-Z][_a-zA-Z0-9]*$
+                              type: string
+                            hosts:
+                              description: The HTTPS hosts that get the value, in lower case. In *.example.com the
+                                star is one label.
+                              items:
+                                maxLength: 253
+                                pattern: ^([*][.])?([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?[.])+[a-z]([-a-z0-9]{0,61}[a-z0-9])?$
+                                type: string
+                              maxItems: 16
+                              minItems: 1
+                              type: array
+                            header:
+                              description: The only place where the value is put.
+                              default: Authorization
+                              maxLength: 64
+                              pattern: ^[-_a-zA-Z0-9]+$
+                              type: string
+                              x-kubernetes-validations:
+                              - message: HTTP itself needs this header
+                                rule: '!(self.lowerAscii() in [''accept-encoding'', ''connection'', ''content-encoding'',
+                                  ''content-length'', ''expect'', ''host'', ''keep-alive'', ''te'', ''trailer'',
+                                  ''transfer-encoding'', ''upgrade''])'
+                            setTo:
+                              description: Give every request the header with this text, such as `Bearer $(VALUE)`,
+                                whatever the guest sends.
+                              maxLength: 1024
+                              pattern: ^[!-~]([ -~]*[!-~])?$
+                              type: string
+                            allow:
+                              description: The requests that may be made. The default is all.
+                              items:
+                                description: Requests that have one of these methods, and a path with this prefix.
+                                type: object
+                                properties:
+                                  methods:
+                                    description: In upper case. The default is any.
+                                    items:
+                                      maxLength: 16
+                                      pattern: ^[A-Z]+$
+                                      type: string
+                                    maxItems: 8
+                                    minItems: 1
+                                    type: array
+                                  pathPrefix:
+                                    description: 'Whole segments: `/v1` covers `/v1/models`, and not `/v10`. The
+                                      default is any path.'
+                                    maxLength: 256
+                                    pattern: ^/[!-~]*$
+                                    type: string
+                              maxItems: 16
+                              type: array
+                            models:
+                              description: The models that may be called, where `*` is any text. A request that
+                                names none is then refused.
+                              items:
+                                maxLength: 128
+                                pattern: ^[-_.:/@*a-zA-Z0-9]+$
+                                type: string
+                              maxItems: 32
+                              type: array
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
                       files:
                         description: Written once, at the first start, and owned by `user`. They cannot change.
                         items:

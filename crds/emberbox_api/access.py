@@ -6,6 +6,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from emberbox_api import names
+from emberbox_api.credentials import HOST_LIST_PATTERN, MODEL_LIST_PATTERN
 from emberbox_api.deadline import annotations as deadline_annotations
 from emberbox_api.durations import DURATION_ADVICE, MOMENT_PATTERN, cel_is_duration
 from emberbox_api.names import CONNECT_GROUP, FORK_VERB, GROUP, Kind, Maintenance
@@ -86,6 +87,14 @@ def objects() -> Iterator[Json]:
             names.MAX_CPU_ANNOTATION: (f"VALUE.matches('{CPUS_PATTERN}')", "give whole CPUs, such as 16"),
             names.MAX_MEMORY_ANNOTATION: (cel_is_size("VALUE"), "give a number and a unit, such as 32Gi"),
             names.MAX_DISK_ANNOTATION: (cel_is_size("VALUE"), "give a number and a unit, such as 500Gi"),
+            names.CREDENTIAL_HOSTS_ANNOTATION: (
+                f"VALUE.matches('{HOST_LIST_PATTERN}')",
+                "give hosts in lower case, such as api.example.com, *.example.org",
+            ),
+            names.CREDENTIAL_MODELS_ANNOTATION: (
+                f"VALUE.matches('{MODEL_LIST_PATTERN}')",
+                "give a list of HOST/MODEL, such as api.example.com/small-*, api.example.com/large",
+            ),
         },
     )
 
@@ -114,6 +123,8 @@ def _confined_gateway() -> Iterator[Json]:
         "rules": [
             granting(GROUP, copies, "get", "list", "watch", "create", "delete", FORK_VERB),
             granting("", ["namespaces"], "get"),
+            granting("", ["secrets"], "get", "create", "patch", "update")
+            | {"resourceNames": [names.E2B_SECRET]},
         ],
     }
     same = [f"object.metadata.?{each} == oldObject.metadata.?{each}" for each in _GUARDED_METADATA]
@@ -138,8 +149,18 @@ def _confined_gateway() -> Iterator[Json]:
         " && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets",
         "message": "the gateway may write nothing that reads a Secret",
     }
+    only_its_own = {
+        "expression": "object.spec.?credentials.orValue([]).all(each, !has(each.secretKeyRef)"
+        f" || each.secretKeyRef.name == '{names.E2B_SECRET}'"
+        " || (oldObject != null && each in oldObject.spec.?credentials.orValue([])))",
+        "message": f"the gateway may bind no Secret but {names.E2B_SECRET}",
+    }
     matching = _matching(GROUP, copies, "CREATE", "UPDATE")
-    yield from _policy_for(names.GATEWAY, matching, [only_deadline, no_secrets])
+    yield from _policy_for(names.GATEWAY, "gateway", matching, [only_deadline, no_secrets, only_its_own])
+    # Kubernetes would fill a Secret of another type with a service account's token.
+    only_opaque = {"expression": "object.type == 'Opaque'", "message": "the gateway's Secret must be Opaque"}
+    matching = _matching("", ["secrets"], "CREATE", "UPDATE")
+    yield from _policy_for(names.GATEWAY, "gateway-secret", matching, [only_opaque])
 
 
 def _confined_operator() -> Iterator[Json]:
@@ -167,11 +188,10 @@ def _confined_operator() -> Iterator[Json]:
         "message": "a guard pod runs `sleep`, with no privileges, volumes or credentials",
     }
     matching = _matching("", ["pods"], "CREATE", "UPDATE", "DELETE")
-    yield from _policy_for(names.OPERATOR, matching, [only_guards, no_privileges])
+    yield from _policy_for(names.OPERATOR, "operator", matching, [only_guards, no_privileges])
 
 
-def _policy_for(user: str, matching: Json, validations: list[Json]) -> Iterator[Json]:
-    name = user.removeprefix("emberbox-")
+def _policy_for(user: str, name: str, matching: Json, validations: list[Json]) -> Iterator[Json]:
     policy, binding = _policy(name, matching, [each | {"reason": "Forbidden"} for each in validations])
     is_user = f"request.userInfo.username.matches('^(system:serviceaccount:[^:]+:)?{user}$')"
     policy["spec"]["matchConditions"] = [{"name": name, "expression": is_user}]

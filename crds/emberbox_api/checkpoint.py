@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
 from emberbox_api.durations import Duration
 from emberbox_api.machine import EffectiveResources, ImageReference, MachineSpec
@@ -106,6 +107,8 @@ class CheckpointStatus(PlacedStatus):
     resources: EffectiveResources | None = None
     network: Network | None = None
     """The rules that a sandbox made from it inherits."""
+    credentials: Credentials | None = None
+    """Those that a sandbox made from it inherits."""
     captured_at: datetime | None = None
     """When it became Ready."""
     rebuilds: int | None = None
@@ -126,3 +129,7 @@ class Checkpoint(Model):
     metadata: Metadata
     spec: CheckpointSpec
     status: CheckpointStatus = Field(default_factory=CheckpointStatus)
+
+    @property
+    def credentials(self) -> list[Credential]:
+        return self.status.credentials or []

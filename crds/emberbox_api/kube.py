@@ -22,6 +22,7 @@ from emberbox_api.names import GROUP, ORPHANS, VERSION, Kind
 
 Json = dict[str, Any]
 
+APPLY_PATCH = "application/apply-patch+yaml"
 MERGE_PATCH = "application/merge-patch+json"
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=30)

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from emberbox_api.references import ReferenceName
 from emberbox_api.schema import Model, number_or_text, rule, rules
 from emberbox_api.sizes import size_schema, to_cpus
-from emberbox_api.workload import GuestSpec, ReferenceName
+from emberbox_api.workload import GuestSpec
 
 DEFAULT_CPU = 1
 DEFAULT_MEMORY = "512Mi"

@@ -12,6 +12,7 @@ SYSTEM_NAMESPACE = "emberbox-system"
 OPERATOR = "emberbox-operator"
 GATEWAY = "emberbox-gateway"
 E2B_ROLE = "emberbox-e2b"
+E2B_SECRET = "emberbox-e2b-secrets"
 BUCKET_CONFIG_MAP = "emberbox-bucket-status"
 ORPHAN_KIND, ORPHANS = "Orphan", "orphans"
 
@@ -48,6 +49,8 @@ MAX_TTL_ANNOTATION = f"{GROUP}/max-ttl"
 MAX_CPU_ANNOTATION = f"{GROUP}/max-cpu"
 MAX_MEMORY_ANNOTATION = f"{GROUP}/max-memory"
 MAX_DISK_ANNOTATION = f"{GROUP}/max-disk"
+CREDENTIAL_HOSTS_ANNOTATION = f"{GROUP}/credential-hosts"
+CREDENTIAL_MODELS_ANNOTATION = f"{GROUP}/credential-models"
 
 
 class Kind(StrEnum):

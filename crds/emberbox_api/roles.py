@@ -16,6 +16,7 @@ AUTHORITY_SECRET = "emberbox-authority"
 AGENT_SECRET = "emberbox-agent"
 GATEWAY_SECRET = GATEWAY
 SERVING_SECRET = f"{GATEWAY}-serving"
+BROKER_SECRET = "emberbox-broker"
 TOKENS_SECRET = "emberbox-tokens"
 
 _PLURALS = [kind.plural for kind in Kind]

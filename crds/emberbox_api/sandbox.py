@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
+from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.move import Move
@@ -142,6 +143,8 @@ class Lineage(Model):
     """The Sandbox whose memory this one started with: the parent, or the parent's source."""
     egress: Egress | None = None
     """The parent's rules at the time of the copy. The spec's own rules are merged over them."""
+    credentials: Credentials | None = None
+    """The parent's at the time of the copy. They apply unless the spec has a list of its own."""
 
 
 class SandboxStatus(PlacedStatus):
@@ -210,6 +213,13 @@ class Sandbox(Model):
         sections = (each.ingress for each in (self.spec.network, self.status.network) if each)
         ingress = next(filter(None, sections), Ingress())
         return Ingress() if ingress.model_extra else ingress
+
+    @property
+    def credentials(self) -> list[Credential]:
+        """Its own, or else those that it has inherited."""
+        if self.spec.credentials is not None:
+            return self.spec.credentials
+        return (self.status.lineage.credentials if self.status.lineage else None) or []
 
     @property
     def wakes_on_use(self) -> bool:

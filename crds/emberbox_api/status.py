@@ -49,6 +49,7 @@ class Reason(StrEnum):
     EXPIRED = "Expired"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     SECRET_NOT_FOUND = "SecretNotFound"
+    CREDENTIAL_UNUSABLE = "CredentialUnusable"
     CONFIG_MAP_NOT_FOUND = "ConfigMapNotFound"
     START_FAILED = "StartFailed"
     SETUP_FAILED = "SetupFailed"

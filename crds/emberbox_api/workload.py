@@ -4,8 +4,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from emberbox_api.credentials import Credentials
 from emberbox_api.network import Network, RateLimits
-from emberbox_api.schema import NAME_PATTERN, Model, Text, exactly_one, keyed_by, number_or_text, rule, rules
+from emberbox_api.references import KeySelector
+from emberbox_api.schema import Model, Text, exactly_one, keyed_by, number_or_text, rule, rules
 
 _USER_PATTERN = "^[a-zA-Z0-9_][-.a-zA-Z0-9_@$]*(:[a-zA-Z0-9_][-.a-zA-Z0-9_@$]*)?$"
 _MODE_PATTERN = "^0?[0-7]{3,4}$"
@@ -13,7 +15,6 @@ _MODE_PATTERN = "^0?[0-7]{3,4}$"
 Port = Annotated[int, Field(ge=1, le=65535)]
 VariableName = Annotated[str, Field(max_length=253, pattern="^[ -<>-~]+$")]
 Command = Annotated[list[Text], Field(min_length=1, max_length=4096)]
-ReferenceName = Annotated[str, Field(max_length=253, pattern=NAME_PATTERN)]
 User = Annotated[
     str,
     Field(max_length=256, pattern=_USER_PATTERN),
@@ -34,17 +35,6 @@ _Mode = Annotated[
         5,
     ),
 ]
-
-
-class KeySelector(Model):
-    """One key of an object in this namespace."""
-
-    name: ReferenceName
-    """The object's name."""
-    key: Annotated[str, Field(max_length=253, pattern="^[-._a-zA-Z0-9]+$")]
-    """The key."""
-    optional: bool | None = None
-    """If it is missing, leave it out and do not wait for it."""
 
 
 class ValueFrom(Model):
@@ -156,6 +146,9 @@ class GuestSpec(Model):
     """Run the image's entrypoint, in place of `command`."""
     env: Annotated[list[Variable], Field(max_length=256, json_schema_extra=keyed_by("name"))] | None = None
     """Added to the image's or the source's, for every command. A change applies at the next cold boot."""
+    credentials: Credentials | None = None
+    """Usable in the guest, and never readable there. A change applies at once. A fork or restore has its
+    source's unless it gives a list, which may be empty."""
     files: Annotated[list[File], Field(max_length=64, json_schema_extra=keyed_by("path"))] | None = None
     """Written once, at the first start, and owned by `user`. They cannot change."""
     user: User | None = None

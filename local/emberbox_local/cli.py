@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from emberbox import Config
+from emberbox import Config, Credential, EmberboxError
+from emberbox.credentials import FLAG_FORM
 from emberbox_api.kube import Kube, KubeError
 from emberbox_api.names import SYSTEM_NAMESPACE
 from emberbox_local.cluster import Cluster
@@ -99,11 +100,19 @@ def mcp(
     ] = None,
     context: Annotated[str | None, typer.Option(help="The kubeconfig context.")] = None,
     kubeconfig: Annotated[str | None, typer.Option(help="The kubeconfig file.")] = None,
+    credential: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIELDS", help=f"One that the model may give to its sandboxes: {FLAG_FORM}."),
+    ] = None,
 ) -> None:
     """Serve one namespace of your kubeconfig's cluster to an MCP client, on stdin and stdout."""
     from emberbox.mcp_server import server
 
-    server(Config(namespace=namespace, context=context, kubeconfig=kubeconfig)).run()
+    try:
+        offered = list(map(Credential.from_flag, credential or ()))
+    except EmberboxError as error:
+        raise LocalError(str(error)) from error
+    server(Config(namespace=namespace, context=context, kubeconfig=kubeconfig), offered).run()
 
 
 @app.command()

@@ -5,6 +5,7 @@ from ipaddress import IPv4Address, IPv4Network
 from pathlib import Path
 from typing import Annotated
 
+from cryptography import x509
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -89,6 +90,22 @@ class Networking(_Section):
     repair_every: PositiveFloat = 60
 
 
+def _checked_certificates(text: str) -> str:
+    if text:
+        x509.load_pem_x509_certificates(text.encode())
+    return text
+
+
+class Broker(_Section):
+    authorities: Path = Path("/etc/ssl/certs/ca-certificates.crt")
+    also_trust: Annotated[str, AfterValidator(_checked_certificates)] = ""
+    log_requests: bool = False
+
+    def trusted(self) -> str:
+        """All the certificates that servers are verified by. Comments can be in any encoding."""
+        return f"{self.authorities.read_text('ascii', 'ignore')}\n{self.also_trust}"
+
+
 class Upkeep(_Section):
     """Times are in seconds."""
 
@@ -163,6 +180,7 @@ class Settings(_Section):
     timeouts: Timeouts = Field(default_factory=Timeouts)
     images: Images = Field(default_factory=Images)
     network: Networking = Field(default_factory=Networking)
+    broker: Broker = Field(default_factory=Broker)
     capacity: Capacity = Field(default_factory=Capacity)
     quotas: Quotas = Field(default_factory=Quotas)
     spares: Spares = Field(default_factory=Spares)

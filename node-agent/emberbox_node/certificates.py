@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from cryptography import x509
@@ -15,6 +15,10 @@ BACKDATED = timedelta(days=1)
 """How long before its issue a certificate is valid, for machines whose clocks are behind."""
 
 _PEM = serialization.Encoding.PEM
+_CAN_SIGN = [
+    x509.BasicConstraints(True, 0),
+    x509.KeyUsage(False, False, False, False, False, True, True, False, False),
+]
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -55,8 +59,13 @@ class Credential:
 
 
 def authority(name: str, now: datetime, lifetime: timedelta) -> Credential:
-    can_sign = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    return _issue(None, _name(name), [x509.BasicConstraints(True, 0), can_sign], now, lifetime)
+    return _issue(None, _name(name), _CAN_SIGN, now, lifetime)
+
+
+def derived_authority(name: str, secret: bytes) -> Credential:
+    """The same name and secret always give the same certificate, so it need not be stored."""
+    key = ec.derive_private_key(int.from_bytes(secret) % (1 << 255) + 1, ec.SECP256R1())
+    return _issue(None, _name(name), _CAN_SIGN, datetime(2020, 1, 2, tzinfo=UTC), timedelta(days=36500), key)
 
 
 def client(
@@ -89,24 +98,25 @@ def server(
 def _issue(
     issuer: Credential | None,
     subject: x509.Name,
-    extensions: list[x509.ExtensionType],
+    extensions: Sequence[x509.ExtensionType],
     now: datetime,
     lifetime: timedelta,
+    key: ec.EllipticCurvePrivateKey | None = None,
 ) -> Credential:
-    key = new_key()
+    key = key or new_key()
+    key_id = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
     signer, issuer_name = (issuer.key, issuer.certificate.subject) if issuer else (key, subject)
-    builder = x509.CertificateBuilder(
-        issuer_name, subject, key.public_key(), x509.random_serial_number(), None, None
-    )
+    serial_number = int.from_bytes(key_id.digest) >> 1
+    builder = x509.CertificateBuilder(issuer_name, subject, key.public_key(), serial_number, None, None)
     builder = builder.not_valid_before(now - BACKDATED).not_valid_after(now + lifetime)
     for extension in (
         *extensions,
-        x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+        key_id,
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     ):
         critical = isinstance(extension, x509.BasicConstraints | x509.KeyUsage)
         builder = builder.add_extension(extension, critical)
-    return Credential(builder.sign(signer, hashes.SHA256()), key)
+    return Credential(builder.sign(signer, hashes.SHA256(), ecdsa_deterministic=True), key)
 
 
 def _name(common_name: str, group: str | None = None) -> x509.Name:

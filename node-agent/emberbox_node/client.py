@@ -18,6 +18,7 @@ from emberbox_node.wire import (
     DEFAULT_PEER_PORT,
     DEFAULT_PORT,
     NODE_HEADER,
+    Bindings,
     BucketTicket,
     ClusterAddresses,
     Desired,
@@ -80,6 +81,9 @@ class AgentClient:
     async def put_secrets(self, uid: str, secrets: Secrets) -> None:
         """Send the values from Secrets and ConfigMaps that a sandbox is waiting for."""
         await self._request("PUT", f"/sandboxes/{uid}/secrets", secrets.to_json())
+
+    async def put_bindings(self, uid: str, bindings: Bindings) -> None:
+        await self._request("PUT", f"/sandboxes/{uid}/bindings", bindings.to_json())
 
     async def put_cluster_addresses(self, addresses: ClusterAddresses) -> None:
         """Add the cluster's addresses to the deny list. Running VMs may follow just after this returns."""

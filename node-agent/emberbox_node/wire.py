@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import ConfigDict, Field
 
 from emberbox_api.checkpoint import CheckpointPhase, Contents
+from emberbox_api.credentials import Credential, NamespaceRules
 from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
 from emberbox_api.network import Egress, Network
 from emberbox_api.orphan import Original
@@ -46,6 +47,8 @@ class Feature(StrEnum):
     an orphan's data to its successor."""
     BUCKET = "bucket"
     """The agent uploads to the bucket and downloads from it. Only one that has a bucket says so."""
+    CREDENTIALS = "credentials"
+    """The agent has a broker, and takes `Bindings`."""
 
 
 class Size(Model):
@@ -150,6 +153,8 @@ class DesiredSandbox(Desired):
     """An agent of release 0.1.0 closes egress unless it is sent this. Later ones ignore it."""
     leaving: Leaving | None = None
     """It comes to rest, and never runs here again at this epoch, since another node may have it by then."""
+    authority: str | None = Field(default=None, repr=False)
+    """The certificate that its guest must trust, in order to use the broker."""
     any_class: bool = False
     """For a canary, which finds out whether memory from another class works here."""
 
@@ -189,6 +194,20 @@ class Secrets(Model):
     logins: list[bytes] = Field(default_factory=list, repr=False)
     env: dict[str, bytes] = Field(default_factory=dict, repr=False)
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
+
+
+class Bindings(Model):
+    """All that the broker needs for one VM. It is kept only in memory, and replaced whole."""
+
+    stamp: str
+    credentials: list[Credential]
+    """Sent with their values, so that no value ever goes to the hosts of another version of the spec."""
+    values: dict[str, str] = Field(repr=False)
+    """By the credential's name. One that cannot be used is left out."""
+    namespace_rules: NamespaceRules
+    identity: str = Field(repr=False)
+    """A certificate for all the hosts, and its key."""
+    expires_at: datetime
 
 
 class Grant(Model):
@@ -331,6 +350,8 @@ class ObservedSandbox(Observed):
     restarts: int = 0
     checkpoint: StoredCheckpoint | None = None
     needs: list[Need] = Field(default_factory=list)
+    bindings: str | None = None
+    """The stamp of those that its VM has."""
     deferred: list[str] = Field(default_factory=list)
     """The fields of `guest` whose edits wait for the next cold boot."""
     has_command: bool = False

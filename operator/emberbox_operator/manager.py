@@ -18,6 +18,7 @@ from emberbox_api.names import ORPHAN_KIND, Kind
 from emberbox_api.schema import describe
 from emberbox_node.client import AgentCallError
 from emberbox_operator import metrics
+from emberbox_operator.agents.authorities import Authorities
 from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
 from emberbox_operator.bucket import upkeep
@@ -44,6 +45,7 @@ from emberbox_operator.runtime.keys import (
     node_key,
 )
 from emberbox_operator.runtime.queue import WorkQueue
+from emberbox_operator.runtime.secrets import BoundSecrets
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
 from emberbox_operator.scheduling.quota import Quotas
@@ -73,6 +75,8 @@ class Manager:
             events=Recorder(kube, is_busy=lambda: queue.depth() > 0),
             nodes=nodes,
             guards=Guards(kube, options, on_change=nodes.notify),
+            secrets=BoundSecrets(kube, cache),
+            authorities=Authorities(kube, options.namespace, self._root_key),
             move_turns=Turns(options.moves_per_node, queue.add),
             quotas=Quotas(cache),
             default_limits=limits,
@@ -110,6 +114,7 @@ class Manager:
                 self._keep_bucket(),
                 ctx.events.run(),
                 ctx.guards.follow(),
+                ctx.secrets.run(),
                 ctx.nodes.addresses.follow_api_server(ctx.kube),
             )
 
@@ -145,6 +150,9 @@ class Manager:
                 raise RetryError(message=f"cannot read it, or what it names: {describe(error)}") from error
             except (KubeError, AgentCallError) as error:
                 raise RetryError(message=str(error)) from error
+
+    def _root_key(self) -> bytes | None:
+        return next(iter(self._ctx.catalog.keyring.roots.values()), None) if self._ctx.catalog else None
 
     def _agents_up(self) -> dict[str, bool]:
         return {name: agent.up for name, agent in self._ctx.nodes.agents.items()}

@@ -147,10 +147,13 @@ def python_path() -> list[Path]:
             "aiohttp",
             "cryptography",
             "dns",
+            "h11",
+            "h2",
             "obstore",
             "prometheus_client",
             "pydantic",
             "tenacity",
+            "wsproto",
             "zstandard",
         ),
     )
@@ -170,6 +173,7 @@ def agent_command(config: Path) -> list[str]:
     run(
         *python,
         "-c",
-        "import emberbox_agent.__main__ as agent, encodings.idna; agent.Settings.model_rebuild()",
+        "import emberbox_agent.__main__ as agent, emberbox_agent.broker.__main__, encodings.idna;"
+        " agent.Settings.model_rebuild()",
     )
     return [*python, "-B", "-m", "emberbox_agent", str(config)]

@@ -15,6 +15,14 @@ async def read_start(channel: Channel, path: str) -> bytes:
     return await _read(channel, path, 0) or b""
 
 
+async def read(channel: Channel, path: str) -> bytes | None:
+    """Return a whole file, or None if it does not exist. One that is past `SIZE_LIMIT` is cut soon after."""
+    content = chunk = await _read(channel, path, 0)
+    while content and chunk and len(chunk) == protocol.CHUNK_LIMIT and len(content) <= SIZE_LIMIT:
+        content += (chunk := await _read(channel, path, len(content))) or b""
+    return content
+
+
 async def exists(channel: Channel, path: str) -> bool:
     return await _read(channel, path, _PAST_ANY_END) is not None
 

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from emberbox_agent.lifecycle.node import Node
+from emberbox_agent.network import audit
 
 _WHOSE = ["namespace", "sandbox"]
 
@@ -42,4 +43,10 @@ class SandboxGauges(Collector):
                 seconds, charged = vm.jail.usage()
                 cpu.add_metric(whose, seconds)
                 memory.add_metric(whose, charged)
-        yield from (cpu, memory)
+        requests = CounterMetricFamily(
+            "emberbox_brokered_requests", "Made to the hosts of credentials", labels=[*_WHOSE, *audit.LABELS]
+        )
+        for each in (each for each in self._node.sandboxes if not each.desired.orphaned):
+            for labels, count in list(each.credentials.audit.counts.items()):
+                requests.add_metric((each.namespace, each.desired.name, *labels), count)
+        yield from (cpu, memory, requests)

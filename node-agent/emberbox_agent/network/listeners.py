@@ -37,7 +37,7 @@ class Listeners:
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: set[socket.socket] = set()
         servers: dict[int, _Serve] = {DNS_PORT: self._serve_dns_tcp}
-        servers |= {port: partial(proxy.serve, port=port) for port in (HTTP_PORT, TLS_PORT)}
+        servers |= dict.fromkeys((HTTP_PORT, TLS_PORT), proxy.serve)
         with ExitStack() as stack:
             udp = stack.enter_context(new_socket(netns, socket.SOCK_DGRAM))
             udp.bind((namespace.TAP_ADDRESS, DNS_PORT))

@@ -27,13 +27,20 @@ class Policy:
             _contains(self.allowed, address) or not _contains(self.denied, address)
         )
 
+    def may_look_up(self, host: str) -> bool:
+        return self.allows_host(host) if self.is_closed else _is_name(host)
+
     def allows_host(self, host: str) -> bool:
         """Whether this lower-case name matches a domain in `allowOut`."""
-        if len(host) > _NAME_LIMIT or host.startswith("*") or not re.fullmatch(DOMAIN_PATTERN, host):
+        if not _is_name(host):
             return False
         labels = host.split(".")
         wildcards = (".".join(("*", *labels[start:])) for start in range(1, len(labels)))
         return not self.domains.isdisjoint((host, *wildcards))
+
+
+def _is_name(host: str) -> bool:
+    return len(host) <= _NAME_LIMIT and not host.startswith("*") and bool(re.fullmatch(DOMAIN_PATTERN, host))
 
 
 def _contains(ranges: list[IPv4Network], address: IPv4Address) -> bool:

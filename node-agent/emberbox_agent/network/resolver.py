@@ -21,6 +21,7 @@ from dns.rcode import Rcode
 from dns.rdataclass import RdataClass
 from dns.rdatatype import RdataType
 
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.policy import Policy
 from emberbox_agent.network.refusals import ABSENT_OR_INTERNAL, NOT_ALLOWED, Refusals
 from emberbox_agent.network.rulesets import DNS_PORT
@@ -57,10 +58,12 @@ class Resolver:
     def __init__(
         self,
         policy: Callable[[], Policy],
+        credentials: Callable[[], Credentials],
         upstream: Callable[[], dns.asyncresolver.Resolver],
         refusals: Refusals,
     ) -> None:
         self._policy = policy
+        self._credentials = credentials
         self._upstream = upstream
         self._refusals = refusals
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
@@ -95,6 +98,13 @@ class Resolver:
             self._refusals.record("dns", host, NOT_ALLOWED)
             # Not REFUSED, which musl treats as no answer and waits out.
             raise UnresolvedError(Rcode.NXDOMAIN, "not allowed")
+        # These types would lead a client to the host's own address, past the broker.
+        if self._credentials().covers(host) and type in (RdataType.A, RdataType.HTTPS, RdataType.SVCB):
+            if type is not RdataType.A:
+                return []
+            _, ttl = await self.addresses(host, "dns")
+            stand_in = str(self._credentials().resolve(host))
+            return [dns.rrset.from_text(name, ttl, RdataClass.IN, type, stand_in)]
         # Look up only A records, or a closed sandbox could leak data in its choice of types.
         if policy.is_closed:
             if type is not RdataType.A:

@@ -14,7 +14,9 @@ NODE_PREFIX = "ebx"
 """Begins the name of the node's end of each veth pair."""
 DNS_PORT = 53
 HTTP_PORT, TLS_PORT = 80, 443
-"""The ports that are redirected to the proxy, and that it listens on."""
+"""The ports that a domain in `allowOut` opens. The proxy listens on both."""
+STAND_INS = IPv4Network("169.254.192.0/18")
+"""The addresses that a guest gets for the hosts of its credentials. All TCP to them goes to the proxy."""
 REFUSAL_SECONDS = 3600
 BY_NODE, BY_POLICY, BY_LIMIT = "by_node", "by_policy", "by_limit"
 
@@ -55,6 +57,7 @@ table inet emberbox {{
     chain to_proxy {{
         type nat hook prerouting priority dstnat
         iifname != "{TAP}" accept
+        ip daddr {STAND_INS} meta l4proto tcp redirect to :{TLS_PORT}
         {policy_rules("daddr", "accept", "accept", to_proxy)}
     }}
     chain drop_query {{

@@ -1,33 +1,19 @@
-"""Sniffs the host name from a client's first bytes: HTTP's Host header, or TLS's SNI."""
+"""Reads the host name from a TLS client's first bytes, and leaves them unread."""
 
-import re
+import socket
 import ssl
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-Read = Callable[[], Awaitable[bytes]]
-"""Returns the next bytes. Raises at the end of the stream, or past the size limit."""
+from emberbox_agent.broker.channel import readable
 
-_REQUEST_LINE = re.compile(rb"[A-Z][-A-Z]* (/[!-~\x80-\xff]*|\*) HTTP/1\.[01]")
-_FIELD = re.compile(rb"([-!#$%&'*+.^_`|~0-9A-Za-z]+):([^\0\r\n]*)")
+LIMIT = 64 << 10
 
 
-async def http_host(read: Read) -> str | None:
-    """Return the Host, or None if the request is so ambiguous that a server could read another."""
-    head = b""
-    while not re.search(rb"\n\r?\n", head):
-        head += await read()
-        if not head[:1].isupper():
-            return None
-    first, *lines = head.partition(b"\r\n\r\n")[0].split(b"\r\n")
-    fields = [_FIELD.fullmatch(line) for line in lines]
-    hosts = [field[2].strip() for field in fields if field and field[1].lower() == b"host"]
-    if not _REQUEST_LINE.fullmatch(first) or not all(fields) or len(hosts) != 1:
-        return None
-    return hosts[0].decode(errors="replace").removesuffix(":80")
+class TooLongError(Exception):
+    pass
 
 
-async def tls_server_name(read: Read) -> str | None:
+async def server_name(client: socket.socket) -> str | None:
     """Return the SNI. OpenSSL parses the ClientHello, however it is split, and then aborts the handshake."""
     names: list[str | None] = []
 
@@ -35,12 +21,22 @@ async def tls_server_name(read: Read) -> str | None:
         names.append(name)
         return ssl.ALERT_DESCRIPTION_HANDSHAKE_FAILURE
 
-    context, incoming = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
+    context, incoming, seen = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO(), 0
     context.sni_callback = on_sni
     handshake = context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True)
     with suppress(ssl.SSLError):
-        while True:
-            incoming.write(await read())
+        while more := await _peek_past(client, seen):
+            seen += incoming.write(more)
             with suppress(ssl.SSLWantReadError):
                 handshake.do_handshake()
     return names[0] if names else None
+
+
+async def _peek_past(client: socket.socket, seen: int) -> bytes:
+    """Wait for more than `seen` bytes, and return the new ones. There are none if the client has finished."""
+    if seen >= LIMIT:
+        raise TooLongError
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, seen + 1)
+    await readable(client)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+    return client.recv(LIMIT, socket.MSG_PEEK)[seen:]

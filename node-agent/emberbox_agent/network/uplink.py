@@ -12,6 +12,8 @@ from ipaddress import IPv4Interface, IPv4Network, collapse_addresses
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.network import firewall, flows, links, listeners, namespace, refusals, resolver, rulesets
+from emberbox_agent.network.brokers import Brokers
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.listeners import Listeners
 from emberbox_agent.network.policy import Policy
 from emberbox_agent.network.proxy import Proxy
@@ -45,6 +47,7 @@ class Network:
         """The cluster's public addresses, as the operator last gave them."""
         self.forbidden: list[IPv4Network] = []
         self.upstream = resolver.upstream(self._settings.resolvers)
+        self.brokers = Brokers(settings)
 
     def install(self) -> None:
         """Install the firewall. Called periodically, since firewalls get reloaded and addresses change."""
@@ -85,6 +88,9 @@ class Network:
 
 
 class Uplink:
+    credentials: Credentials
+    """Its sandbox's. They are set before a guest can send anything."""
+
     def __init__(self, network: Network, netns: int) -> None:
         self.inside = netns
         """A descriptor of the namespace."""
@@ -92,9 +98,15 @@ class Uplink:
         self._policy = Policy(CLOSED, network.forbidden)
         self._applied: Policy | None = None
         self._refusals = Refusals()
-        self._resolver = resolver.Resolver(lambda: self._policy, lambda: network.upstream, self._refusals)
+        policy, credentials = lambda: self._policy, lambda: self.credentials
+        self._resolver = resolver.Resolver(policy, credentials, lambda: network.upstream, self._refusals)
         self._proxy = Proxy(
-            lambda: self._policy, self._resolver, self._refusals, lambda: listeners.new_socket(netns)
+            policy,
+            credentials,
+            self._resolver,
+            self._refusals,
+            network.brokers,
+            lambda: listeners.new_socket(netns),
         )
         self._listeners: Listeners | None = None
         self._lock = asyncio.Lock()
@@ -125,6 +137,10 @@ class Uplink:
                 message = f"The sandbox has no network, because the node cannot apply its rules: {error}"
                 raise AgentError(Reason.NODE_ERROR, message) from error
             self._applied = policy
+
+    def start_broker(self) -> None:
+        """Ahead of the first request, which would otherwise wait for it."""
+        self._network.brokers.start(self.credentials.namespace)
 
     async def refusals(self) -> list[Refusal]:
         def refused_packets() -> list[Refusal]:

@@ -25,6 +25,7 @@ from emberbox_node.wire import (
     NODE_HEADER,
     SECRETS_LIMIT,
     UID_PATTERN,
+    Bindings,
     BucketTicket,
     ClusterAddresses,
     Desired,
@@ -49,6 +50,7 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/bindings", _put_bindings),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
         (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
         (OPERATOR, "GET", f"/v1/objects/{uid}", _details),
@@ -109,6 +111,14 @@ async def _put_secrets(request: web.Request) -> web.StreamResponse:
     sandbox = request.app[_NODE].find(request.match_info["uid"])
     if isinstance(sandbox, SandboxWorker):
         sandbox.secrets.deliver(secrets)
+    return web.json_response({})
+
+
+async def _put_bindings(request: web.Request) -> web.StreamResponse:
+    bindings = Bindings.model_validate_json(await request.read())
+    sandbox = request.app[_NODE].find(request.match_info["uid"])
+    if isinstance(sandbox, SandboxWorker):
+        sandbox.bind(bindings)
     return web.json_response({})
 
 

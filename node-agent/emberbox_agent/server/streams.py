@@ -22,6 +22,7 @@ from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
 from emberbox_api.schema import describe
 from emberbox_api.streams import (
+    DATA_LIMIT,
     FRAME,
     MESSAGE_LIMIT,
     Ended,
@@ -132,6 +133,7 @@ class _Request:
         self._vm = sandbox.vm
         self._workload = sandbox.workload
         self._runner = sandbox.runner
+        self._audit = sandbox.credentials.audit
         self._opened = Opened(uid=sandbox.uid)
 
     async def serve(self, subresource: Subresource) -> None:
@@ -257,9 +259,9 @@ class _Request:
 
     async def _show_record(self, log: Log) -> None:
         """One that the node keeps."""
-        what = "the console" if log.console else "the list of refusals"
+        what = "the console" if log.console else "the network's log"
         if log.console and log.network:
-            raise BadRequestError("ask for the console or for the network's refusals, and not both")
+            raise BadRequestError("ask for the console or for the network's log, and not both")
         if log.follow:
             raise BadRequestError(f"{what} cannot be followed")
         try:
@@ -267,10 +269,14 @@ class _Request:
                 output = self._vm.console()
             else:
                 refusals = await self._vm.uplink.refusals() if self._vm.uplink else []
-                output = "".join(f"{each}\n" for each in refusals).encode()
+                # Each line begins with its time.
+                lines = sorted([*map(str, refusals), *self._audit.lines()], key=lambda line: line.split()[0])
+                output = "".join(f"{each}\n" for each in lines).encode()
         except (OSError, ProgramError) as error:
             raise GuestError(f"{what} cannot be read: {error}") from error
         await notify(self._socket, Notice(opened=self._opened))
-        if rest := output[(offset := self._opening.offsets[0]) :]:
-            await self._socket.send_bytes(FRAME.pack(Stream.STDOUT, offset) + rest)
+        for offset in range(self._opening.offsets[0], len(output), DATA_LIMIT):
+            await self._socket.send_bytes(
+                FRAME.pack(Stream.STDOUT, offset) + output[offset : offset + DATA_LIMIT]
+            )
         await notify(self._socket, Notice(ended=Ended()))

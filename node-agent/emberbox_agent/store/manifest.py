@@ -31,6 +31,15 @@ class Launch(Model):
     working_dir: str
 
 
+class Trust(Model):
+    """The broker's authority, as a guest has it."""
+
+    authority: str
+    """A digest of its certificate."""
+    bundle: str
+    """The guest's file that has it among the usual roots."""
+
+
 class Workload(Model):
     """What runs in a guest: the image's settings, then each ancestor's, then the sandbox's own."""
 
@@ -39,6 +48,7 @@ class Workload(Model):
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     """With the values of Secrets, which the guest's memory has too."""
     commands: list[Launch] = Field(default_factory=list)
+    trust: Trust | None = None
     hooks: Hooks | None = None
     readiness_probe: Probe | None = None
     network: Network | None = None

@@ -13,6 +13,7 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest.channel import GuestError
 from emberbox_agent.network import namespace
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.uplink import Network, Uplink
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
@@ -56,6 +57,7 @@ class Launcher:
         disk: Path,
         read_only: Mapping[str, Path],
         egress: Egress,
+        credentials: Credentials,
     ) -> AsyncIterator[Vm]:
         """Yield a VMM with no guest yet, which can open the `read_only` files. It ends on a failure."""
         spare = self.spares.take(runtime, egress)
@@ -69,6 +71,7 @@ class Launcher:
         async with self._released_on_failure(slot):
             vm = slot.vm or await self._launch(slot, runtime, size, egress)
             assert vm.uplink
+            vm.uplink.credentials = credentials
             await vm.uplink.enforce(egress)
             try:
                 with metrics.stage("attach"):
@@ -79,11 +82,13 @@ class Launcher:
                 await asyncio.to_thread(slot.jail.unlink_files, read_only, self._verified)
         slot.output.close()
 
-    def adopt(self, record: VmRecord) -> Vm:
+    def adopt(self, record: VmRecord, credentials: Credentials) -> Vm:
         """The VM may have ended since, or have been left in the middle of a capture."""
         self._uids.add(record.uid)
         vm = Vm(record, self._jail(record.jail), self._uplink_of(record.process), self._settings.timeouts)
         vm.maybe_frozen = True
+        if vm.uplink:
+            vm.uplink.credentials = credentials
         return vm
 
     async def destroy(self, vm: Vm) -> None:

@@ -26,11 +26,11 @@ async def write_files(runner: Runner, wanted: Sequence[File], values: Mapping[st
         content = values.get(file.path) if file.value_from else (file.content or "").encode()
         if content is None:
             continue
-        if len(content) > files.SIZE_LIMIT:
-            message = f"{file.path} would have {len(content)} bytes, and the limit is {files.SIZE_LIMIT}."
-            raise StalledError(Reason.SETUP_FAILED, message)
-        if cause := await _write_file(runner, file, content, (owner.uid, owner.gid)):
-            raise StalledError(Reason.SETUP_FAILED, f"Cannot write {file.path}: {os.strerror(cause)}.")
+        await _write(runner, file, content, (owner.uid, owner.gid))
+
+
+async def write_as_root(runner: Runner, path: str, content: bytes) -> None:
+    await _write(runner, File(path=path), content, (0, 0))
 
 
 async def start_commands(runner: Runner) -> None:
@@ -46,6 +46,14 @@ async def start_script(runner: Runner, number: int, script: str) -> Process:
     process = Process(runner.channel, Purpose.AGENT.id(number))
     await process.start(await runner.program(["sh", "-c", script]), SpawnFlag.MERGED)
     return process
+
+
+async def _write(runner: Runner, file: File, content: bytes, owner: tuple[int, int]) -> None:
+    if len(content) > files.SIZE_LIMIT:
+        message = f"{file.path} would have {len(content)} bytes, and the limit is {files.SIZE_LIMIT}."
+        raise StalledError(Reason.SETUP_FAILED, message)
+    if cause := await _write_file(runner, file, content, owner):
+        raise StalledError(Reason.SETUP_FAILED, f"Cannot write {file.path}: {os.strerror(cause)}.")
 
 
 async def _write_file(runner: Runner, file: File, content: bytes, owner: tuple[int, int]) -> int:

@@ -12,6 +12,12 @@ from emberbox_node.wire import DesiredSandbox, Need
 COMMAND_LIMIT = 64
 """Of a sandbox and its ancestors together."""
 
+BUNDLE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE"),
+)
+"""For the clients that bring their own roots."""
+
 # The kernel takes no longer one, and every command would fail.
 _VARIABLE_LIMIT = (128 << 10) - 1
 _FIXED_AT_START = ("command", "run_entrypoint", "env", "user", "working_dir")
@@ -44,7 +50,7 @@ def at_start(inherited: Workload, spec: GuestSpec, image: Image, values: Mapping
         raise _unusable(
             f"Its ancestors have {COMMAND_LIMIT} commands, which is the limit. Leave out its own."
         )
-    return Workload(user=user, working_dir=directory, env=env, commands=commands)
+    return Workload(user=user, working_dir=directory, env=env, commands=commands, trust=inherited.trust)
 
 
 def with_live_fields(started: Workload, inherited: Workload, spec: GuestSpec) -> Workload:
@@ -57,6 +63,13 @@ def with_live_fields(started: Workload, inherited: Workload, spec: GuestSpec) ->
             "rate_limits": spec.rate_limits or inherited.rate_limits,
         }
     )
+
+
+def with_credentials(present: Workload, spec: GuestSpec) -> Workload:
+    """The workload as a new program gets it. These variables are not stored, so no copy inherits them."""
+    bundles = dict.fromkeys(BUNDLE_VARIABLES, present.trust.bundle) if present.trust else {}
+    placeholders = {each.env: each.placeholder for each in spec.credentials or () if each.env}
+    return present.model_copy(update={"env": bundles | present.env | placeholders})
 
 
 def unknown_network_fields(present: Workload, desired: DesiredSandbox) -> list[str]:

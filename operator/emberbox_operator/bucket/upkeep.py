@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from emberbox_api.kube import Json, Kube, KubeError
+from emberbox_api.kube import APPLY_PATCH, Json, Kube, KubeError
 from emberbox_api.names import BUCKET_CONFIG_MAP
 from emberbox_node.bucket.client import BucketError
 from emberbox_operator import metrics
@@ -139,7 +139,7 @@ class Upkeep:
         }
         try:
             path = f"{_config_map(self._namespace)}{AS_OPERATOR}&force=true"
-            await self._kube.request("PATCH", path, body, "application/apply-patch+yaml")
+            await self._kube.request("PATCH", path, body, APPLY_PATCH)
             self._reported = data
         except KubeError as error:
             log.warning("cannot report on the bucket: %s", error)

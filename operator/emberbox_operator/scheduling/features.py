@@ -9,14 +9,15 @@ _PURPOSES = {
     Feature.CLUSTER_DENY: "keep sandboxes from the cluster's public addresses",
     Feature.TRAVEL: "move data between nodes, or capture a disk alone",
     Feature.BUCKET: "use the bucket, or has none in its settings",
+    Feature.CREDENTIALS: "broker credentials",
 }
 
 
 def needed(guest: GuestSpec, cluster: ClusterAddresses) -> list[Feature]:
-    """`guest.network` must include the rules that the sandbox inherits."""
+    """`guest` must include the rules and the credentials that the sandbox inherits."""
     egress = guest.network.egress if guest.network else None
     has_way_out = not egress or egress.allow_internet_access or egress.allow_out
-    needs = {Feature.CLUSTER_DENY: cluster.ranges and has_way_out}
+    needs = {Feature.CLUSTER_DENY: cluster.ranges and has_way_out, Feature.CREDENTIALS: guest.credentials}
     return [feature for feature, is_needed in needs.items() if is_needed]
 
 

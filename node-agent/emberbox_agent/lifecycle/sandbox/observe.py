@@ -40,6 +40,7 @@ class Live:
     problem: Problem | None = None
     progress: str = ""
     needs: list[Need] = field(default_factory=list)
+    bindings: str | None = None
     claimed: Size | None = None
     has_vm: bool = False
     vm_alive: bool = False
@@ -73,6 +74,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         problem=problem,
         progress=live.progress,
         needs=live.needs,
+        bindings=live.bindings,
         needs_ticket=live.needs_ticket,
         rested_at=plan.rested_at(desired, record, step),
         uploads=live.uploads,

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Limits
-from emberbox_agent.workload import spec
+from emberbox_agent.workload import spec, trust
 from emberbox_api.network import CLOSED, RateLimits
 from emberbox_api.sandbox import State
 from emberbox_node.wire import DesiredSandbox, Leaving
@@ -18,6 +18,7 @@ class Step(Enum):
     RESTORE = auto()
     SET_UP = auto()
     BUILD = auto()
+    TRUST = auto()
     PROBE = auto()
     PAUSE = auto()
     STOP = auto()
@@ -81,6 +82,8 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
         return None
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
         return Step.BUILD if desired.is_build else Step.SET_UP
+    if goal is State.RUNNING and lacks_trust(desired, record):
+        return Step.TRUST
     probe = workload(desired, record).readiness_probe
     must_be_ready = goal is State.RUNNING or record.pause_when_ready
     return Step.PROBE if must_be_ready and probe and probe != record.passed_probe else None
@@ -90,9 +93,16 @@ def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) 
     """What the record must say after this start. A guest with nothing to set up saves a step."""
     present, guest = workload(desired, record), desired.guest
     has_hook = start in (Start.COPY, Start.RESUME) and present.hooks and present.hooks.after_restore
+    is_due = has_hook or lacks_trust(desired, record)
     if start is Start.RESUME:
-        return record.pending_setup or (start if has_hook else None)
-    return start if has_hook or present.commands or guest.files or guest.user or desired.setup else None
+        return record.pending_setup or (start if is_due else None)
+    return start if is_due or present.commands or guest.files or guest.user or desired.setup else None
+
+
+def lacks_trust(desired: DesiredSandbox, record: SandboxRecord) -> bool:
+    """Whether the guest has yet to be given the broker's authority."""
+    present = record.machine.workload.trust if record.machine else None
+    return bool(desired.authority and (present and present.authority) != trust.digest_of(desired.authority))
 
 
 def workload(desired: DesiredSandbox, record: SandboxRecord) -> Workload:

@@ -26,6 +26,7 @@ _STEPS = {
     Step.RESTORE: (restore.restore, "its checkpoint to be verified and restored"),
     Step.SET_UP: (setup.set_up, "its files to be written and its command to start"),
     Step.BUILD: (build.build, "its template to be built"),
+    Step.TRUST: (setup.trust_broker, "its guest to take the broker's certificate"),
     Step.PROBE: (setup.probe, "its readiness probe"),
     Step.PAUSE: (pause.pause, "its memory to be stored"),
     Step.STOP: (stop.stop, "its guest to shut down"),

@@ -8,7 +8,7 @@ from typing import Self
 from pydantic import Field
 
 from emberbox_agent.lifecycle.worker import Record
-from emberbox_agent.store.manifest import CheckpointRef, Machine, Workload
+from emberbox_agent.store.manifest import CheckpointRef, Machine, Trust, Workload
 from emberbox_agent.vmm.vm import VmRecord
 from emberbox_api.workload import GuestSpec, Probe
 from emberbox_node.wire import Size
@@ -160,6 +160,10 @@ class SandboxRecord(Record):
 
     def with_files_written(self) -> Self:
         return self._with(files_written=True)
+
+    def with_trust(self, trust: Trust) -> Self:
+        assert self.machine
+        return self._with_machine(workload=self.machine.workload.model_copy(update={"trust": trust}))
 
     def with_script_done(self) -> Self:
         return self._with(scripts_done=self.scripts_done + 1)

@@ -12,17 +12,20 @@ from emberbox_agent.lifecycle.sandbox.plan import Step
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.lifecycle.sandbox.secrets import SecretRequests
 from emberbox_agent.lifecycle.worker import Content, NodeContext, Worker
+from emberbox_agent.network.audit import Audit
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.manifest import Machine, Workload
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Limits, Vm
+from emberbox_agent.workload import spec
 from emberbox_agent.workload.hooks import AfterRestore
 from emberbox_agent.workload.runner import Runner
 from emberbox_api.checkpoint import Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
-from emberbox_node.wire import DesiredSandbox, ObservedSandbox, Size, sandbox_id
+from emberbox_node.wire import Bindings, DesiredSandbox, ObservedSandbox, Size, sandbox_id
 
 
 class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
@@ -38,6 +41,10 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.step: Step | None = None
         """The one under way."""
         self.secrets = SecretRequests(self)
+        self.credentials = Credentials(
+            self.namespace, Audit(str(self), self.deps.settings.broker.log_requests)
+        )
+        self.credentials.want(desired.guest.credentials or [])
         self.idle_timer = IdleTimer(self.announce)
         self.after_restore = AfterRestore()
         self.claimed: Size | None = None
@@ -52,7 +59,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         if record.vm:
             # Its VMM may still be writing a snapshot.
             self.reserved_bytes, self.claimed = record.reserved_bytes, self.machine.size
-            self.own_vm(self.deps.launcher.adopt(record.vm))
+            self.own_vm(self.deps.launcher.adopt(record.vm, self.credentials))
             self.restart_idle_timer()
 
     @property
@@ -75,7 +82,8 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
 
     @property
     def runner(self) -> Runner:
-        return Runner(self.running_vm, self.workload, self.deps.settings.timeouts.guest)
+        workload = spec.with_credentials(self.workload, self.desired.guest)
+        return Runner(self.running_vm, workload, self.deps.settings.timeouts.guest)
 
     @property
     def blobs(self) -> list[Blob]:
@@ -111,6 +119,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             problem=self.problem,
             progress=str(self.progress),
             needs=self.secrets.needs,
+            bindings=self.credentials.stamp,
             claimed=self.claimed,
             has_vm=bool(self.vm),
             vm_alive=bool(self.vm and self.vm.alive),
@@ -153,7 +162,16 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
     def want(self, desired: DesiredSandbox) -> None:
         self.pause_failed &= desired.hold == self.desired.hold
         super().want(desired)
+        self.credentials.want(desired.guest.credentials or [])
         self.restart_idle_timer()
+
+    def bind(self, bindings: Bindings) -> None:
+        """A node has the values only while it has the VM."""
+        if self.vm:
+            self.credentials.bind(bindings)
+            self.announce()
+            if self.vm.uplink:
+                self.vm.uplink.start_broker()
 
     async def commit(self, record: SandboxRecord) -> None:
         await super().commit(record.stamped(datetime.now(UTC)))
@@ -182,6 +200,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             self.vm.channel.close(because)
             await self.deps.launcher.destroy(self.vm)
             self.vm = None
+            self.credentials.bind(None)
 
     async def record_disk_errors(self) -> None:
         """They are read from the VM's console, so only the record can carry them over a pause."""

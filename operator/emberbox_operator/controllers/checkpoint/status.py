@@ -26,6 +26,8 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
         "nodes": [seen.node, *others] if seen.node else None,
         "build_failed": isinstance(seen.error, build.BuildFailedError) or before.build_failed,
     }
+    if seen.parent:
+        fields["credentials"] = seen.parent.credentials or None
     if observed and (stored := observed.stored):
         fields |= {
             "bytes": before.bytes or stored.bytes,

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from emberbox_api.kube import Json, Kube
+from emberbox_operator.agents.authorities import Authorities
 from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
 from emberbox_operator.bucket.catalog import Catalog
@@ -14,6 +15,7 @@ from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.events import Recorder
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.runtime.queue import WorkQueue
+from emberbox_operator.runtime.secrets import BoundSecrets
 from emberbox_operator.runtime.writer import Writer
 from emberbox_operator.scheduling.limits import Limits
 from emberbox_operator.scheduling.quota import Quotas
@@ -46,6 +48,8 @@ class Context:
     events: Recorder
     nodes: NodeRegistry
     guards: Guards
+    secrets: BoundSecrets
+    authorities: Authorities
     move_turns: Turns
     quotas: Quotas
     default_limits: Limits

@@ -1,4 +1,4 @@
-"""What a fork or restore takes from its source: a lineage, and the egress rules under its own."""
+"""What a fork or restore takes from its source: a lineage, with its credentials and its egress rules."""
 
 from emberbox_api.network import CLOSED, ENTRY_LIMIT, OPEN, Egress, Network
 from emberbox_api.sandbox import Lineage, Parent, Sandbox
@@ -12,6 +12,7 @@ def lineage_from(parent: Placed) -> Lineage:
         parent=Parent(kind=parent.kind, name=parent.metadata.name, uid=parent.metadata.uid),
         sandbox=parent.metadata.name if isinstance(parent, Sandbox) else parent.spec.source.sandbox,
         egress=parent.status.network.egress if parent.status.network else None,
+        credentials=parent.credentials or None,
     )
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from emberbox_api.kube import Json
+from emberbox_api.kube import APPLY_PATCH, Json
 from emberbox_api.names import (
     CANNOT_DRAIN_ANNOTATION,
     CLASS_LABEL,
@@ -90,6 +90,6 @@ async def _apply(ctx: Context, key: Key, metadata: Json) -> None:
         "PATCH",
         f"/api/v1/nodes/{key.name}{AS_OPERATOR}&force=true",
         {"apiVersion": "v1", "kind": key.kind, "metadata": {"name": key.name, **metadata}},
-        "application/apply-patch+yaml",
+        APPLY_PATCH,
     )
     ctx.cache.record_write(key, written)

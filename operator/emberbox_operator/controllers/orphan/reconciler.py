@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-from emberbox_api.kube import Json, KubeError, orphan_path, resource_path
+from emberbox_api.kube import APPLY_PATCH, Json, KubeError, orphan_path, resource_path
 from emberbox_api.names import API_VERSION, DISCARD_ANNOTATION, ORPHAN_KIND, Kind
 from emberbox_api.orphan import Original, Orphan, OrphanSpec
 from emberbox_operator.controllers.common import remains
@@ -84,7 +84,7 @@ async def _write(ctx: Context, key: Key, found: Remains, orphan: Orphan | None) 
         "spec": spec.to_json(),
     }
     path = f"{orphan_path(key.namespace, key.name)}{AS_OPERATOR}&force=true"
-    await ctx.kube.request("PATCH", path, body, "application/apply-patch+yaml")
+    await ctx.kube.request("PATCH", path, body, APPLY_PATCH)
 
 
 async def _original(ctx: Context, found: Remains) -> Original | None:

@@ -27,7 +27,9 @@ def desired_state(sandbox: Sandbox, source: Source, built: Checkpoint | None) ->
         state=State.STOPPED if must_stop else spec.state,
         size=size,
         on_memory_loss=spec.on_memory_loss,
-        guest=GuestSpec(**guest | {"network": desired_network(sandbox)}),
+        guest=GuestSpec(
+            **guest | {"network": desired_network(sandbox), "credentials": sandbox.credentials or None}
+        ),
         has_pull_secrets=bool(spec.image_pull_secrets),
         hold=hold,
         idle_seconds=to_timedelta(spec.ttl.idle).total_seconds() if spec.ttl and spec.ttl.idle else None,

@@ -15,6 +15,7 @@ from emberbox_operator.controllers.common.parking import PARKING, head_to_park_a
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
     admission,
+    credentials,
     epochs,
     fetching,
     moving,
@@ -26,7 +27,7 @@ from emberbox_operator.controllers.sandbox import (
 )
 from emberbox_operator.controllers.sandbox.desired import desired_state
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
-from emberbox_operator.runtime.errors import WaitError
+from emberbox_operator.runtime.errors import ReconcileError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.scheduling import features
@@ -37,8 +38,12 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     model = Sandbox
     _source = Source()
     """What the agent is to copy, until it has."""
+    _authority: str | None = None
+    """The broker's certificate, if the guest needs it."""
 
     async def converge(self) -> None:
+        # First, so that nothing else that stalls the sandbox can put off a revocation.
+        unusable_credential = await self.bind_credentials()
         if run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now()):
             await self.delete_expired()
         await self.add_finalizer()
@@ -51,6 +56,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         self.seen.in_bucket = await uploads.tend(self.ctx, self.obj, agent, self.seen.observed)
         if not is_leaving(self.obj):
             await self.fetch_source(agent)
+        await self.prepare_credentials()
         if not self.is_dispatched(agent):
             if (built := self._template()) and built.spec.contents is Contents.DISK:
                 self.require_features(agent, [Feature.TRAVEL])
@@ -58,6 +64,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.dispatch(agent)
         await self.send_secrets(agent)
         self.check_agent_features(agent)
+        self.check_credentials(unusable_credential)
         await self.park()
 
     async def finalize(self) -> None:
@@ -65,6 +72,21 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         await self.delete_from_node()
         self.ctx.quotas.release(self.key.namespace, self.uid)
         self.delete_from_bucket()
+
+    async def bind_credentials(self) -> ReconcileError | None:
+        agent = self.ctx.nodes.reachable(self.seen.node) if self.obj.credentials else None
+        observed = self.find_in(agent.inventory) if agent else None
+        if agent and observed and observed.has_vm and Feature.CREDENTIALS in agent.inventory.features:
+            return await credentials.bind(self.ctx, self.obj, agent, observed)
+        return None
+
+    async def prepare_credentials(self) -> None:
+        """A new sandbox waits for its Secrets. A template gets the authority for its copies' sake."""
+        if self.obj.credentials or self._template():
+            self._authority = (await self.ctx.authorities.of(self.key.namespace)).certificate
+        is_new = self.obj.credentials and not (self.seen.observed or self.obj.status.parked)
+        if is_new and (error := (await credentials.resolve(self.ctx, self.obj, is_fresh=True)).error):
+            raise error
 
     async def locate(self) -> None:
         """Correct the status if the sandbox is elsewhere than it says, or if its node is lost."""
@@ -163,8 +185,17 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         """Say so if the sandbox runs under an agent that cannot enforce all of its rules."""
         observed = self.seen.observed
         if observed and observed.settled and observed.has_vm and observed.network:
-            guest = self.obj.spec.model_copy(update={"network": observed.network})
+            guest = self.obj.spec.model_copy(
+                update={"network": observed.network, "credentials": self.obj.credentials}
+            )
             self.require_features(agent, features.needed(guest, self.ctx.nodes.addresses.public))
+
+    def check_credentials(self, unusable: ReconcileError | None) -> None:
+        """A running sandbox is Ready only once its node has reported that it has the values."""
+        observed = self.seen.observed
+        is_running = self.obj.credentials and observed and observed.settled and observed.has_vm
+        if observed and is_running and (unusable or not observed.bindings):
+            raise unusable or WaitError
 
     async def update_status(self) -> None:
         new = status.next_status(self.obj, self.seen, self._admit(), _now())
@@ -172,7 +203,9 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.write_status(new)
 
     def desired(self) -> Desired:
-        return desired_state(self.obj, self._source, self._template())
+        return desired_state(self.obj, self._source, self._template()).model_copy(
+            update={"authority": self._authority}
+        )
 
     def find_in(self, inventory: Inventory) -> ObservedSandbox | None:
         return inventory.sandboxes.get(self.uid)

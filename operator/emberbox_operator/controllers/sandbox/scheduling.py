@@ -36,6 +36,8 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
     """Return the best node for a new sandbox, and reserve room there."""
     egress = egress_as_copy_of(sandbox, parent) if parent else own_egress(sandbox)
     request = _request(ctx, sandbox, egress, parent.status.resources if parent else None)
+    if parent and parent.credentials and sandbox.spec.credentials is None:
+        request = replace(request, features=[*request.features, Feature.CREDENTIALS])
     if parent and (home := node_of(parent)):
         return _choose_for_copy(ctx, sandbox, parent, replace(request, home=home, is_travelling=True), home)
     return _reserve(ctx, sandbox, _best(ctx, sandbox, _without_copy(ctx, sandbox), request), request)
@@ -106,7 +108,9 @@ def _without_copy(ctx: Context, sandbox: Sandbox) -> list[NodeInfo]:
 def _request(
     ctx: Context, sandbox: Sandbox, egress: Egress | None, resources: EffectiveResources | None
 ) -> placement.Request:
-    guest = sandbox.spec.model_copy(update={"network": Network(egress=egress)})
+    guest = sandbox.spec.model_copy(
+        update={"network": Network(egress=egress), "credentials": sandbox.credentials}
+    )
     needs = features.needed(guest, ctx.nodes.addresses.public)
     if ctx.catalog and sandbox.spec.durability is Durability.BUCKET:
         needs.append(Feature.BUCKET)

@@ -48,7 +48,9 @@ async def _boot_vm(sandbox: SandboxWorker, size: Size) -> Vm:
     with metrics.stage("verify"):
         files = await asyncio.to_thread(verified_files)
     egress = sandbox.limits.egress
-    async with deps.launcher.starting(sandbox.id, deps.runtime, size, sandbox.disk, files, egress) as vm:
+    async with deps.launcher.starting(
+        sandbox.id, deps.runtime, size, sandbox.disk, files, egress, sandbox.credentials
+    ) as vm:
         with metrics.stage("load"):
             await vm.api.boot(size)
         vm.rate_limits = RateLimits()

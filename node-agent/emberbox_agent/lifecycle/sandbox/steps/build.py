@@ -2,6 +2,7 @@
 
 from emberbox_agent.errors import StalledError
 from emberbox_agent.guest.process import Process
+from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
 from emberbox_agent.lifecycle.sandbox.record import Stage
 from emberbox_agent.lifecycle.sandbox.steps import setup
@@ -16,7 +17,11 @@ async def build(sandbox: SandboxWorker) -> None:
     with setup.stalling_on_failure():
         await setup.write_files(sandbox)
         for number in range(sandbox.record.scripts_done, len(scripts)):
+            if plan.lacks_trust(sandbox.desired, sandbox.record):
+                await setup.trust_broker(sandbox)
             await _run_script(sandbox, number, scripts)
+        # A script may have replaced the bundle.
+        await setup.trust_broker(sandbox)
         await setup.start_workload(sandbox)
 
 

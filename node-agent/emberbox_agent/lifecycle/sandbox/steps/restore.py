@@ -70,7 +70,13 @@ async def _restore_vm(sandbox: SandboxWorker) -> Vm:
     assert manifest.runtime
     is_copy = manifest.sandbox_uid != sandbox.uid
     async with sandbox.deps.launcher.starting(
-        sandbox.id, manifest.runtime, manifest.machine.size, sandbox.disk, files, sandbox.limits.egress
+        sandbox.id,
+        manifest.runtime,
+        manifest.machine.size,
+        sandbox.disk,
+        files,
+        sandbox.limits.egress,
+        sandbox.credentials,
     ) as vm:
         with metrics.stage("load"):
             await vm.api.restore()

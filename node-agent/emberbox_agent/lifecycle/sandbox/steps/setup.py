@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 from emberbox_agent.errors import StalledError
 from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
+from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.workload import probes, provision, spec
+from emberbox_agent.workload import probes, provision, spec, trust
 from emberbox_api.status import Reason
 
 
@@ -16,7 +17,18 @@ async def set_up(sandbox: SandboxWorker) -> None:
     """After a crash the hook may run twice. No command does, and no file is written after one has started."""
     with stalling_on_failure(advice="Fix the spec, and set spec.state to Stopped and then Running."):
         await write_files(sandbox)
+        if plan.lacks_trust(sandbox.desired, sandbox.record):
+            await trust_broker(sandbox)
         await start_workload(sandbox)
+
+
+async def trust_broker(sandbox: SandboxWorker) -> None:
+    if not (authority := sandbox.desired.authority):
+        return
+    with stalling_on_failure(advice="It needs the broker's certificate to use its credentials."):
+        roots = await asyncio.to_thread(sandbox.deps.settings.broker.trusted)
+        installed = await trust.install(sandbox.runner, authority, roots)
+    await sandbox.commit(sandbox.record.with_trust(installed))
 
 
 async def probe(sandbox: SandboxWorker) -> None:
