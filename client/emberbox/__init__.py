@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from emberbox.config import Config
+from emberbox.credentials import Credential
 from emberbox.errors import (
     ApiError,
     CommandError,
@@ -44,6 +45,7 @@ __all__ = [
     "CommandError",
     "Config",
     "CopiedCredentialsWarning",
+    "Credential",
     "EmberboxError",
     "Forwarding",
     "NotReadyError",

@@ -7,7 +7,7 @@ import inspect
 import logging
 import re
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field
 
 from emberbox.config import DEFAULT_TTL, Config
+from emberbox.credentials import Credential
 from emberbox.errors import ApiError, CopiedCredentialsWarning, EmberboxError, TransferError
 from emberbox.resources import deadlines
 from emberbox.resources.client import ResourceClient
@@ -48,6 +49,10 @@ _IN_THE_GUEST = ("run_command", "read_file", "write_file")
 
 _Name = Annotated[str, Field(description="The sandbox's name.")]
 _Ttl = Annotated[int, Field(ge=1, description="Seconds until it pauses by itself.")]
+_Credentials = Annotated[
+    list[str] | None,
+    Field(description="Variables that this server offers as credentials, in place of the source's."),
+]
 
 
 class CommandResult(BaseModel):
@@ -91,8 +96,9 @@ class _HeadAndTail:
 class _Tools:
     """Each public method is a tool, and its docstring is what the model reads."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, offered: Sequence[Credential]) -> None:
         self._config = config
+        self._offered = {each.env: each for each in offered}
 
     async def create_sandbox(
         self,
@@ -102,6 +108,7 @@ class _Tools:
         cpu: int | None = None,
         memory: Annotated[str | None, Field(description="Such as 512Mi or 2Gi.")] = None,
         ttl: _Ttl = DEFAULT_TTL,
+        credentials: _Credentials = None,
     ) -> str:
         """Start a sandbox from either an image or a checkpoint, and return its name."""
         if bool(image) == bool(checkpoint):
@@ -109,7 +116,14 @@ class _Tools:
         if checkpoint:
             await (await ResourceClient.connect(self._config)).get(Kind.CHECKPOINT, checkpoint)
         created = await AsyncSandbox.create(
-            name, config=self._config, image=image, checkpoint=checkpoint, cpu=cpu, memory=memory, ttl=ttl
+            name,
+            config=self._config,
+            image=image,
+            checkpoint=checkpoint,
+            cpu=cpu,
+            memory=memory,
+            ttl=ttl,
+            credentials=self._chosen(credentials),
         )
         return created.name
 
@@ -168,10 +182,15 @@ class _Tools:
         return "Running."
 
     async def fork_sandbox(
-        self, sandbox: _Name, count: Annotated[int, Field(ge=1, le=FORK_LIMIT)] = 1, ttl: _Ttl = DEFAULT_TTL
+        self,
+        sandbox: _Name,
+        count: Annotated[int, Field(ge=1, le=FORK_LIMIT)] = 1,
+        ttl: _Ttl = DEFAULT_TTL,
+        credentials: _Credentials = None,
     ) -> Copies:
         """Make independent running copies. Each has every credential that the sandbox has."""
-        return Copies(names=[each.name for each in await self._sandbox(sandbox).fork(count, ttl=ttl)])
+        copies = await self._sandbox(sandbox).fork(count, ttl=ttl, credentials=self._chosen(credentials))
+        return Copies(names=[each.name for each in copies])
 
     async def checkpoint_sandbox(self, sandbox: _Name, name: str | None = None) -> Copies:
         """Save a sandbox's memory and disk, credentials included, for create_sandbox to start from."""
@@ -202,15 +221,28 @@ class _Tools:
         await (await ResourceClient.connect(self._config)).delete(Kind.CHECKPOINT, checkpoint)
         return "Deleted."
 
+    def _chosen(self, names: list[str] | None) -> list[Credential] | None:
+        """A model names no Secret and no host, or a prompt injection could send any Secret anywhere."""
+        if unknown := set(names or ()) - self._offered.keys():
+            offered = ", ".join(self._offered) or "none"
+            raise EmberboxError(f"There is no credential {min(unknown)}. This server offers: {offered}.")
+        return None if names is None else [self._offered[each] for each in dict.fromkeys(names)]
+
     def _sandbox(self, name: str) -> AsyncSandbox:
         return AsyncSandbox(name, self._config)
 
 
-def server(config: Config) -> MCPServer[Any]:
+def server(config: Config, offered: Sequence[Credential] = ()) -> MCPServer[Any]:
     # The tools' results carry this warning instead.
     warnings.simplefilter("ignore", CopiedCredentialsWarning)
-    tools = [_tool(method) for _, method in inspect.getmembers(_Tools(config), inspect.iscoroutinefunction)]
-    return MCPServer("emberbox", instructions=_INSTRUCTIONS, log_level="WARNING", tools=tools)
+    tools = [
+        _tool(method)
+        for _, method in inspect.getmembers(_Tools(config, offered), inspect.iscoroutinefunction)
+    ]
+    offers = (f" The credential {each.env} works for {', '.join(each.hosts)}." for each in offered)
+    return MCPServer(
+        "emberbox", instructions=_INSTRUCTIONS + "".join(offers), log_level="WARNING", tools=tools
+    )
 
 
 def _page(content: bytes, offset: int) -> str:

@@ -213,7 +213,7 @@ class AsyncSandbox:
     async def logs(
         self, *, follow: bool = False, console: bool = False, network: bool = False
     ) -> AsyncProcess:
-        """Read the output of the spec's command or the serial console, or what the network has refused."""
+        """Read the output of the spec's command or the serial console, or the network's log."""
         wanted = {"follow": follow, "console": console, "network": network}
         connect = partial(self._connect, Subresource.LOG, log=wanted)
         connection = await connect()

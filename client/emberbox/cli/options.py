@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from emberbox.config import Config
+from emberbox.credentials import FLAG_FORM, Credential
 from emberbox.errors import EmberboxError
 
 if TYPE_CHECKING:
@@ -57,6 +58,13 @@ Dry = Annotated[
 ]
 Durable = Annotated[bool, typer.Option("--durable", help="Also wait until the bucket has it.")]
 Env = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="Set a variable.")]
+Credentials = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--credential", metavar="FIELDS", help=f"Let it use a Secret that it cannot read: {FLAG_FORM}."
+    ),
+]
+NoCredentials = Annotated[bool, typer.Option("--no-credentials", help="Inherit none from the source.")]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="Set a label.")]
 User = Annotated[str | None, typer.Option("--user", "-u", help="The guest's user, as NAME or UID[:GROUP].")]
 Ttl = Annotated[
@@ -120,6 +128,10 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
     if any("=" not in each for each in given or ()):
         raise EmberboxError(f"each {flag} needs the form NAME=VALUE")
     return dict(each.partition("=")[::2] for each in given or ())
+
+
+def credentials(given: list[str] | None, inherits_none: bool) -> list[Credential] | None:
+    return list(map(Credential.from_flag, given or ())) if given or inherits_none else None
 
 
 def raise_if_any(errors: list[str]) -> None:

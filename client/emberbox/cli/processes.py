@@ -130,7 +130,7 @@ async def logs(
     ] = False,
     console: Annotated[bool, typer.Option("--console", help="Show the VM's serial console.")] = False,
     network: Annotated[
-        bool, typer.Option("--network", help="Show the traffic refused in the last hour.")
+        bool, typer.Option("--network", help="Show refused traffic and brokered requests.")
     ] = False,
 ) -> None:
     """Show the output of a sandbox's command."""

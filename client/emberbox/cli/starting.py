@@ -49,6 +49,8 @@ async def start(
     memory: Annotated[str | None, typer.Option(metavar="SIZE", help="RAM, such as 1Gi.")] = None,
     disk: Annotated[str | None, typer.Option(metavar="SIZE", help="Writable space, such as 8Gi.")] = None,
     env: Env = None,
+    credential: options.Credentials = None,
+    no_credentials: options.NoCredentials = False,
     user: User = None,
     workdir: Workdir = None,
     ttl: Ttl = None,
@@ -75,6 +77,7 @@ async def start(
             "disk": disk,
             "command": main,
             "env": pairs("--env", env),
+            "credentials": options.credentials(credential, no_credentials),
             "user": user,
             "working_dir": workdir,
             "ttl": DEFAULT_TTL if ttl is None else ttl,
@@ -118,6 +121,8 @@ async def fork(
     ttl: Annotated[
         int | None, typer.Option(min=0, metavar="SECONDS", help="Their ttl, if not the source's; 0 for none.")
     ] = None,
+    credential: options.Credentials = None,
+    no_credentials: options.NoCredentials = False,
     labels: Labels = None,
     output: Output = None,
     dry: Dry = DryRun.NONE,
@@ -127,12 +132,12 @@ async def fork(
 
     if bool(child) == bool(count):
         raise EmberboxError("give either --as CHILD or --count N")
-    label_values = pairs("--label", labels)
+    label_values, credentials = pairs("--label", labels), options.credentials(credential, no_credentials)
     parent = None
     if dry is not DryRun.CLIENT:
         parent = await (await client_for(config)).get(Kind.SANDBOX, name)
     children = copies.fork_manifests(
-        parent, name, [child] * (count or 1), {"labels": label_values, "ttl": ttl}
+        parent, name, [child] * (count or 1), {"labels": label_values, "ttl": ttl, "credentials": credentials}
     )
     errors: list[str] = []
     if dry is DryRun.SERVER:

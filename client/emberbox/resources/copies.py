@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TypedDict
 
 from emberbox.config import DEFAULT_TTL
+from emberbox.credentials import Credential
 from emberbox.errors import ApiError, EmberboxError
 from emberbox.resources import manifests
 from emberbox.resources.client import ResourceClient
@@ -21,6 +22,8 @@ class ForkOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
     ttl: float | None
     """Seconds, in place of the source's duration. With 0 the forks have no `ttl`."""
+    credentials: Sequence[Credential] | None
+    """In place of the source's. An empty list leaves them with none."""
 
 
 def require_contents(source: Json, disk_only: bool) -> Json:
@@ -67,6 +70,7 @@ def fork_manifests(
         labels = dict(options.get("labels") or {}) | ({INDEX_LABEL: str(index)} if len(names) > 1 else {})
         child = manifests.copy(Kind.SANDBOX, name, parent_name, labels)
         child["spec"] |= {"ttl": ttl} if ttl else {}
+        child["spec"] |= manifests.credentials(options.get("credentials"))
         children.append(child)
     return children
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from emberbox.config import DEFAULT_TTL, DefaultSeconds
+from emberbox.credentials import Credential
 from emberbox.errors import EmberboxError
 from emberbox_api.checkpoint import Contents
 from emberbox_api.durations import LONGEST
@@ -26,6 +27,8 @@ class SandboxOptions(TypedDict, total=False):
     disk: str | None
     command: Command | None
     env: Mapping[str, str] | None
+    credentials: Sequence[Credential] | None
+    """In place of the Checkpoint's. An empty list leaves it with none."""
     user: str | None
     working_dir: str | None
     ttl: float | None
@@ -64,6 +67,7 @@ def sandbox(name: str | None, options: SandboxOptions) -> Json:
         workingDir=options.get("working_dir"),
         ttl=ttl(options.get("ttl", DEFAULT_TTL)),
     )
+    spec |= credentials(options.get("credentials"))
     return manifest(Kind.SANDBOX, name, "sandbox", spec | (options.get("spec") or {}), options.get("labels"))
 
 
@@ -77,6 +81,10 @@ def checkpoint(
     body = copy(Kind.CHECKPOINT, name, source, labels)
     body["spec"] |= {"contents": Contents.DISK.value} if disk_only else {}
     return body
+
+
+def credentials(given: Sequence[Credential] | None) -> Json:
+    return {} if given is None else {"credentials": [each.to_json() for each in given]}
 
 
 def ttl(seconds: float | None) -> Json | None:

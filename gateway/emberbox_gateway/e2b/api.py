@@ -1,4 +1,4 @@
-"""The HTTP API: sandboxes, and snapshots of them."""
+"""The HTTP API: sandboxes, and snapshots of them. It also routes to `secrets.py`."""
 
 import asyncio
 import hashlib
@@ -28,7 +28,7 @@ from emberbox_api.sizes import to_mib
 from emberbox_api.status import ConditionType
 from emberbox_api.streams import Verb
 from emberbox_gateway.context import PublicContext
-from emberbox_gateway.e2b import bodies, errors, requests, responses
+from emberbox_gateway.e2b import bodies, errors, requests, responses, rules, secrets
 from emberbox_gateway.e2b.listing import SandboxQuery, SnapshotQuery
 from emberbox_gateway.e2b.pausing import Pauser
 from emberbox_gateway.e2b.session import GuestSession
@@ -72,6 +72,11 @@ class Api:
             ("POST", f"{one}/snapshots", self._snapshot),
             ("GET", "/snapshots", self._list_snapshots),
             ("DELETE", "/templates/{name}", self._delete_snapshot),
+            ("POST", "/secrets", secrets.create),
+            ("GET", "/secrets", secrets.list_all),
+            ("GET", "/secrets/{secret}", secrets.get),
+            ("POST", "/secrets/{secret}", secrets.update),
+            ("DELETE", "/secrets/{secret}", secrets.destroy),
         ]
         return [
             web.route(method, version + path, self._authenticated(route))
@@ -122,16 +127,18 @@ class Api:
         else:
             message = f"There is no Checkpoint {new.template_id!r} in the namespace {tenant.namespace}."
             raise HttpError(HTTPStatus.NOT_FOUND, message)
-        return await self._start(request, tenant, new.spec(source, is_open), new.metadata)
+        return await self._start(request, tenant, new, new.spec(source, is_open))
 
     async def _create_cold(self, request: web.Request, tenant: Tenant) -> web.Response:
         new = await bodies.read(request, requests.FromImage)
-        return await self._start(request, tenant, new.spec({"image": new.image}), new.metadata)
+        return await self._start(request, tenant, new, new.spec({"image": new.image}))
 
     async def _start(
-        self, request: web.Request, tenant: Tenant, spec: Json, metadata: dict[str, str]
+        self, request: web.Request, tenant: Tenant, new: requests.NewSandbox, spec: Json
     ) -> web.Response:
-        name = None
+        name, metadata = None, new.metadata
+        if credentials := await rules.credentials_for(tenant, new.network.rules):
+            spec = spec | {"credentials": credentials}
         if key := request.headers.get("Idempotency-Key"):
             name = "e2b-" + hashlib.sha256(json.dumps([key, spec, metadata]).encode()).hexdigest()[:16]
         manifest = manifests.manifest(Kind.SANDBOX, name, "e2b", spec)
@@ -208,9 +215,9 @@ class Api:
         return _no_content()
 
     async def _set_network(self, request: web.Request, tenant: Tenant) -> web.Response:
-        rules = await bodies.read(request, requests.NetworkUpdate)
+        update = await bodies.read(request, requests.NetworkUpdate)
         _, sandbox = await self._running_sandbox(request, tenant)
-        is_open = rules.allow_internet_access
+        is_open = update.allow_internet_access
         if is_open is None:
             # Keep the present value. The spec comes first, since the status may lag behind it.
             written = (sandbox.spec.network and sandbox.spec.network.egress) or Egress()
@@ -218,10 +225,16 @@ class Api:
         # An empty allowOut, since a copy would inherit one that is left out.
         egress = {
             "allowInternetAccess": is_open,
-            "allowOut": rules.allow_out or [],
-            "denyOut": rules.deny_out,
+            "allowOut": update.allow_out or [],
+            "denyOut": update.deny_out,
         }
-        await tenant.change(sandbox, network={"egress": egress})
+        changes: Json = {"network": {"egress": egress}}
+        if update.rules or any(map(rules.is_from_a_rule, sandbox.credentials)):
+            kept = [
+                each.to_json() for each in sandbox.spec.credentials or () if not rules.is_from_a_rule(each)
+            ]
+            changes["credentials"] = kept + await rules.credentials_for(tenant, update.rules)
+        await tenant.change(sandbox, **changes)
         return _no_content()
 
     async def _metrics(self, request: web.Request, tenant: Tenant) -> web.Response:

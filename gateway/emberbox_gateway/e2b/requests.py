@@ -1,17 +1,20 @@
 """The bodies of the HTTP API's requests, and the Sandbox specs that they translate to."""
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from emberbox.resources.manifests import without_empty
+from emberbox_api.credentials import VALUE_PATTERN
 from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model, Text
 from emberbox_api.ttl import ExpiryAction
 
 METADATA_LIMIT = 64 << 10
+_SECRET_METADATA_LIMIT = 8 << 10
 _DEFAULT_TIMEOUT = 300
 """As on E2B, use does not renew it."""
 
@@ -43,12 +46,21 @@ class Request(Model):
         }
 
 
+class _Transform(Request):
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+
+
+class Rule(Request):
+    transform: _Transform = Field(default_factory=_Transform)
+
+
 class _EgressLists(Request):
     # An empty list of dnsServers asks for something too, so that one is refused as unknown.
-    unsupported: ClassVar[tuple[str, ...]] = ("egressProxy", "rules", "maskRequestHost", "httpsPorts")
+    unsupported: ClassVar[tuple[str, ...]] = ("egressProxy", "maskRequestHost", "httpsPorts")
 
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
+    rules: Annotated[dict[str, list[Rule]], Field(max_length=256)] = Field(default_factory=dict)
 
 
 class NetworkUpdate(_EgressLists):
@@ -71,7 +83,7 @@ class _AutoResume(Request):
     enabled: bool
 
 
-class _NewSandbox(Request):
+class NewSandbox(Request):
     unsupported = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
 
     timeout: _Timeout = _DEFAULT_TIMEOUT
@@ -133,11 +145,11 @@ class _NewSandbox(Request):
         )
 
 
-class FromTemplate(_NewSandbox):
+class FromTemplate(NewSandbox):
     template_id: Annotated[Text, Field(alias="templateID", min_length=1, max_length=253)]
 
 
-class FromImage(_NewSandbox):
+class FromImage(NewSandbox):
     image: str
     auto_pause: bool = True
     """This route and this default come from AgentENV's API."""
@@ -176,3 +188,28 @@ class Fork(Request):
 class Snapshot(Request):
     name: str | None = None
     memory: bool = True
+
+
+class SecretUpdate(Request):
+    value: Annotated[str, Field(repr=False)]
+    metadata: dict[str, str] | None = None
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        if not re.fullmatch(VALUE_PATTERN, self.value.strip()):
+            raise ValueError("a value needs 8 to 8,192 printable ASCII characters")
+        if len(json.dumps(self.metadata)) > _SECRET_METADATA_LIMIT:
+            raise ValueError(f"metadata has more than {_SECRET_METADATA_LIMIT} bytes as JSON")
+        return self
+
+
+class NewSecret(SecretUpdate):
+    name: Annotated[str, Field(max_length=128, pattern="^[-_a-zA-Z0-9]+$")]
+    randomized_placeholder: bool = False
+
+    @field_validator("name")
+    @classmethod
+    def _is_no_id(cls, name: str) -> str:
+        if name.lower().startswith("sec_"):
+            raise ValueError("only an id can begin with sec_")
+        return name

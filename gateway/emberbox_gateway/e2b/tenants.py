@@ -19,6 +19,7 @@ from emberbox_api.names import API_KEY_LABEL, E2B_ROLE, GATEWAY, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_gateway import deadline
+from emberbox_gateway.e2b.vault import Vault
 from emberbox_gateway.errors import HttpError
 from emberbox_gateway.informer import Informer
 from emberbox_gateway.sandbox_cache import SandboxCache
@@ -34,6 +35,10 @@ class Tenant(ResourceClient):
     field_manager = GATEWAY
     # E2B's SDKs would time out on these, and never learn the cause.
     fatal_reasons = (*ResourceClient.fatal_reasons, Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED)
+
+    @property
+    def vault(self) -> Vault:
+        return Vault(self.kube, self.namespace)
 
     async def move_deadline(self, name: str, **request: float) -> Json:
         await deadline.move(self.kube, self.namespace, name, DeadlineRequest.model_validate(request))
