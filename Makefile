@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 # Without bytecode, each of the many programs that the tests start would compile its sources first.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-kvm test-long test-chart test-kind check bench soak lint format generate lock
+.PHONY: demo test test-kvm test-long test-chart test-kind check bench soak fuzz lint format generate lock
 
 demo: $(INSTALLED)
 	$(BIN)/emberbox demo
@@ -35,6 +35,10 @@ bench: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/pytest tests/soak.py --capture=no --timeout=0
+
+fuzz: $(INSTALLED)
+	$(BIN)/uv run --no-project --python $(BIN)/python --with atheris==3.0.0 \
+		python tests/fuzz.py -max_total_time=$(or $(FUZZ_SECONDS),600)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

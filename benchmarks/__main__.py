@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import bucket, clients, machines, moves, report, scale
+from benchmarks import broker, bucket, clients, machines, moves, report, scale
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -23,6 +23,7 @@ ON_A_NODE = {
 ON_THEIR_OWN = {
     "move": moves.measure,
     "bucket": bucket.measure,
+    "broker": broker.measure,
     "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
     "scale": lambda *arguments: asyncio.run(scale.scale(*arguments)),
 }

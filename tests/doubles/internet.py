@@ -16,6 +16,9 @@ NAMES = {
     "a.example.com": "203.0.113.10",
     "b.example.com": "203.0.113.20",
     "deep.down.wild.example": "203.0.113.30",
+    "api.example.com": "203.0.113.50",
+    "other.example.com": "203.0.113.50",
+    "bad.example.com": "203.0.113.51",
     "inside.example.com": "198.51.100.7",
     "node.example.com": "192.0.2.1",
 }
@@ -94,7 +97,7 @@ def serve_udp(listener):
 if __name__ == "__main__":
     threading.excepthook = lambda _: None
     for port in (53, 80, 443, 7000):
-        threading.Thread(target=serve_tcp, args=(socket.create_server(("", port)),)).start()
+        threading.Thread(target=serve_tcp, args=(socket.create_server(("", port), reuse_port=True),)).start()
     for port in (53, 7000):
         datagrams = socket.socket(type=socket.SOCK_DGRAM)
         datagrams.bind(("", port))

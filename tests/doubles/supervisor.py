@@ -15,6 +15,7 @@ In the control directory:
   pid     the agent's
   hashed  the number of bytes in each piece that has been hashed since this file was made, one to a line
   egress  likewise, each policy that has been set
+  bound   likewise, each sandbox's name and the values that its VM was given
 """
 
 import asyncio
@@ -150,6 +151,10 @@ class NoUplink:
         if egress != self.egress:
             note("egress", egress.model_dump_json(exclude_none=True))
         self.egress = egress
+
+    def start_broker(self):
+        bindings = self.credentials._bindings
+        note("bound", json.dumps([self.credentials.audit._subject, bindings.values]))
 
     async def close(self):
         self.egress = None

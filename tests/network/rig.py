@@ -16,11 +16,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from emberbox_agent.network import namespace
+from emberbox_agent.network.audit import Audit
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
 from emberbox_api.network import Egress
 from emberbox_local.shell import SEARCH_PATH
 from tests.doubles import internet
+from tests.support import provider
 from tests.support.waiting import eventually
 
 TIMEOUT = 5
@@ -62,7 +65,9 @@ class Rig:
             self._thread.start()
         network = {"resolvers": [internet.RESOLVER], "alsoDeny": [internet.DENIED_BY_NODE], **settings}
         paths = dict.fromkeys(("data", "identity", "firecracker", "guestKernel"), Path())
-        self.settings = Settings.model_validate(paths | {"network": network})
+        self.settings = Settings.model_validate(
+            paths | {"network": network, "broker": provider.BROKER_SETTINGS}
+        )
         self.start_agent()
         eventually(lambda: self.seen() == ["ready"])
 
@@ -96,6 +101,7 @@ class Rig:
     def close(self):
         for guest in self.guests:
             guest.close()
+        self.network.brokers.close()
         self._hosts.kill()
         self._hosts.wait()
         self.call(self._loop.shutdown_default_executor())
@@ -110,6 +116,7 @@ class Guest:
     def __init__(self, rig):
         self._rig = rig
         self.uplink = rig.call(rig.network.create(0))
+        self.credentials = self.uplink.credentials = Credentials("default", Audit("default/dev", False))
         self.inside = new_namespace()
         self._taps = open_tap(self.uplink.inside), open_tap(self.inside)
         self.run(f"""

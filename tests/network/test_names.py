@@ -62,13 +62,16 @@ REFUSED_REQUESTS = [
     get("a.example.com:81"),
     get(A),
     get("a." * 30_000 + "wild.example"),
+    get("a.example.com\r\n b.example.com"),
+    get("a.example.com", path="http://b.example.com/"),
+    b"CONNECT b.example.com:22 HTTP/1.0\r\nHost: a.example.com\r\n\r\n",
+    b"GET / HTTP/1.0\r\n\r\n",
+]
+MALFORMED_REQUESTS = [
     get("a.example.com\r\nHost: b.example.com"),
     get("a.example.com\r\nHost : b.example.com"),
     get("a.example.com\r\nX: y\nHost: b.example.com"),
-    get("a.example.com\r\n b.example.com"),
-    get("a.example.com", path="http://b.example.com/"),
-    b"CONNECT b.example.com:22 HTTP/1.1\r\nHost: a.example.com\r\n\r\n",
-    b"GET / HTTP/1.0\r\n\r\n",
+    get("a.example.com\r\nContent-Length: 5\r\nTransfer-Encoding: chunked") + b"0\r\n\r\n",
     b"\0\1\2",
 ]
 
@@ -76,6 +79,8 @@ REFUSED_REQUESTS = [
 def test_anything_else_is_refused_and_reaches_nobody(rig, guest):
     for request in REFUSED_REQUESTS:
         assert guest.says(A, 80, request).startswith(b"HTTP/1.1 403"), request
+    for request in MALFORMED_REQUESTS:
+        assert guest.says(A, 80, request).startswith(b"HTTP/1.1 400"), request
     for hello in (client_hello("b.example.com"), client_hello(None), get("a.example.com")):
         assert guest.says(A, 443, hello) == ACCESS_DENIED
     guest.says(A, 80, get("\x1b[2J.example"))
@@ -153,12 +158,21 @@ def test_a_lookup_beyond_a_limit_is_listed(rig, monkeypatch):
 
 
 @pytest.mark.parametrize(("length", "seconds", "limit"), [(64 << 10, 10, "64 KiB"), (100, 0.1, "0.1 s")])
-def test_a_head_beyond_a_limit_is_not_blamed_on_the_policy(guest, monkeypatch, length, seconds, limit):
+def test_a_hello_beyond_a_limit_is_not_blamed_on_the_policy(guest, monkeypatch, length, seconds, limit):
     monkeypatch.setattr(proxy, "_SNIFF_SECONDS", seconds)
+    hello = b"\x01" + (1 << 16).to_bytes(3) + bytes(1 << 16)
+    records = b"".join(b"\x16\x03\x01\x10\x00" + hello[at : at + 4096] for at in range(0, 1 << 16, 4096))
+    assert guest.says(A, 443, records[:length]) == ACCESS_DENIED
+    assert guest.refusals() == [f"tls with no name refused by the limit of {limit} (x1)"]
+
+
+def test_nor_is_a_head(guest):
     with guest.connect(A, 80) as connection:
-        connection.sendall(b"GET / HTTP/1.1\r\nHost: a.example.com\r\nLong: ".ljust(length, b"x"))
-        assert connection.recv(4096).endswith(f"within {limit}\n".encode())
-    assert guest.refusals() == [f"http with no name refused by the limit of {limit} (x1)"]
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: a.example.com\r\nLong: ".ljust((64 << 10) + 1, b"x"))
+        assert connection.recv(4096).endswith(b"within 64 KiB\n")
+    assert guest.refusals() == [
+        "http the request's head has not ended within 64 KiB refused by the proxy (x1)"
+    ]
 
 
 def test_a_name_that_is_taken_off_the_list_is_cut(guest):
@@ -186,6 +200,7 @@ def test_without_an_agent_addresses_work_and_names_fail_at_once(rig):
             look_up(guest, "a.example.com")
         rig.start_agent()
         guest.uplink = rig.network.adopt(guest.uplink.inside)
+        guest.uplink.credentials = guest.credentials
         guest.allow(**egress)
         assert look_up(guest, "a.example.com") == [A]
         lasting.sendall(b"still")

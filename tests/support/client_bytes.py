@@ -15,4 +15,4 @@ def client_hello(name):
 
 
 def get(host, path="/"):
-    return f"GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode()
+    return f"GET {path} HTTP/1.0\r\nHost: {host}\r\n\r\n".encode()

@@ -18,15 +18,19 @@ from emberbox_local.nodes.node import peer_port_name
 from emberbox_local.registry import Registry
 from tests.doubles import internet
 from tests.doubles.node import DoubleNode
+from tests.support import provider
 from tests.support.nodes import EMULATED_CONTROL
 from tests.support.registry import start_with_busybox
 from tests.support.supervised import under_supervisor
 
-NETWORK = {"network": {"resolvers": [internet.RESOLVER], "alsoDeny": [internet.DENIED_BY_NODE]}}
+NETWORK = {
+    "network": {"resolvers": [internet.RESOLVER], "alsoDeny": [internet.DENIED_BY_NODE]},
+    "broker": provider.BROKER_SETTINGS | {"logRequests": True},
+}
 
 
 @contextmanager
-def running_cluster(directory):
+def running_cluster(directory, bucket=False):
     """As `emberbox up` makes it, but with the resolver and the forbidden range that a test can host.
 
     An emulated node's agent runs under the supervisor, which restarts it without importing it again."""
@@ -36,7 +40,7 @@ def running_cluster(directory):
     leave_room_for_a_second_node(cluster)
     try:
         with under_supervisor(emulated, EMULATED_CONTROL):
-            cluster.up(offline=True)
+            cluster.up(offline=True, bucket=bucket)
         yield cluster
     finally:
         cluster.down(purge=True)

@@ -88,6 +88,12 @@ class Tenant:
         self.wait(name, spec.get("state", "Running"))
         return self.guest(name)
 
+    def secret(self, name, **values):
+        """Create it, or replace its values."""
+        path, body = f"/api/v1/namespaces/{self.namespace}/secrets", {"metadata": {"name": name}}
+        if self.exchange("POST", path, body | {"stringData": values})[0] != 201:
+            self.request("PUT", f"{path}/{name}", body | {"stringData": values})
+
     def checkpoint(self, name, source):
         self.apply(manifest("Checkpoint", name, source={"sandbox": source}))
         return self.wait(name, "Ready", kind="checkpoint")

@@ -13,6 +13,8 @@ import dns.rrset
 import pytest
 
 from emberbox_agent.network import resolver
+from emberbox_agent.network.audit import Audit
+from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.policy import Policy
 from emberbox_agent.network.refusals import NOT_ALLOWED, Refusals
 from emberbox_api.network import Egress
@@ -123,10 +125,11 @@ def upstream():
 @pytest.fixture
 def look_up(upstream):
     asked = resolver.upstream([f"127.0.0.1:{upstream.server_address[1]}"])
+    none = Credentials("default", Audit("default/dev", logs_requests=False))
 
     def look_up(name, kind, **egress):
         policy = Policy(Egress.model_validate({"allowInternetAccess": True} | egress), DENIED)
-        server = resolver.Resolver(lambda: policy, lambda: asked, Refusals())
+        server = resolver.Resolver(lambda: policy, lambda: none, lambda: asked, Refusals())
         query = dns.message.make_query(name, kind)
         answer = dns.message.from_wire(runner.run(server.answer(query.to_wire(), over_udp=False)))
         assert answer.authority + answer.additional == []

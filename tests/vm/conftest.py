@@ -1,13 +1,17 @@
 """The local cluster as `emberbox up` makes it, with real Firecracker. If it cannot start, tests fail."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 
 from emberbox_local import system
 from emberbox_local.downloads import firecracker
 from tests.support.clusters import running_cluster
 from tests.support.nodes import leftovers, spares
-from tests.support.tenant import Tenant
+from tests.support.tenant import BUSYBOX, Tenant
 from tests.support.waiting import eventually
+from tests.support.world import World
 
 TIMEOUT = 300
 
@@ -99,3 +103,19 @@ def tenant(node, home_tenant, is_clean):
 def module_tenant(home_tenant, is_clean):
     """In the place of `tenant`, for a module whose tests share their sandboxes."""
     yield from _cleared_afterwards(home_tenant, is_clean)
+
+
+@pytest.fixture
+def scene(cluster, request, workspace):
+    """A native node is this machine, whose network is not the test's to change."""
+    with ExitStack() as held:
+        if cluster.config.native:
+            held.enter_context(
+                mock.patch.object(system, "why_not_native", return_value="the test makes hosts")
+            )
+            cluster = held.enter_context(running_cluster(workspace / "emulated"))
+            tenant, source = Tenant(cluster.dir, cluster.control_plane, TIMEOUT), BUSYBOX
+        else:
+            tenant, source = request.getfixturevalue("tenant"), request.getfixturevalue("source")
+        held.callback((world := World(cluster.nodes[0])).close)
+        yield tenant, source, world

@@ -1,20 +1,11 @@
 """Egress from real guests, to hosts that the test makes inside an emulated node."""
 
-import base64
-import sys
 import time
-from contextlib import ExitStack
-from pathlib import Path
-from unittest import mock
 
-import pytest
-
-from emberbox_local import system
 from tests.doubles import internet
 from tests.support.client_bytes import client_hello
-from tests.support.clusters import running_cluster
 from tests.support.nodes import restart_agent
-from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest
+from tests.support.tenant import BUSYBOX, SMALL, manifest
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
 
@@ -31,46 +22,6 @@ VERDICTS = f"""
     wget -qO- --header 'Host: inside.example.com' http://{A}/ 2>&1 | grep -o 502
     (head -c 40 /hello; sleep 1; tail -c +41 /hello) | nc {B} 443
 """
-
-
-class World:
-    def __init__(self, node):
-        self.node, self._lines_seen = node, 0
-        source = base64.b64encode(Path(internet.__file__).read_bytes()).decode()
-        node.run(f"""
-            set -e
-            echo {source} | base64 -d > /run/internet.py
-            : > /run/world.log
-            exec >/dev/null
-            unshare --net {Path(sys.executable).resolve()} -IS /run/internet.py /run/world.log 2>&1 &
-            echo $! > /run/world.pid
-            until grep -q ready /run/world.log; do kill -0 $!; sleep 0.5; done
-            {internet.WIRING.format(world="/proc/$!/ns/net")}""")
-        self.seen()
-
-    def seen(self):
-        lines = self.node.run("cat /run/world.log").splitlines()[self._lines_seen :]
-        self._lines_seen += len(lines)
-        return lines
-
-    def close(self):
-        self.node.run("ip link delete to-world; kill $(cat /run/world.pid)")
-
-
-@pytest.fixture
-def scene(cluster, request, workspace):
-    """A native node is this machine, whose network is not the test's to change."""
-    with ExitStack() as held:
-        if cluster.config.native:
-            held.enter_context(
-                mock.patch.object(system, "why_not_native", return_value="the test makes hosts")
-            )
-            cluster = held.enter_context(running_cluster(workspace / "emulated"))
-            tenant, source = Tenant(cluster.dir, cluster.control_plane, TIMEOUT), BUSYBOX
-        else:
-            tenant, source = request.getfixturevalue("tenant"), request.getfixturevalue("source")
-        held.callback((world := World(cluster.nodes[0])).close)
-        yield tenant, source, world
 
 
 def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene):
