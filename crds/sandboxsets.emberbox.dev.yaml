@@ -276,9 +276,11 @@ spec:
                               type: string
                               x-kubernetes-validations:
                               - message: HTTP itself needs this header
-                                rule: '!(self.lowerAscii() in [''accept-encoding'', ''connection'', ''content-encoding'',
-                                  ''content-length'', ''expect'', ''host'', ''keep-alive'', ''te'', ''trailer'',
-                                  ''transfer-encoding'', ''upgrade''])'
+                                rule: '!(self.lowerAscii().replace(''_'', ''-'') in [''accept-encoding'', ''connection'',
+                                  ''content-encoding'', ''content-length'', ''content-type'', ''expect'', ''host'',
+                                  ''keep-alive'', ''te'', ''trailer'', ''transfer-encoding'', ''upgrade'', ''forwarded'',
+                                  ''x-forwarded-host'', ''x-host'', ''x-original-url'', ''x-rewrite-url'', ''x-http-method'',
+                                  ''x-http-method-override'', ''x-method-override''])'
                             setTo:
                               description: Give every request the header with this text, such as `Bearer $(VALUE)`,
                                 whatever the guest sends.

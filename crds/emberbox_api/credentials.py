@@ -22,10 +22,13 @@ HOST_LIST_PATTERN, MODEL_LIST_PATTERN = (
     f"^[[:space:]]*({entry}([[:space:]]*,[[:space:]]*{entry})*)?[[:space:]]*$"
     for entry in (_HOST, f"{_HOST}/{_MODEL}")
 )
-_CONNECTION_HEADERS = [
-    *("accept-encoding", "connection", "content-encoding", "content-length", "expect", "host"),
-    *("keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
+RESERVED_HEADERS = [
+    *("accept-encoding", "connection", "content-encoding", "content-length", "content-type", "expect"),
+    *("host", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"),
+    *("forwarded", "x-forwarded-host", "x-host", "x-original-url", "x-rewrite-url"),
+    *("x-http-method", "x-http-method-override", "x-method-override"),
 ]
+"""They change what a request means, and a credential's header is set after the broker's checks."""
 
 _Host = Annotated[str, Field(max_length=253, pattern=f"^{_HOST}$")]
 _Header = Annotated[
@@ -34,7 +37,10 @@ _Header = Annotated[
         max_length=64,
         pattern="^[-_a-zA-Z0-9]+$",
         json_schema_extra=rules(
-            rule(f"!(self.lowerAscii() in {_CONNECTION_HEADERS})", "HTTP itself needs this header")
+            rule(
+                f"!(self.lowerAscii().replace('_', '-') in {RESERVED_HEADERS})",
+                "HTTP itself needs this header",
+            )
         ),
     ),
 ]

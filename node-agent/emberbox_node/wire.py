@@ -118,6 +118,8 @@ class Desired(Model):
     """Set on a pin that has no object, and only carries this sandbox's data to another node."""
     original: Original | None = Field(default=None, repr=False)
     """Only stored, so that the object can be created again if it is lost."""
+    voucher: str | None = Field(default=None, repr=False)
+    """Only stored and reported: the credentials that it has inherited, signed by the operator."""
 
     @property
     def is_disposable(self) -> bool:

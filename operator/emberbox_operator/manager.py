@@ -16,6 +16,7 @@ from emberbox_api import telemetry
 from emberbox_api.kube import Json, Kube, KubeError
 from emberbox_api.names import ORPHAN_KIND, Kind
 from emberbox_api.schema import describe
+from emberbox_api.status import Reason
 from emberbox_node.client import AgentCallError
 from emberbox_operator import metrics
 from emberbox_operator.agents.authorities import Authorities
@@ -152,7 +153,11 @@ class Manager:
                 raise RetryError(message=str(error)) from error
 
     def _root_key(self) -> bytes | None:
-        return next(iter(self._ctx.catalog.keyring.roots.values()), None) if self._ctx.catalog else None
+        if not (catalog := self._ctx.catalog):
+            return None
+        if not (root := next(iter(catalog.keyring.roots.values()), None)):
+            raise RetryError(Reason.BUCKET_UNAVAILABLE, "The broker's key waits for the bucket.")
+        return root
 
     def _agents_up(self) -> dict[str, bool]:
         return {name: agent.up for name, agent in self._ctx.nodes.agents.items()}

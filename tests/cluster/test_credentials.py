@@ -10,6 +10,7 @@ from mcp import Client
 
 from emberbox import Credential, mcp_server
 from emberbox_api.names import E2B_SECRET, GATEWAY
+from tests.cluster.test_recovery import lose_object, orphans
 from tests.support import e2b, plugin
 from tests.support.moves import on
 from tests.support.nodes import restart_agent
@@ -239,3 +240,36 @@ def test_the_gateway_can_reach_no_other_secret(tenant, bound, call):
 
     Sandbox.connect(tenant.get("dev")["status"]["id"]).update_network(rules(Accept="text/plain"))
     assert [each["name"] for each in tenant.get("dev")["spec"]["credentials"]] == ["key", "e2b-rule-1"]
+
+
+def test_a_stall_does_not_put_off_the_revocation_of_the_last_credential(cluster, tenant, bound):
+    tenant.sandbox("dev", credentials=[credential()])
+    tenant.merge(f"{tenant.path('dev')}/status", {"status": {"nodeAhead": "abcdabcd"}})
+    tenant.patch("dev", credentials=[])
+    tenant.wait("dev", "NodeAhead")
+    eventually(lambda: not any(each.bindings for node in cluster.nodes for each in node.report().sandboxes))
+
+
+def test_inherited_credentials_outlast_a_lost_status_and_a_lost_object(cluster, tenant, bound):
+    tenant.sandbox("dev", credentials=[credential()])
+    tenant.checkpoint("saved", "dev")
+    tenant.sandbox("copy", {"checkpoint": "saved"})
+    tenant.sdk("dev").delete()
+    tenant.merge(f"{tenant.path('copy')}/status", {"status": {"lineage": None}})
+    eventually(lambda: tenant.get("copy")["status"].get("lineage", {}).get("credentials"))
+
+    cluster.control_plane.operator.stop()
+    lose_object(tenant, "copy")
+    lose_object(tenant, "saved", "checkpoint")
+    cluster.control_plane.start_operator()
+    eventually(lambda: len(orphans(tenant)) == 2)
+    plugin.run(tenant, "recover", "--all")
+    assert tenant.wait("copy", "Running")["status"]["lineage"]["credentials"] == [credential()]
+    assert tenant.get("saved", "checkpoint")["status"]["credentials"] == [credential()]
+    assert printenv(tenant, "copy") == PLACEHOLDER
+
+
+def test_no_credential_can_set_a_header_that_the_rules_rely_on(tenant):
+    constant = {"name": "a", "hosts": [HOST], "header": "X_HTTP_Method_Override", "setTo": "x"}
+    body = manifest("Sandbox", "dev", source=BUSYBOX, credentials=[constant])
+    assert "HTTP itself needs" in tenant.attempt("apply", "-f-", input=json.dumps(body)).stderr

@@ -373,6 +373,18 @@ def test_a_new_value_applies_to_open_connections_and_a_revocation_cuts_them(scen
             scene.on_loop(scene.guest.credentials.want, [])
 
 
+def test_open_connections_end_with_their_bindings_and_websockets_with_their_rules(scene):
+    connection = websocket.create_connection(f"wss://{HOST}/socket", header=BEARER, socket=scene.connect())
+    connection.recv()
+    scene.bind(models=["small"])
+    with pytest.raises((ConnectionError, websocket.WebSocketConnectionClosedException)):
+        connection.recv()
+    connection.shutdown()
+    scene.bind()
+    with scene.client() as client, is_cut(client):
+        scene.bind(lifetime=0.3 / 86400)
+
+
 def test_a_request_waits_for_the_operator_and_none_goes_out_without_the_broker(scene, monkeypatch):
     scene.bind(is_sent=False)
     (address,) = look_up(scene.guest, HOST)

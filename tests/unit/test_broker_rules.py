@@ -16,7 +16,7 @@ from emberbox_agent.broker import masking, models, rules
 from emberbox_agent.broker.channel import Binding, Entry, Route, Terms
 from emberbox_agent.broker.errors import RefusedError
 from emberbox_agent.network.audit import KEPT, Audit
-from emberbox_api.credentials import NamespaceRules, matches
+from emberbox_api.credentials import RESERVED_HEADERS, NamespaceRules, matches
 
 HOST, VALUE = "api.example.com", "the-real-value"
 KEY = Binding("llm", "Authorization", "PLACE-HOLDER", VALUE)
@@ -192,15 +192,31 @@ def test_masking_does_not_depend_on_how_a_stream_is_cut(values, pieces):
     assert output == bytes(ord("*") if at in hidden else each for at, each in enumerate(whole))
 
 
-def test_only_the_start_of_a_value_is_held_back():
-    masker = masking.Masker(masking.spellings('a/"b"-value'))
-    assert [
-        masker.feed(each) for each in (b"data: 1\n\n", b'x a\\/\\"b', b'\\"-value a%2F%22b%22-value')
-    ] == [
-        b"data: 1\n\n",
-        b"x ",
-        b"************** *****************",
-    ]
+@pytest.mark.parametrize(
+    "spelling", [b'a/"b"+c.d', rb"a\/\"b\"+c.d", rb"a/\u0022b\u0022\u002Bc.d", b"a%2F%22b%22%2bc.d"]
+)
+def test_a_value_is_masked_however_its_signs_are_escaped(spelling):
+    masker = masking.Masker([b'a/"b"+c.d'])
+    pieces = [masker.feed(bytes([each])) for each in b"x %s a/b\n" % spelling]
+    assert b"".join(pieces) == b"x %s a/b\n" % (b"*" * len(spelling))
+
+
+@given(st.text("ab \n", max_size=80).map(str.encode))
+def test_what_is_held_back_tells_nothing_of_the_value(text):
+    passed = [masking.Masker([each]).feed(text) for each in (b"abababab", b"bbbbaaaa", b"xxxxxxxx")]
+    assert len(set(map(len, passed))) == 1
+    assert len(masking.Masker([b"abababab"]).feed(text + b"\n")) == len(text) + 1
+
+
+def test_a_body_of_many_small_items_is_not_parsed():
+    many = b"{}," * models.ITEM_LIMIT
+    assert models.named(request("/", JSON), b'{"model": "a", "x": "\\\\\\"%s"}' % many) == ["a"]
+    with pytest.raises(ValueError, match="more than 500,000 items"):
+        models.named(request("/", JSON), b'{"model": "a\\\\", "x": [%s 1]}' % many)
+
+
+def test_no_credential_may_set_a_header_that_the_broker_checks():
+    assert set(map(str.encode, RESERVED_HEADERS)) >= rules.OVERRIDES | rules.ROUTING
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,15 @@ def test_curl_gets_the_key_to_its_host_and_nowhere_else(scene):
     )
 
     dev.pause()
-    tenant.sandbox("fork", {"sandbox": "dev"}, credentials=[credential("two").to_json()])
+    # The fork has a bundle of its own, and names a directory for another client.
+    bundles = {"CURL_CA_BUNDLE": "/own.pem", "REQUESTS_CA_BUNDLE": "/etc/ssl/certs"}
+    tenant.sandbox(
+        "fork",
+        {"sandbox": "dev"},
+        credentials=[credential("two").to_json()],
+        env=[{"name": name, "value": path} for name, path in bundles.items()],
+        files=[{"path": "/own.pem", "content": "# none"}],
+    )
     reaches_with(tenant.sdk("fork"), other)
     dev.resume()
     restart_agent(world.node)

@@ -46,6 +46,10 @@ class Terms:
     models: list[str] | None = None
     """The namespace's limit."""
 
+    @property
+    def rules(self) -> object:
+        return self.models, [(each.allow, each.models) for each in self.bindings]
+
     @classmethod
     def from_json(cls, fields: Json) -> Self:
         bindings = [

@@ -26,8 +26,7 @@ _AUDITED_JSON_LIMIT = 1 << 20
 """Of one that is read whole only to note its model."""
 
 _NOT_TO_SERVERS = {b"expect", b"http2-settings", b"sec-websocket-extensions"}
-# A server's own proxy may route by these, and so take the value to another site.
-_NOT_WITH_A_VALUE = {b"accept-encoding", b"forwarded", b"x-forwarded-host", b"x-host"}
+_NOT_WITH_A_VALUE = {b"accept-encoding", *rules.ROUTING}
 _SWITCHING = HTTPStatus.SWITCHING_PROTOCOLS
 _TAKE_A_BODY = (b"POST", b"PUT", b"PATCH")
 _UPGRADE = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
@@ -68,6 +67,7 @@ class Session:
 
     def __init__(self, channel: Channel, upstreams: Upstreams, budget: Budget, terms: Terms | None) -> None:
         self.terms = terms
+        self.has_websocket = False
         self._channel = channel
         self._upstreams = upstreams
         self._budget = budget
@@ -105,9 +105,9 @@ class Session:
             body = await self._check_models(guest, body, _model_limits(terms, judging), entry, held)
             headers, encoded = rules.inject(rules.without(headers, _NOT_WITH_A_VALUE), used)
             headers.append((b"Accept-Encoding", b"identity"))
-            values.update(encoded, *(masking.spellings(each.value) for each in terms.bindings if each.value))
+            values.update(encoded, (each.value.encode() for each in terms.bindings if each.value))
         if guest.wants_websocket:
-            headers += _UPGRADE
+            headers, self.has_websocket = headers + _UPGRADE, True
         # A server that ignores such a body would take it for another request, which nothing has checked.
         elif guest.has_body and head.method not in _TAKE_A_BODY:
             headers.append((b"Connection", b"close"))

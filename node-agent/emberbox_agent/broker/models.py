@@ -11,6 +11,8 @@ from emberbox_agent.broker import rules
 from emberbox_agent.broker.errors import RefusedError
 
 _BEFORE_A_MODEL = ("models", "model", "deployments", "engines")
+ITEM_LIMIT = 500_000
+"""Each item of a JSON body costs far more memory than its bytes."""
 
 
 class _Object(list[tuple[str, object]]):
@@ -44,6 +46,8 @@ def _in_body(head: h11.Request, body: bytes | bytearray) -> Iterator[str]:
         raise ValueError("its Content-Type is not application/json")
     if any(name == b"content-encoding" and text != b"identity" for name, text in fields):
         raise ValueError("its body is compressed")
+    if _has_too_many_items(body):
+        raise ValueError(f"its body has more than {ITEM_LIMIT:,} items")
     try:
         parsed = json.loads(body.decode(), object_pairs_hook=_Object)
     except (ValueError, RecursionError) as error:
@@ -53,6 +57,14 @@ def _in_body(head: h11.Request, body: bytes | bytearray) -> Iterator[str]:
     for request in _items(_values(parsed, "requests")):
         for params in _values(request, "params"):
             yield from _in_object(params)
+
+
+def _has_too_many_items(body: bytes | bytearray) -> bool:
+    if len(body) <= ITEM_LIMIT:
+        return False
+    pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * ITEM_LIMIT)
+    outside_strings = b"".join(pieces[::2])
+    return len(pieces) > 2 * ITEM_LIMIT or sum(map(outside_strings.count, b",[{")) > ITEM_LIMIT
 
 
 def _in_object(parsed: object) -> Iterator[str]:

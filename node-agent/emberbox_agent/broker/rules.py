@@ -17,13 +17,16 @@ Headers = list[tuple[bytes, bytes]]
 
 # TRACE and TRACK echo the request, and CONNECT leads past every rule.
 _NEVER = (b"CONNECT", b"TRACE", b"TRACK")
+_LOGIN_LIMIT = 1024
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"}
 _FRAMING = {b"content-encoding", b"content-length", b"content-type", b"host", b"transfer-encoding"}
 """What the checks rely on, so that `Connection` cannot have it removed afterwards."""
-_OVERRIDES = (
+OVERRIDES = {
     *(b"x-http-method", b"x-http-method-override", b"x-method-override"),
     *(b"x-original-url", b"x-rewrite-url"),
-)
+}
+ROUTING = {b"forwarded", b"x-forwarded-host", b"x-host"}
+"""A server's own proxy may route by these, and so take a value to another site."""
 
 
 def without(headers: Headers, names: set[bytes]) -> Headers:
@@ -132,7 +135,7 @@ def _with_value(binding: Binding, headers: Headers, value: str) -> str:
     *scheme, token = text.split() or [""]
     if not others and token == binding.placeholder and re.fullmatch(r"[-\w]{0,32}", " ".join(scheme)):
         return " ".join([*scheme, value])
-    if not others and binding.placeholder in (login := _login(text)):
+    if not others and binding.placeholder in (login := _login(text)) and len(text) <= _LOGIN_LIMIT:
         filled = ":".join(value if each == binding.placeholder else each for each in login)
         return f"Basic {base64.b64encode(filled.encode('latin-1')).decode()}"
     raise RefusedError(
@@ -145,7 +148,7 @@ def _why_not(binding: Binding, head: h11.Request) -> str | None:
     if binding.allow is None:
         return None
     rule, method, path = f"credentials[{binding.name}].allow", head.method.decode(), path_of(head)
-    overrides = [name.decode() for name, _ in head.headers if name.replace(b"_", b"-") in _OVERRIDES]
+    overrides = [name.decode() for name, _ in head.headers if name.replace(b"_", b"-") in OVERRIDES]
     if overrides := overrides + [name for name, _ in query_of(head) if name == "_method"]:
         return f"{overrides[0]} would override what {rule} checks"
     if not any(_covers(each, method, path) for each in binding.allow):

@@ -55,7 +55,10 @@ async def _follow(channel: Channel, session: Session, upstreams: Upstreams) -> N
         if not data:
             return
         if "terms" in (message := json.loads(data)):
-            session.terms = Terms.from_json(message["terms"])
+            before, session.terms = session.terms, Terms.from_json(message["terms"])
+            # A WebSocket makes no further request that the new rules could check.
+            if session.has_websocket and before and before.rules != session.terms.rules:
+                return
         else:
             upstreams.on_dialled(message, sockets)
 

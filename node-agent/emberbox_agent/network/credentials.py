@@ -23,6 +23,7 @@ class Credentials:
         """Called after each change."""
         self._wanted: list[Credential] = []
         self._bindings: Bindings | None = None
+        self._expiry: asyncio.TimerHandle | None = None
         self._resolved: dict[IPv4Address, str] = {}
 
     @property
@@ -35,7 +36,12 @@ class Credentials:
         self.bind(self._bindings if wanted else None)
 
     def bind(self, bindings: Bindings | None) -> None:
-        self._bindings = bindings
+        if self._expiry:
+            self._expiry.cancel()
+        self._bindings = bindings if bindings and bindings.credentials else None
+        if self._bindings:
+            left = self._bindings.expires_at - datetime.now(UTC)
+            self._expiry = asyncio.get_running_loop().call_later(left.total_seconds(), self.bind, None)
         for watcher in list(self.watchers):
             watcher()
 

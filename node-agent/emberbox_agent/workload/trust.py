@@ -1,9 +1,11 @@
 """Makes a guest trust its namespace's broker."""
 
+import errno
 import hashlib
 import posixpath
 
 from emberbox_agent.guest import files
+from emberbox_agent.guest.channel import RefusedError
 from emberbox_agent.store.manifest import Trust
 from emberbox_agent.workload import provision
 from emberbox_agent.workload.runner import Runner
@@ -27,14 +29,22 @@ async def install(runner: Runner, authority: str, roots: str) -> Trust:
     anchor = posixpath.join(_BUNDLES[bundle], f"emberbox-{digest}.crt")
     if not await files.exists(channel, anchor):
         await provision.write_as_root(runner, anchor, certificate)
+    await _append(runner, bundle, await files.read(channel, bundle) or roots.encode(), certificate)
     named = (runner.workload.env.get(each, "") for each in BUNDLE_VARIABLES)
-    for path in {bundle, *filter(posixpath.isabs, named)}:
-        present = await files.read(channel, path)
-        if present is None and path == bundle:
-            present = roots.encode()
-        if present is not None and certificate not in present:
-            await provision.write_as_root(runner, path, b"%s\n%s" % (present.rstrip(), certificate))
+    for path in set(filter(posixpath.isabs, named)) - {bundle}:
+        try:
+            if (present := await files.read(channel, path)) is not None:
+                await _append(runner, path, present, certificate)
+        except RefusedError as refusal:
+            # A directory of certificates is looked up by hashed names, and takes no bundle.
+            if refusal.errno != errno.EISDIR:
+                raise
     return Trust(authority=digest, bundle=bundle)
+
+
+async def _append(runner: Runner, path: str, present: bytes, certificate: bytes) -> None:
+    if certificate not in present:
+        await provision.write_as_root(runner, path, b"%s\n%s" % (present.rstrip(), certificate))
 
 
 def digest_of(authority: str) -> str:

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from emberbox_api import roles
 from emberbox_api.kube import Kube, KubeError, segment
+from emberbox_api.status import Reason
 from emberbox_node import certificates
 from emberbox_node.bucket.sealing import KEY_BYTES, derive
+from emberbox_operator.runtime.errors import RetryError
 
 
 class Authority(NamedTuple):
@@ -33,8 +35,11 @@ class Authorities:
         self._loading = asyncio.Lock()
 
     async def of(self, namespace: str) -> Authority:
-        async with self._loading:
-            self._secret = self._secret or await self._load()
+        try:
+            async with self._loading:
+                self._secret = self._secret or await self._load()
+        except KubeError as error:
+            raise RetryError(Reason.CREDENTIAL_UNUSABLE, f"Cannot get the broker's key: {error}") from error
         return _derived(self._secret, namespace)
 
     async def _load(self) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import logging
+from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from emberbox_api.kube import Kube, KubeError, segment
@@ -30,8 +31,12 @@ class BoundSecrets:
         """Return a value, or None if it is missing. `subscriber` is reconciled again when that changes."""
         secret = subscriber.namespace, name
         self._cache.subscribe(subscriber, to=_key(secret, key))
-        if is_fresh or key not in self._values.get(secret, {}):
-            return (await self._read(secret, key))[key]
+        if key not in self._values.get(secret, {}):
+            await self._read(secret, key)
+        elif is_fresh:
+            # The last value that was read stands, as it does when a poll fails.
+            with suppress(KubeError):
+                await self._read(secret, key)
         return self._values[secret][key]
 
     async def run(self) -> None:

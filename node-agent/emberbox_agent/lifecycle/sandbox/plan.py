@@ -82,7 +82,7 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
         return None
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
         return Step.BUILD if desired.is_build else Step.SET_UP
-    if goal is State.RUNNING and lacks_trust(desired, record):
+    if goal is State.RUNNING and desired.guest.credentials and lacks_trust(desired, record):
         return Step.TRUST
     probe = workload(desired, record).readiness_probe
     must_be_ready = goal is State.RUNNING or record.pause_when_ready
@@ -93,7 +93,7 @@ def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) 
     """What the record must say after this start. A guest with nothing to set up saves a step."""
     present, guest = workload(desired, record), desired.guest
     has_hook = start in (Start.COPY, Start.RESUME) and present.hooks and present.hooks.after_restore
-    is_due = has_hook or lacks_trust(desired, record)
+    is_due = has_hook or needs_trust_at(start, desired, record)
     if start is Start.RESUME:
         return record.pending_setup or (start if is_due else None)
     return start if is_due or present.commands or guest.files or guest.user or desired.setup else None
@@ -103,6 +103,13 @@ def lacks_trust(desired: DesiredSandbox, record: SandboxRecord) -> bool:
     """Whether the guest has yet to be given the broker's authority."""
     present = record.machine.workload.trust if record.machine else None
     return bool(desired.authority and (present and present.authority) != trust.digest_of(desired.authority))
+
+
+def needs_trust_at(start: Start | None, desired: DesiredSandbox, record: SandboxRecord) -> bool:
+    """A spec's own files and variables can replace the bundle that has the authority."""
+    guest = desired.guest
+    replaces = guest.files or any(each.name in spec.BUNDLE_VARIABLES for each in guest.env or ())
+    return lacks_trust(desired, record) or bool(desired.authority and replaces and start is not Start.RESUME)
 
 
 def workload(desired: DesiredSandbox, record: SandboxRecord) -> Workload:

@@ -54,6 +54,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if not self._arrival:
             await self.follow_source(agent)
             self.resolve_source()
+        await self.keep_inherited_credentials()
         if not self.is_dispatched(agent):
             self.require_features(agent, [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else [])
             await self.dispatch(agent)

@@ -10,13 +10,22 @@ from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Desired, Feature, Observed, Source, sandbox_id
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.bucket.heads import Head
-from emberbox_operator.controllers.common import objects, parking, rollback, source, succession, uploads
+from emberbox_operator.controllers.common import (
+    objects,
+    parking,
+    rollback,
+    source,
+    succession,
+    uploads,
+    vouchers,
+)
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import has_reached_node, original_of, with_stamp
 from emberbox_operator.controllers.common.objects import Placed, node_of, uid_on_node
 from emberbox_operator.controllers.common.observation import Observation, Reported
 from emberbox_operator.controllers.common.reconciler import Reconciler
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, StallError, WaitError
+from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import BUCKET, node_key
 from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
@@ -31,6 +40,7 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         super().__init__(ctx, body)
         self.uid = uid_on_node(self.obj)
         self.seen: Observation[Reported] = Observation(node_of(self.obj))
+        self._voucher: str | None = None
 
     @abstractmethod
     async def converge(self) -> None:
@@ -172,6 +182,24 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             source.require_restorable(key, agent.inventory.checkpoints.get(uid_on_node(parent)))
         self.seen.parent = parent
 
+    async def keep_inherited_credentials(self) -> None:
+        """Have the node keep them, and take them from there if the status has lost them."""
+        predecessors = self.ctx.nodes.copies(self.obj.status.recovered_from or "").values()
+        kept = (each.voucher for each in (self.seen.observed, *predecessors) if each and each.voucher)
+        self._voucher, credentials = next(kept, None), vouchers.inherited(self.obj)
+        if bool(credentials) == bool(self._voucher):
+            return
+        authority = await self.ctx.authorities.of(self.key.namespace)
+        if credentials:
+            self._voucher = vouchers.issue(authority, self.obj, credentials)
+        elif credentials := vouchers.redeem(authority, self.obj, self._voucher or ""):
+            await self.update_status()
+            await self.write_status(vouchers.status_with(self.obj, credentials))
+        else:
+            self._voucher = None
+            message = "The credentials that it had inherited were lost with the Secret emberbox-broker."
+            self.ctx.events.record(self.obj, Event("Warning", Reason.CREDENTIAL_UNUSABLE, message))
+
     def require_features(self, agent: AgentConnection, needs: list[Feature]) -> None:
         if why := why_too_old(needs, agent.inventory.features):
             raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")
@@ -227,7 +255,8 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             raise parking.waiting_for(catalog)
 
     def _request(self, agent: AgentConnection) -> Desired:
-        return with_stamp(self.desired(), self.obj, agent.inventory.features)
+        desired = self.desired().model_copy(update={"voucher": self._voucher})
+        return with_stamp(desired, self.obj, agent.inventory.features)
 
     def _observe(self, error: ReconcileError | None = None) -> None:
         agent = self.ctx.nodes.reachable(node := node_of(self.obj))

@@ -53,7 +53,13 @@ async def resolve(ctx: Context, sandbox: Sandbox, is_fresh: bool) -> Resolved:
         if not (selector := credential.secret_key_ref):
             continue
         where = f"the key {selector.key} of Secret {selector.name}"
-        if (value := await ctx.secrets.get(key, selector.name, selector.key, is_fresh)) is None:
+        try:
+            value = await ctx.secrets.get(key, selector.name, selector.key, is_fresh)
+        except KubeError as error:
+            ctx.queue.add_within(key, POLL_SECONDS)
+            errors.append(WaitError(Reason.SECRET_NOT_FOUND, f"{subject} cannot read {where}: {error}"))
+            continue
+        if value is None:
             if not selector.optional:
                 message = f"{subject} needs {where}. Create it, and the sandbox will go on by itself."
                 errors.append(WaitError(Reason.SECRET_NOT_FOUND, message))
@@ -76,21 +82,21 @@ async def bind(
     ctx.queue.add_within(key_of(sandbox), _RENEWAL_SECONDS - elapsed + 1)
     try:
         authority = await ctx.authorities.of(sandbox.metadata.namespace)
-        resolved = await resolve(ctx, sandbox, is_fresh=False)
-        if observed.bindings == _stamp(authority, sandbox, resolved, period):
-            return resolved.error
-        resolved = await resolve(ctx, sandbox, is_fresh=True)
-    except KubeError as error:
+    except RetryError as error:
         ctx.queue.add_within(key_of(sandbox), POLL_SECONDS)
-        return RetryError(Reason.SECRET_NOT_FOUND, f"Cannot read the Secrets of its credentials: {error}")
+        return error
+    resolved = await resolve(ctx, sandbox, is_fresh=False)
+    if observed.bindings == _stamp(authority, sandbox, resolved, period):
+        return resolved.error
+    resolved = await resolve(ctx, sandbox, is_fresh=True)
     now, hosts = datetime.now(UTC), sorted({host for each in sandbox.credentials for host in each.hosts})
-    leaf = certificates.server(authority.issuer, "Emberbox broker", now, LIFETIME, hosts)
+    leaf = certificates.server(authority.issuer, "Emberbox broker", now, LIFETIME, hosts) if hosts else None
     bindings = Bindings(
         stamp=_stamp(authority, sandbox, resolved, period),
         credentials=sandbox.credentials,
         values=resolved.values,
         namespace_rules=resolved.rules,
-        identity=(leaf.text + certificates.key_text(leaf.key)).decode(),
+        identity=(leaf.text + certificates.key_text(leaf.key)).decode() if leaf else "",
         expires_at=now + LIFETIME,
     )
     await agent.client.put_bindings(observed.uid, bindings)

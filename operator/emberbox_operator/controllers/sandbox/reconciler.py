@@ -1,6 +1,7 @@
 """Reconciles a Sandbox. `converge` lists the steps."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
 from emberbox_api.checkpoint import Checkpoint, Contents
@@ -10,7 +11,7 @@ from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import Desired, Feature, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source, uploads
-from emberbox_operator.controllers.common.objects import epoch_of, is_leaving
+from emberbox_operator.controllers.common.objects import epoch_of, has_data, is_leaving
 from emberbox_operator.controllers.common.parking import PARKING, head_to_park_at, must_return
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
@@ -27,7 +28,7 @@ from emberbox_operator.controllers.sandbox import (
 )
 from emberbox_operator.controllers.sandbox.desired import desired_state
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
-from emberbox_operator.runtime.errors import ReconcileError, WaitError
+from emberbox_operator.runtime.errors import ReconcileError, RetryError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
 from emberbox_operator.scheduling import features
@@ -74,16 +75,21 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         self.delete_from_bucket()
 
     async def bind_credentials(self) -> ReconcileError | None:
-        agent = self.ctx.nodes.reachable(self.seen.node) if self.obj.credentials else None
+        agent = self.ctx.nodes.reachable(self.seen.node)
         observed = self.find_in(agent.inventory) if agent else None
-        if agent and observed and observed.has_vm and Feature.CREDENTIALS in agent.inventory.features:
+        if not (agent and observed and observed.has_vm and (self.obj.credentials or observed.bindings)):
+            return None
+        if Feature.CREDENTIALS in agent.inventory.features:
             return await credentials.bind(self.ctx, self.obj, agent, observed)
         return None
 
     async def prepare_credentials(self) -> None:
         """A new sandbox waits for its Secrets. A template gets the authority for its copies' sake."""
+        await self.keep_inherited_credentials()
         if self.obj.credentials or self._template():
-            self._authority = (await self.ctx.authorities.of(self.key.namespace)).certificate
+            # One that has its data can come to rest without it, and `bind_credentials` reports the cause.
+            with suppress(RetryError) if has_data(self.obj) else nullcontext():
+                self._authority = (await self.ctx.authorities.of(self.key.namespace)).certificate
         is_new = self.obj.credentials and not (self.seen.observed or self.obj.status.parked)
         if is_new and (error := (await credentials.resolve(self.ctx, self.obj, is_fresh=True)).error):
             raise error

@@ -17,7 +17,7 @@ async def set_up(sandbox: SandboxWorker) -> None:
     """After a crash the hook may run twice. No command does, and no file is written after one has started."""
     with stalling_on_failure(advice="Fix the spec, and set spec.state to Stopped and then Running."):
         await write_files(sandbox)
-        if plan.lacks_trust(sandbox.desired, sandbox.record):
+        if plan.needs_trust_at(sandbox.record.pending_setup, sandbox.desired, sandbox.record):
             await trust_broker(sandbox)
         await start_workload(sandbox)
 
@@ -25,10 +25,16 @@ async def set_up(sandbox: SandboxWorker) -> None:
 async def trust_broker(sandbox: SandboxWorker) -> None:
     if not (authority := sandbox.desired.authority):
         return
-    with stalling_on_failure(advice="It needs the broker's certificate to use its credentials."):
-        roots = await asyncio.to_thread(sandbox.deps.settings.broker.trusted)
-        installed = await trust.install(sandbox.runner, authority, roots)
-    await sandbox.commit(sandbox.record.with_trust(installed))
+    try:
+        with stalling_on_failure(advice="It needs the broker's certificate to use its credentials."):
+            roots = await asyncio.to_thread(sandbox.deps.settings.broker.trusted)
+            installed = await trust.install(sandbox.runner, authority, roots)
+    except StalledError:
+        # A template has it only for its copies' sake. One that gets a credential tries again.
+        if sandbox.desired.guest.credentials:
+            raise
+    else:
+        await sandbox.commit(sandbox.record.with_trust(installed))
 
 
 async def probe(sandbox: SandboxWorker) -> None:
