@@ -265,6 +265,9 @@ spec:
                                     maxLength: 256
                                     pattern: ^/[!-~]*$
                                     type: string
+                                    x-kubernetes-validations: &id010
+                                    - message: 'a prefix has no wildcard: /v1/ covers all below it'
+                                      rule: '!self.contains(''*'')'
                               maxItems: 16
                               type: array
                             models:
@@ -1042,6 +1045,7 @@ spec:
                             maxLength: 256
                             pattern: ^/[!-~]*$
                             type: string
+                            x-kubernetes-validations: *id010
                       maxItems: 16
                       type: array
                     models:

@@ -252,6 +252,9 @@ spec:
                             maxLength: 256
                             pattern: ^/[!-~]*$
                             type: string
+                            x-kubernetes-validations: &id010
+                            - message: 'a prefix has no wildcard: /v1/ covers all below it'
+                              rule: '!self.contains(''*'')'
                       maxItems: 16
                       type: array
                     models:
@@ -688,7 +691,7 @@ spec:
               ttl:
                 description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
-                x-kubernetes-validations: &id010
+                x-kubernetes-validations: &id011
                 - fieldPath: .deleteAfter
                   message: 'action Delete leaves nothing to delete later: leave out one of the two'
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
@@ -697,7 +700,7 @@ spec:
                     description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id011
+                    x-kubernetes-validations: &id012
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -706,7 +709,7 @@ spec:
                       a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id012
+                    x-kubernetes-validations: &id013
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -715,14 +718,14 @@ spec:
                       Use renews such a deadline.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id013
+                    x-kubernetes-validations: &id014
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id014
+                    enum: &id015
                     - Pause
                     - Stop
                     - Delete
@@ -732,7 +735,7 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id015
+                    x-kubernetes-validations: &id016
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -1133,6 +1136,7 @@ spec:
                                 maxLength: 256
                                 pattern: ^/[!-~]*$
                                 type: string
+                                x-kubernetes-validations: *id010
                           maxItems: 16
                           type: array
                         models:
@@ -1231,36 +1235,36 @@ spec:
                   ttl:
                     description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
-                    x-kubernetes-validations: *id010
+                    x-kubernetes-validations: *id011
                     properties:
                       duration:
                         description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id011
+                        x-kubernetes-validations: *id012
                       idle:
                         description: The time that it may go without an attached command, a transfer, a connection
                           or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id012
+                        x-kubernetes-validations: *id013
                       defaultDuration:
                         description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
                           Use renews such a deadline.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id013
+                        x-kubernetes-validations: *id014
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id014
+                        enum: *id015
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id015
+                        x-kubernetes-validations: *id016
                   state:
                     description: The last value of spec.state.
                     type: string

@@ -308,6 +308,9 @@ spec:
                                     maxLength: 256
                                     pattern: ^/[!-~]*$
                                     type: string
+                                    x-kubernetes-validations:
+                                    - message: 'a prefix has no wildcard: /v1/ covers all below it'
+                                      rule: '!self.contains(''*'')'
                               maxItems: 16
                               type: array
                             models:

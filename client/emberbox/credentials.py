@@ -1,5 +1,6 @@
 """A credential, as the SDK and the command lines take it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,8 +36,8 @@ class Credential:
         for name, _, value in (each.partition("=") for each in text.split(",")):
             if name not in _FIELDS or not value or (name in _SINGLE and name in fields):
                 raise EmberboxError(
-                    f"--credential has the form {FLAG_FORM}. It can add header, name, and any number of host,"
-                    " allow and model"
+                    f"--credential cannot take {name!r} here. Its form is {FLAG_FORM}, and it can add header,"
+                    " name, and any number of host, allow and model"
                 )
             fields[name].append(value)
         if missing := [each for each in _NEEDED if each not in fields]:
@@ -47,6 +48,8 @@ class Credential:
     def to_json(self) -> dict[str, Any]:
         if any(isinstance(each, str) for each in (self.hosts, self.allow, self.models)):
             raise EmberboxError("a credential's hosts, allow and models are lists")
+        if wrong := next((each for each in self.hosts if re.search("[A-Z:/]", each)), None):
+            raise EmberboxError(f"{wrong!r} is not a host: give only its name, in lower case")
         fields = {
             "name": self.name or self.env.lower().replace("_", "-").strip("-")[:63],
             "secretKeyRef": {"name": self.secret, "key": self.key},
@@ -61,8 +64,8 @@ class Credential:
 
 def _allowed(text: str) -> dict[str, Any]:
     methods, slash, path = text.partition("/")
-    if not (methods.strip() or slash):
-        raise EmberboxError('each entry of allow needs a method or a path, as in "POST /v1/"')
+    if not (methods.strip() or slash) or not re.fullmatch("[A-Z ]*", methods):
+        raise EmberboxError(f'{text!r} is not methods and a path from its first slash, as in "POST /v1/"')
     return ({"methods": methods.split()} if methods.strip() else {}) | (
         {"pathPrefix": f"/{path}"} if slash else {}
     )

@@ -17,7 +17,14 @@ from aiohttp import ClientWebSocketResponse
 
 from emberbox._api import sdk_errors
 from emberbox.config import DEFAULT_TTL, Config
-from emberbox.errors import ApiError, CommandError, CopiedCredentialsWarning, EmberboxError, TransferError
+from emberbox.errors import (
+    ApiError,
+    CommandError,
+    CopiedCredentialsWarning,
+    EmberboxError,
+    NotReadyError,
+    TransferError,
+)
 from emberbox.forwarding import AsyncForwarding
 from emberbox.output import Result, printable
 from emberbox.process import OUTPUT_LIMIT, AsyncProcess, RunOptions
@@ -67,8 +74,10 @@ class AsyncSandbox:
         sandbox = cls._from_object(created, config, owns=True)
         try:
             await client.wait_until_ready(created)
-        except BaseException:
+        except BaseException as error:
             await sandbox._discard()
+            if isinstance(error, NotReadyError):
+                error.args = (f"{error} This one was deleted, so create it again.",)
             raise
         return sandbox
 

@@ -44,6 +44,7 @@ _Header = Annotated[
         ),
     ),
 ]
+_NO_STAR = rules(rule("!self.contains('*')", "a prefix has no wildcard: /v1/ covers all below it"))
 _Method = Annotated[str, Field(max_length=16, pattern="^[A-Z]+$")]
 _ModelPattern = Annotated[str, Field(max_length=128, pattern=f"^{_MODEL}$")]
 
@@ -53,7 +54,9 @@ class Allowed(Model):
 
     methods: Annotated[list[_Method], Field(min_length=1, max_length=8)] | None = None
     """In upper case. The default is any."""
-    path_prefix: Annotated[str, Field(max_length=256, pattern="^/[!-~]*$")] | None = None
+    path_prefix: (
+        Annotated[str, Field(max_length=256, pattern="^/[!-~]*$", json_schema_extra=_NO_STAR)] | None
+    ) = None
     """Whole segments: `/v1` covers `/v1/models`, and not `/v10`. The default is any path."""
 
 

@@ -19,7 +19,7 @@ from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.ttl import Deadline, Ttl
 from emberbox_api.workload import ONE_COMMAND
 
-COPIED_CREDENTIALS = "The copy has every credential that was in the memory or on the disk of its source."
+COPIED_CREDENTIALS = "The copy has every password and key from the memory and the disk of its source."
 DISK_ONLY_GROWS = (
     "a disk can only grow: give at least the size that it had, which status.resources.disk shows"
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from emberbox_api.sandbox import Phase
 from emberbox_api.schema import Model
+from emberbox_api.status import ConditionType, PlacedStatus, Reason
 from emberbox_local import manifests, system
 from emberbox_local.bucket import LocalBucket
 from emberbox_local.cluster_dir import ClusterDir
@@ -23,6 +24,7 @@ from emberbox_local.shell import SEARCH_PATH, LocalError, run_as_root, say, step
 from emberbox_node.client import AgentCallError
 
 _FORMAT = 1
+_UPLOAD_SECONDS = 300
 _RESUME_SECONDS = 900
 
 
@@ -180,11 +182,33 @@ class Cluster:
                     f"the cluster is still up, because some sandboxes could not be paused:{lines}\n"
                     "`emberbox down --force` gives up their memory and keeps their disks."
                 )
+            if self.bucket.daemon.pid and self.control_plane.operator.pid:
+                self._finish_uploads(running)
         self.control_plane.stop()
         for node in nodes:
             node.stop()
         self.registry.daemon.stop()
         self.bucket.stop()
+
+    def _finish_uploads(self, nodes: list[Node]) -> None:
+        try:
+            with step("Uploading to the bucket"):
+                wait_until("the uploads", lambda: not self._uploading(nodes), _UPLOAD_SECONDS)
+        except LocalError as error:
+            say(f"Some data is only on its node, until the next `emberbox up`: {error}")
+
+    def _uploading(self, nodes: list[Node]) -> bool:
+        listed = self.control_plane.kubectl("get", "sandboxes,checkpoints", "--all-namespaces", "-o=json")
+        reports = filter(None, (node.report() for node in nodes))
+        moments = {each.uid: each.rested_at for report in reports for each in report.sandboxes}
+        for item in json.loads(listed)["items"]:
+            status, moment = PlacedStatus.model_validate(item["status"]), moments.get(item["metadata"]["uid"])
+            durable = status.condition(ConditionType.DURABLE)
+            if not durable or durable.reason not in (Reason.CHANGING, Reason.UPLOADING):
+                continue
+            if moment not in (None, status.durable_at) or "capturedAt" in item["status"]:
+                return True
+        return False
 
 
 def _suspend(node: Node) -> list[str]:

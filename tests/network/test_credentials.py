@@ -297,6 +297,14 @@ def test_http2_cannot_smuggle_what_http1_could_not(scene, changes):
     assert scene.requests() == []
 
 
+def test_a_frame_that_the_library_cannot_handle_ends_the_connection_in_good_order(scene):
+    (state := h2.connection.H2Connection()).initiate_connection()
+    origin = bytes([0, 0, 0, 0x0C, 0, 0, 0, 0, 0])
+    with scene.connect("h2") as connection:
+        connection.sendall(state.data_to_send() + origin)
+        assert b"".join(iter(lambda: connection.recv(4096), b""))
+
+
 def test_many_streams_share_one_http2_connection(scene):
     async def fetch_all():
         async with httpx.AsyncClient(

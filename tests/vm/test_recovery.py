@@ -93,6 +93,14 @@ def test_the_bucket_shows_no_marker(owner, bucket):
 
 
 @pytest.mark.long
+def test_down_uploads_what_it_has_paused(local, owner):
+    owner.sandbox("dev")
+    local.down()
+    local.up(offline=True)
+    assert "durableAt" in owner.wait("dev", "Running")["status"]
+
+
+@pytest.mark.long
 def test_each_fault_of_the_bucket_is_named_and_damages_nothing(local, owner, bucket, tmp_path):
     plane, guest = local.control_plane, owner.sandbox("dev")
     guest.remember("value", "kept")

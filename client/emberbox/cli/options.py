@@ -131,6 +131,8 @@ def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
 
 
 def credentials(given: list[str] | None, inherits_none: bool) -> list[Credential] | None:
+    if given and inherits_none:
+        raise EmberboxError("give --credential or --no-credentials, and not both")
     return list(map(Credential.from_flag, given or ())) if given or inherits_none else None
 
 

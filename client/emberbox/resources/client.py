@@ -11,6 +11,7 @@ from emberbox._api import connect, list_objects, sdk_errors
 from emberbox.config import Config
 from emberbox.errors import ApiError, NotReadyError
 from emberbox_api.deadline import annotations
+from emberbox_api.durability import Durability
 from emberbox_api.kube import MERGE_PATCH, Json, Kube, orphan_path, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.status import Condition, ConditionType, PlacedStatus, Reason, Status
@@ -126,10 +127,9 @@ class ResourceClient:
             status = PlacedStatus.model_validate(body["status"])
             durable = status.condition(ConditionType.DURABLE)
             if not durable or durable.reason == Reason.NO_BUCKET:
-                message = (
-                    f"{kind} {name} is only on its node: the cluster has no bucket, or its durability is Node"
-                )
-                raise NotReadyError(Reason.NO_BUCKET, message)
+                is_chosen = (body["spec"].get("durability") or status.inherited_durability) == Durability.NODE
+                why = "its durability is Node" if is_chosen else "the cluster has no bucket"
+                raise NotReadyError(Reason.NO_BUCKET, f"{kind} {name} is only on its node: {why}")
             return durable.status == "True"
 
         if not self.waits or is_durable(ready):

@@ -84,6 +84,8 @@ def checkpoint(
 
 
 def credentials(given: Sequence[Credential] | None) -> Json:
+    if not all(isinstance(each, Credential) for each in given or ()):
+        raise EmberboxError("credentials is a list of emberbox.Credential")
     return {} if given is None else {"credentials": [each.to_json() for each in given]}
 
 

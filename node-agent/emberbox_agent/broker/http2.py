@@ -108,7 +108,12 @@ class _Server:
     async def _receive(self) -> None:
         await self.flush()
         while self._resets < _RESET_LIMIT and (data := await self._stream.read()):
-            for event in self.state.receive_data(data):
+            try:
+                received = self.state.receive_data(data)
+            except KeyError as error:
+                # h2 has no handler for some frames that its parser knows, such as ORIGIN.
+                raise H2Error from error
+            for event in received:
                 self._on(event)
             await self.flush()
 

@@ -138,4 +138,6 @@ class Resolver:
             async with self._lookups, asyncio.timeout(_LOOKUP_SECONDS):
                 yield Visibility(self._upstream(), self._policy())
         except (dns.exception.DNSException, TimeoutError) as error:
+            if self._credentials().covers(host):
+                self._refusals.record("dns", host, "the node's own resolver, which gives no answer")
             raise UnresolvedError(Rcode.SERVFAIL, f"the node cannot resolve {host}") from error
