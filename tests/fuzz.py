@@ -90,7 +90,7 @@ def check_answer(heard):
     with suppress(http.client.HTTPException, ValueError):
         response = http.client.HTTPResponse(mock.Mock(makefile=lambda _: io.BytesIO(heard)))
         response.begin()
-        assert VALUE.encode() not in response.read()
+        assert VALUE.encode() not in response.read(1 << 20)
 
 
 def try_one(data):
