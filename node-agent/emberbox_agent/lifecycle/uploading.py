@@ -7,7 +7,6 @@ import asyncio
 import hashlib
 import secrets
 import time
-from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from emberbox_agent import metrics
@@ -84,9 +83,10 @@ class _Upload:
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, timeouts.longest_retry)
         finally:
-            with suppress(OSError):
-                if await asyncio.shield(self._checkpoints.release(self._holder)):
-                    self._worker.node.room_changed()
+            # The worker releases what its record does not name, and tries again if that fails.
+            self._checkpoints.hand_over(self._holder, self._worker.uid)
+            if not self._ref or self._ref != self._worker.record.checkpoint:
+                self._worker.wake()
 
     async def _attempt(self) -> None:
         if not (ref := await self._hold()):

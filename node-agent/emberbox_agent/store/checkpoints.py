@@ -62,6 +62,10 @@ class Checkpoints:
     def hold(self, ref: CheckpointRef, holder: str) -> None:
         self._holds.setdefault(holder, {})[ref.id] = ref
 
+    def hand_over(self, holder: str, to: str) -> None:
+        for ref in self._holds.pop(holder, {}).values():
+            self.hold(ref, to)
+
     def protect_all(self) -> None:
         """Keep every checkpoint that exists now, for a holder whose record cannot be read."""
         self._protected |= self.ids()
