@@ -26,8 +26,9 @@ from tests.support.nodes import agent_pid, leftovers, reconfigure_emulated
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
 from tests.support.waiting import eventually
+from tests.support.world import World
 from tests.vm.conftest import TIMEOUT
-from tests.vm.test_network import OPEN, World
+from tests.vm.test_network import OPEN
 
 # The release's own `emberbox up`. The node is always emulated, since the test makes hosts in its network.
 # It also gets what today's agent will need of it.
