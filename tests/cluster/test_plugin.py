@@ -21,7 +21,7 @@ def test_each_command_returns_when_it_is_done(tenant):
         assert tenant.get("dev")["status"]["phase"] == phase
 
     forked = plugin.attempt(tenant, "fork", "dev", "--as", "child")
-    assert (forked.stdout, "credential" in forked.stderr) == (
+    assert (forked.stdout, "every password and key" in forked.stderr) == (
         "sandbox.emberbox.dev/child forked from dev\n",
         True,
     )
