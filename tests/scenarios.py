@@ -137,7 +137,7 @@ class Copies:
             for name in ("parent", "left", "right")
         ]
         assert seen == [("inherited", None), ("left", "left"), ("right", "right")]
-        assert "credential" in eventually(lambda: dict(tenant.events("left")).get("Copied"))
+        assert "every password" in eventually(lambda: dict(tenant.events("left")).get("Copied"))
 
     def test_a_copy_needs_no_ancestor(self, tenant, source):
         tenant.sandbox("parent", source).remember("value", "captured")
