@@ -12,6 +12,7 @@ rules:
   - sandboxes
   - checkpoints
   - sandboxsets
+  - sandboxvolumes
   - orphans
   verbs:
   - get
@@ -43,6 +44,7 @@ rules:
   - sandboxes
   - checkpoints
   - sandboxsets
+  - sandboxvolumes
   verbs:
   - create
   - update
@@ -103,6 +105,16 @@ rules:
   - create
   - delete
   - fork
+- apiGroups:
+  - emberbox.dev
+  resources:
+  - sandboxvolumes
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - delete
 - apiGroups:
   - ''
   resources:
@@ -355,6 +367,41 @@ metadata:
   name: recover-in-sets.emberbox.dev
 spec:
   policyName: recover-in-sets.emberbox.dev
+  validationActions:
+  - Deny
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: rewind.emberbox.dev
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+    - apiGroups:
+      - emberbox.dev
+      apiVersions:
+      - '*'
+      resources:
+      - sandboxes
+      operations:
+      - UPDATE
+  variables:
+  - name: plural
+    expression: 'object.spec.?rewind.?checkpoint.hasValue() ? ''checkpoints'' : ''sandboxes'''
+  - name: target
+    expression: object.spec.?rewind.?checkpoint.orValue(object.metadata.name)
+  validations:
+  - expression: '!has(object.spec.rewind) || object.spec.?rewind == oldObject.spec.?rewind || authorizer.group(''emberbox.dev'').resource(variables.plural).namespace(request.namespace).name(variables.target).check(''fork'').allowed()'
+    messageExpression: '''this rewind needs the verb fork on '' + variables.plural + ''.emberbox.dev '' + string(variables.target)'
+    reason: Forbidden
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: rewind.emberbox.dev
+spec:
+  policyName: rewind.emberbox.dev
   validationActions:
   - Deny
 ---

@@ -66,8 +66,8 @@ spec:
                 description: 'What to capture: exactly one of these. It cannot change.'
                 type: object
                 x-kubernetes-validations:
-                - message: give exactly one of sandbox and template
-                  rule: '[has(self.sandbox), has(self.template)].exists_one(given, given)'
+                - message: give exactly one of sandbox, template and checkpoint
+                  rule: '[has(self.sandbox), has(self.template), has(self.checkpoint)].exists_one(given, given)'
                 - message: 'the source cannot change: put it back, or create another object'
                   rule: self == oldSelf
                 properties:
@@ -708,6 +708,11 @@ spec:
                         - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                           rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                             && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                  checkpoint:
+                    description: Another Checkpoint in this namespace, whose content it shares.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
               contents:
                 description: Full, the default, is memory and disk. Disk has no memory, and boots on any node.
                 enum:
@@ -720,6 +725,11 @@ spec:
                 enum: &id006
                 - Bucket
                 - Node
+                type: string
+              volume:
+                description: Set by the operator on a Checkpoint that has this SandboxVolume's content, and no machine.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                 type: string
               prefetch:
                 description: Keep a copy ready on each matching node. Without this, copies are made when they are

@@ -74,6 +74,13 @@ spec:
             - fieldPath: .command
               message: give command or runEntrypoint, and not both
               rule: '!has(self.command) || !has(self.runEntrypoint) || !self.runEntrypoint'
+            - fieldPath: .volumes
+              message: 'volumes cannot change: put them back, or fork the sandbox with others'
+              rule: 'has(self.volumes) && has(oldSelf.volumes) ? self.volumes == oldSelf.volumes : (!has(self.volumes)
+                || size(self.volumes) == 0) && (!has(oldSelf.volumes) || size(oldSelf.volumes) == 0)'
+            - fieldPath: .onMemoryLoss
+              message: Rewind needs spec.history
+              rule: self.onMemoryLoss != 'Rewind' || has(self.history)
             properties:
               command:
                 description: Run at each cold boot, and once when a fork or restore is created. The sandbox outlasts
@@ -163,11 +170,11 @@ spec:
                 description: Usable in the guest, and never readable there. A change applies at once. A fork or
                   restore has its source's unless it gives a list, which may be empty.
                 items:
-                  required: &id007
+                  required: &id008
                   - name
                   - hosts
                   type: object
-                  x-kubernetes-validations: &id008
+                  x-kubernetes-validations: &id009
                   - message: give env or setTo, or the guest cannot use it
                     rule: has(self.env) || has(self.setTo)
                   - message: give secretKeyRef, and put $(VALUE) in any setTo. Only a constant setTo needs neither
@@ -218,7 +225,7 @@ spec:
                       maxLength: 64
                       pattern: ^[-_a-zA-Z0-9]+$
                       type: string
-                      x-kubernetes-validations: &id009
+                      x-kubernetes-validations: &id010
                       - message: HTTP itself needs this header
                         rule: '!(self.lowerAscii().replace(''_'', ''-'') in [''accept-encoding'', ''connection'',
                           ''content-encoding'', ''content-length'', ''content-type'', ''expect'', ''host'', ''keep-alive'',
@@ -252,7 +259,7 @@ spec:
                             maxLength: 256
                             pattern: ^/[!-~]*$
                             type: string
-                            x-kubernetes-validations: &id010
+                            x-kubernetes-validations: &id011
                             - message: 'a prefix has no wildcard: /v1/ covers all below it'
                               rule: '!self.contains(''*'')'
                       maxItems: 16
@@ -675,10 +682,12 @@ spec:
                 default: Running
               onMemoryLoss:
                 description: 'What to do when the VM is lost or its checkpoint is unusable. Stall: touch nothing
-                  and wait for a person. ColdBoot: give up the memory and boot from the sandbox''s own disk.'
+                  and wait for a person. ColdBoot: give up the memory and boot from the sandbox''s own disk. Rewind:
+                  go back to the newest point of its history.'
                 enum:
                 - Stall
                 - ColdBoot
+                - Rewind
                 type: string
                 default: Stall
               durability:
@@ -691,7 +700,7 @@ spec:
               ttl:
                 description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
-                x-kubernetes-validations: &id011
+                x-kubernetes-validations: &id012
                 - fieldPath: .deleteAfter
                   message: 'action Delete leaves nothing to delete later: leave out one of the two'
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
@@ -700,7 +709,7 @@ spec:
                     description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id012
+                    x-kubernetes-validations: &id013
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -709,7 +718,7 @@ spec:
                       a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id013
+                    x-kubernetes-validations: &id014
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -718,14 +727,14 @@ spec:
                       Use renews such a deadline.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id014
+                    x-kubernetes-validations: &id015
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id015
+                    enum: &id016
                     - Pause
                     - Stop
                     - Delete
@@ -735,10 +744,95 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id016
+                    x-kubernetes-validations: &id017
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+              history:
+                description: Points that are taken by themselves while the sandbox runs. An idle guest gets none.
+                required:
+                - every
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .every
+                  message: give 5s or more
+                  rule: '!(type(self.every) == string && self.every != '''' && self.every.matches(''^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$'')
+                    && duration(self.every) >= duration(''1s'') && duration(self.every) <= duration(''87600h''))
+                    || duration(self.every) >= duration(''5s'')'
+                properties:
+                  every:
+                    description: The time between two points, from 5s.
+                    maxLength: 40
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
+                      rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
+                        && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                  keep:
+                    description: How many are kept.
+                    default: 6
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+              rewind:
+                description: Take the sandbox back, in place. The state before that is kept as a point of its history.
+                required:
+                - request
+                type: object
+                x-kubernetes-validations:
+                - message: give exactly one of checkpoint and point
+                  rule: '[has(self.checkpoint), has(self.point)].exists_one(given, given)'
+                properties:
+                  checkpoint:
+                    description: A Checkpoint in this namespace.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                  point:
+                    description: The id of a point in status.history.
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    type: string
+                  request:
+                    description: Any text. Each new value counts once.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+              volumes:
+                description: Held from each start until it stops or is deleted. They cannot change.
+                items:
+                  required:
+                  - name
+                  - path
+                  type: object
+                  properties:
+                    name:
+                      description: A SandboxVolume in this namespace.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                      type: string
+                    path:
+                      description: Where the guest has it. The directory is made if it is missing.
+                      maxLength: 256
+                      pattern: ^(/[^/\x00]+)+$
+                      type: string
+                      x-kubernetes-validations:
+                      - message: give a plain absolute path outside /proc, /sys, /dev and /run/emberbox, such as
+                          /cache
+                        rule: '!self.contains(''/../'') && !self.endsWith(''/..'') && !self.contains(''/./'') &&
+                          !self.endsWith(''/.'') && !self.matches(''^/(proc|sys|dev|run/emberbox)(/|$)'') && self
+                          != ''/run'''
+                    readOnly:
+                      description: A volume has one writer, or many readers.
+                      type: boolean
+                maxItems: 4
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                x-kubernetes-validations:
+                - message: give each volume its own path
+                  rule: self.all(a, self.exists_one(b, a.path == b.path))
           status:
             description: What the sandbox is now.
             type: object
@@ -920,7 +1014,7 @@ spec:
                 type: string
               resources:
                 description: The size that the VM has.
-                required:
+                required: &id007
                 - cpu
                 - memory
                 - disk
@@ -990,8 +1084,109 @@ spec:
                   allows.
                 type: integer
               wentBackTo:
-                description: The moment that it last went on from after its node was lost. What it did after that
-                  is gone.
+                description: The moment that it last went on from after its node or memory was lost. What it did
+                  later is gone.
+                format: date-time
+                type: string
+              history:
+                description: The points that it can be rewound to, the oldest first.
+                items:
+                  required:
+                  - id
+                  - cause
+                  - takenAt
+                  type: object
+                  properties:
+                    id:
+                      description: Also the name of the Checkpoint that has it.
+                      type: string
+                    cause:
+                      description: 'Interval: it was due. Rewind: it is the state before the last rewind.'
+                      enum:
+                      - Interval
+                      - Rewind
+                      type: string
+                    takenAt:
+                      description: When it was taken.
+                      format: date-time
+                      type: string
+                    durable:
+                      description: True once the bucket has it.
+                      type: boolean
+                type: array
+              rewind:
+                description: The sandbox's latest rewind.
+                required:
+                - request
+                - step
+                - target
+                type: object
+                properties:
+                  request:
+                    description: From the spec, unless the cause is a loss of memory.
+                    type: string
+                  afterLoss:
+                    description: True if `onMemoryLoss` has asked for it.
+                    type: boolean
+                  step:
+                    description: 'Preparing: the target is brought to its node. Rewinding: the node is at it. In
+                      the end, Done, Failed or Skipped. Only Done has changed anything.'
+                    enum:
+                    - Preparing
+                    - Rewinding
+                    - Done
+                    - Failed
+                    - Skipped
+                    type: string
+                  target:
+                    description: The Checkpoint or the point.
+                    type: string
+                  targetUid:
+                    description: Its UID on the node.
+                    type: string
+                  resources:
+                    description: The size that the VM has.
+                    required: *id007
+                    type: object
+                    properties:
+                      cpu:
+                        description: Virtual CPUs.
+                        type: integer
+                      memory:
+                        description: RAM.
+                        type: string
+                      disk:
+                        description: Writable space.
+                        maxLength: 24
+                        type: string
+                  undoUid:
+                    description: The UID of the point that gets the present state.
+                    type: string
+                  undo:
+                    description: The point with the state before the last rewind that was done.
+                    type: string
+                  reason:
+                    description: A stable word for why it failed.
+                    type: string
+                  message:
+                    description: Why it failed, or was skipped.
+                    type: string
+                  failedAt:
+                    description: When it failed.
+                    format: date-time
+                    type: string
+                  refused:
+                    description: The points that a rewind after a loss has tried in vain.
+                    items:
+                      type: string
+                    type: array
+                  counted:
+                    description: The spec's latest requests, which do not count again.
+                    items:
+                      type: string
+                    type: array
+              poweredOffAt:
+                description: When its guest last powered itself off.
                 format: date-time
                 type: string
               exitCode:
@@ -1059,9 +1254,9 @@ spec:
                     description: The parent's at the time of the copy. They apply unless the spec has a list of
                       its own.
                     items:
-                      required: *id007
+                      required: *id008
                       type: object
-                      x-kubernetes-validations: *id008
+                      x-kubernetes-validations: *id009
                       properties:
                         name:
                           description: What refusals and the audit trail call it.
@@ -1108,7 +1303,7 @@ spec:
                           maxLength: 64
                           pattern: ^[-_a-zA-Z0-9]+$
                           type: string
-                          x-kubernetes-validations: *id009
+                          x-kubernetes-validations: *id010
                         setTo:
                           description: Give every request the header with this text, such as `Bearer $(VALUE)`,
                             whatever the guest sends.
@@ -1136,7 +1331,7 @@ spec:
                                 maxLength: 256
                                 pattern: ^/[!-~]*$
                                 type: string
-                                x-kubernetes-validations: *id010
+                                x-kubernetes-validations: *id011
                           maxItems: 16
                           type: array
                         models:
@@ -1235,36 +1430,36 @@ spec:
                   ttl:
                     description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
-                    x-kubernetes-validations: *id011
+                    x-kubernetes-validations: *id012
                     properties:
                       duration:
                         description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id012
+                        x-kubernetes-validations: *id013
                       idle:
                         description: The time that it may go without an attached command, a transfer, a connection
                           or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id013
+                        x-kubernetes-validations: *id014
                       defaultDuration:
                         description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
                           Use renews such a deadline.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id014
+                        x-kubernetes-validations: *id015
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id015
+                        enum: *id016
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id016
+                        x-kubernetes-validations: *id017
                   state:
                     description: The last value of spec.state.
                     type: string
@@ -1297,11 +1492,12 @@ spec:
                 type: object
                 properties:
                   reason:
-                    description: Its deadline, its node's maintenance, or its namespace's caps.
+                    description: Its deadline, its node's maintenance, its namespace's caps, or its guest's `poweroff`.
                     enum:
                     - Expired
                     - NodeMaintenance
                     - QuotaExceeded
+                    - PoweredOff
                     type: string
                   state:
                     description: The state that the sandbox is held in. If there is none, it is only kept from starting.
@@ -1318,8 +1514,8 @@ spec:
                 format: date-time
                 type: string
               holdChanges:
-                description: How often `hold` or `diskCappedAt` has changed. With the generation, it orders the
-                  node's requests.
+                description: Rises with each change of `hold` or `diskCappedAt`, and with each rewind. With the
+                  generation, it orders the node's requests.
                 type: integer
             default:
               observedGeneration: -1

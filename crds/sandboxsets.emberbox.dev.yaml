@@ -129,6 +129,13 @@ spec:
                     - fieldPath: .command
                       message: give command or runEntrypoint, and not both
                       rule: '!has(self.command) || !has(self.runEntrypoint) || !self.runEntrypoint'
+                    - fieldPath: .volumes
+                      message: 'volumes cannot change: put them back, or fork the sandbox with others'
+                      rule: 'has(self.volumes) && has(oldSelf.volumes) ? self.volumes == oldSelf.volumes : (!has(self.volumes)
+                        || size(self.volumes) == 0) && (!has(oldSelf.volumes) || size(oldSelf.volumes) == 0)'
+                    - fieldPath: .onMemoryLoss
+                      message: Rewind needs spec.history
+                      rule: self.onMemoryLoss != 'Rewind' || has(self.history)
                     properties:
                       command:
                         description: Run at each cold boot, and once when a fork or restore is created. The sandbox
@@ -738,10 +745,11 @@ spec:
                       onMemoryLoss:
                         description: 'What to do when the VM is lost or its checkpoint is unusable. Stall: touch
                           nothing and wait for a person. ColdBoot: give up the memory and boot from the sandbox''s
-                          own disk.'
+                          own disk. Rewind: go back to the newest point of its history.'
                         enum:
                         - Stall
                         - ColdBoot
+                        - Rewind
                         type: string
                         default: Stall
                       durability:
@@ -802,6 +810,93 @@ spec:
                             - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                               rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                                 && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                      history:
+                        description: Points that are taken by themselves while the sandbox runs. An idle guest gets
+                          none.
+                        required:
+                        - every
+                        type: object
+                        x-kubernetes-validations:
+                        - fieldPath: .every
+                          message: give 5s or more
+                          rule: '!(type(self.every) == string && self.every != '''' && self.every.matches(''^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$'')
+                            && duration(self.every) >= duration(''1s'') && duration(self.every) <= duration(''87600h''))
+                            || duration(self.every) >= duration(''5s'')'
+                        properties:
+                          every:
+                            description: The time between two points, from 5s.
+                            maxLength: 40
+                            x-kubernetes-int-or-string: true
+                            x-kubernetes-validations:
+                            - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
+                              rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
+                                && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
+                          keep:
+                            description: How many are kept.
+                            default: 6
+                            maximum: 64
+                            minimum: 1
+                            type: integer
+                      rewind:
+                        description: Take the sandbox back, in place. The state before that is kept as a point of
+                          its history.
+                        required:
+                        - request
+                        type: object
+                        x-kubernetes-validations:
+                        - message: give exactly one of checkpoint and point
+                          rule: '[has(self.checkpoint), has(self.point)].exists_one(given, given)'
+                        properties:
+                          checkpoint:
+                            description: A Checkpoint in this namespace.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                          point:
+                            description: The id of a point in status.history.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                            type: string
+                          request:
+                            description: Any text. Each new value counts once.
+                            maxLength: 64
+                            minLength: 1
+                            type: string
+                      volumes:
+                        description: Held from each start until it stops or is deleted. They cannot change.
+                        items:
+                          required:
+                          - name
+                          - path
+                          type: object
+                          properties:
+                            name:
+                              description: A SandboxVolume in this namespace.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              type: string
+                            path:
+                              description: Where the guest has it. The directory is made if it is missing.
+                              maxLength: 256
+                              pattern: ^(/[^/\x00]+)+$
+                              type: string
+                              x-kubernetes-validations:
+                              - message: give a plain absolute path outside /proc, /sys, /dev and /run/emberbox,
+                                  such as /cache
+                                rule: '!self.contains(''/../'') && !self.endsWith(''/..'') && !self.contains(''/./'')
+                                  && !self.endsWith(''/.'') && !self.matches(''^/(proc|sys|dev|run/emberbox)(/|$)'')
+                                  && self != ''/run'''
+                            readOnly:
+                              description: A volume has one writer, or many readers.
+                              type: boolean
+                        maxItems: 4
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                        x-kubernetes-validations:
+                        - message: give each volume its own path
+                          rule: self.all(a, self.exists_one(b, a.path == b.path))
           status:
             description: What the set is now.
             type: object
@@ -903,3 +998,6 @@ spec:
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 59
           message: give a name of 59 characters or fewer
+        - rule: '!has(self.spec.template.spec.rewind)'
+          message: rewind each child by itself
+          fieldPath: .spec.template.spec.rewind

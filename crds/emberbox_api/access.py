@@ -17,6 +17,7 @@ from emberbox_api.sizes import CPUS_PATTERN, cel_is_size
 Json = dict[str, Any]
 
 _PLURALS = [kind.plural for kind in Kind]
+_WITH_GUESTS = [kind.plural for kind in Kind if kind is not Kind.VOLUME]
 _GUARDED_METADATA = ("labels", "finalizers", "ownerReferences")
 _NOT_IN_A_GUARD = ("env", "envFrom", "ports", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
 _SCALE = f"{Kind.SANDBOX_SET.plural}/scale"
@@ -45,15 +46,16 @@ def objects() -> Iterator[Json]:
     yield from _confined_operator()
     yield from _policy(
         "fork",
-        _matching(GROUP, _PLURALS, "CREATE"),
+        _matching(GROUP, _WITH_GUESTS, "CREATE"),
         [_may_fork(Kind.SANDBOX), _may_fork(Kind.CHECKPOINT)],
         source=f"request.kind.kind == '{Kind.SANDBOX_SET}'"
         " ? object.spec.template.spec.source : object.spec.source",
     )
     yield from _recovery_policy()
+    yield from _rewind_policy()
     yield from _policy(
         "network",
-        _matching(GROUP, _PLURALS, "CREATE", "UPDATE"),
+        _matching(GROUP, _WITH_GUESTS, "CREATE", "UPDATE"),
         [
             _only_fields_of(Network, "network"),
             _only_fields_of(Egress, "network.egress"),
@@ -122,6 +124,7 @@ def _confined_gateway() -> Iterator[Json]:
         "metadata": {"name": names.E2B_ROLE},
         "rules": [
             granting(GROUP, copies, "get", "list", "watch", "create", "delete", FORK_VERB),
+            granting(GROUP, [Kind.VOLUME.plural], "get", "list", "watch", "create", "delete"),
             granting("", ["namespaces"], "get"),
             granting("", ["secrets"], "get", "create", "patch", "update")
             | {"resourceNames": [names.E2B_SECRET]},
@@ -228,6 +231,25 @@ def _recovery_policy() -> Iterator[Json]:
     }
     matching = _matching(GROUP, [Kind.SANDBOX_SET.plural], "CREATE", "UPDATE")
     yield from _policy("recover-in-sets", matching, [not_in_a_set])
+
+
+def _rewind_policy() -> Iterator[Json]:
+    """A rewind copies its target. The points of a history count as their sandbox."""
+    objects = f"authorizer.group('{GROUP}').resource(variables.plural).namespace(request.namespace)"
+    may_rewind = {
+        "expression": "!has(object.spec.rewind) || object.spec.?rewind == oldObject.spec.?rewind"
+        f" || {objects}.name(variables.target).check('{FORK_VERB}').allowed()",
+        "messageExpression": f"'this rewind needs the verb {FORK_VERB} on ' + variables.plural + '.{GROUP} '"
+        " + string(variables.target)",
+        "reason": "Forbidden",
+    }
+    yield from _policy(
+        "rewind",
+        _matching(GROUP, [Kind.SANDBOX.plural], "UPDATE"),
+        [may_rewind],
+        plural="object.spec.?rewind.?checkpoint.hasValue() ? 'checkpoints' : 'sandboxes'",
+        target="object.spec.?rewind.?checkpoint.orValue(object.metadata.name)",
+    )
 
 
 def _only_fields_of(model: type[Model], path: str) -> Json:

@@ -9,10 +9,11 @@ from pydantic import ConfigDict, Field
 from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
 from emberbox_api.durations import Duration
+from emberbox_api.history import PointCause
 from emberbox_api.machine import EffectiveResources, ImageReference, MachineSpec
-from emberbox_api.names import Kind
+from emberbox_api.names import POINT_LABEL, Kind
 from emberbox_api.network import Egress, Network
-from emberbox_api.sandbox import ObjectName
+from emberbox_api.references import ObjectName
 from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rule, rules
 from emberbox_api.status import Metadata, PlacedStatus
 from emberbox_api.stored import Compatibility, Digests
@@ -49,15 +50,21 @@ class Template(MachineSpec):
 class CheckpointSource(Model):
     """What to capture: exactly one of these. It cannot change."""
 
-    model_config = ConfigDict(json_schema_extra=rules(exactly_one("sandbox", "template"), FIXED_SOURCE))
+    model_config = ConfigDict(
+        json_schema_extra=rules(exactly_one("sandbox", "template", "checkpoint"), FIXED_SOURCE)
+    )
 
     sandbox: ObjectName | None = None
     """A Sandbox in this namespace. It is captured once: with its memory if it is running or paused, or
     as a disk if it is running or stopped."""
     template: Template | None = None
+    checkpoint: ObjectName | None = None
+    """Another Checkpoint in this namespace, whose content it shares."""
 
     def __str__(self) -> str:
-        return f"template/{self.template.image}" if self.template else f"sandbox/{self.sandbox}"
+        if self.template:
+            return f"template/{self.template.image}"
+        return f"sandbox/{self.sandbox}" if self.sandbox else f"checkpoint/{self.checkpoint}"
 
 
 class Prefetch(Model):
@@ -86,6 +93,8 @@ class CheckpointSpec(Model):
     durability: Durability | None = None
     """Bucket: it is uploaded. Node: it is not. By default it follows its source, and a template has Bucket
     where the cluster has one."""
+    volume: ObjectName | None = None
+    """Set by the operator on a Checkpoint that has this SandboxVolume's content, and no machine."""
     prefetch: Prefetch | None = None
     delete_after: Duration | None = None
     """Delete the object this long after its capture."""
@@ -129,6 +138,13 @@ class Checkpoint(Model):
     metadata: Metadata
     spec: CheckpointSpec
     status: CheckpointStatus = Field(default_factory=CheckpointStatus)
+
+    @property
+    def point_cause(self) -> PointCause | None:
+        """Why it was taken, if it is a point of a sandbox's history."""
+        owner, cause = self.metadata.controller, self.metadata.labels.get(POINT_LABEL, "")
+        is_point = owner and (owner.kind, owner.name) == (Kind.SANDBOX, self.spec.source.sandbox)
+        return PointCause(cause) if is_point and cause in list(PointCause) else None
 
     @property
     def credentials(self) -> list[Credential]:

@@ -15,11 +15,13 @@ from emberbox_api.sandbox import DISK_ONLY_GROWS, Sandbox, cel_has_disk
 from emberbox_api.sandbox_set import SET_NAME_LIMIT, SandboxSet
 from emberbox_api.schema import NAME_LIMIT, Model, rule, rules
 from emberbox_api.sizes import cel_at_least
+from emberbox_api.volume import SandboxVolume
 
 Json = dict[str, Any]
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
-_READINESS = {"Ready": f"{_READY}.status", "Reason": f"{_READY}.reason", "Source": ".status.source"}
+_READY_AND_WHY = {"Ready": f"{_READY}.status", "Reason": f"{_READY}.reason"}
+_READINESS = _READY_AND_WHY | {"Source": ".status.source"}
 _ORPHAN_COLUMNS = {
     "Kind": ".spec.kind",
     "Object": ".spec.name",
@@ -46,6 +48,10 @@ _NOT_ITS_OWN_FORK = rule(
     "!has(self.spec.source.sandbox) || self.spec.source.sandbox != self.metadata.name",
     "a sandbox cannot be a fork of itself: name another",
     ".spec.source.sandbox",
+)
+# The operator would copy it to the children, with its own rights.
+_NO_REWIND_IN_A_SET = rule(
+    "!has(self.spec.template.spec.rewind)", "rewind each child by itself", ".spec.template.spec.rewind"
 )
 _PLACED_ONCE = rule(
     "!has(oldSelf.status) || !has(oldSelf.status.nodeName) || !has(self.spec.nodeSelector)"
@@ -79,8 +85,14 @@ def definitions() -> list[Json]:
             SandboxSet,
             "sbxset",
             _columns(counts, "integer") + _columns(_READINESS),
-            [_name_within(SET_NAME_LIMIT)],
+            [_name_within(SET_NAME_LIMIT), _NO_REWIND_IN_A_SET],
             scale=_SCALE,
+        ),
+        _definition(
+            SandboxVolume,
+            "sbxvol",
+            _columns(_READY_AND_WHY | {"Size": ".status.size", "Writer": ".status.writer.name"}),
+            [_name_within(NAME_LIMIT)],
         ),
         _crd(Orphan, _schema(Orphan), {"plural": ORPHANS}, _columns(_ORPHAN_COLUMNS)),
     ]

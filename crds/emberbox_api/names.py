@@ -38,6 +38,7 @@ METADATA_ANNOTATION = f"{GROUP}/e2b-metadata"
 TEMPLATE_ANNOTATION = f"{GROUP}/e2b-template"
 SNAPSHOT_OF_LABEL = f"{GROUP}/snapshot-of"
 API_KEY_LABEL = f"{GROUP}/api-key-for"
+POINT_LABEL = f"{GROUP}/point"
 SET_LABEL = f"{GROUP}/set"
 INDEX_LABEL = f"{GROUP}/index"
 SET_TEMPLATE_ANNOTATION = f"{GROUP}/set-template"
@@ -57,6 +58,7 @@ class Kind(StrEnum):
     SANDBOX = "Sandbox"
     CHECKPOINT = "Checkpoint"
     SANDBOX_SET = "SandboxSet"
+    VOLUME = "SandboxVolume"
 
     @property
     def plural(self) -> str:

@@ -1,11 +1,12 @@
-"""How a spec names a Secret or a ConfigMap."""
+"""How a spec names another object."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from emberbox_api.schema import NAME_PATTERN, Model
+from emberbox_api.schema import NAME_LIMIT, NAME_PATTERN, Model
 
+ObjectName = Annotated[str, Field(max_length=NAME_LIMIT, pattern=NAME_PATTERN)]
 ReferenceName = Annotated[str, Field(max_length=253, pattern=NAME_PATTERN)]
 
 

@@ -2,29 +2,30 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field
 
 from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
+from emberbox_api.history import History, Point, Rewind, RewindRequest
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.move import Move
 from emberbox_api.names import Kind
 from emberbox_api.network import Egress, Ingress, Network
-from emberbox_api.schema import FIXED_SOURCE, NAME_LIMIT, NAME_PATTERN, Model, exactly_one, rule, rules
+from emberbox_api.references import ObjectName
+from emberbox_api.schema import FIXED_SOURCE, Model, exactly_one, rule, rules
 from emberbox_api.sizes import cel_at_least
 from emberbox_api.status import Metadata, PlacedStatus, Reason
 from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.ttl import Deadline, Ttl
+from emberbox_api.volume import VolumeMounts
 from emberbox_api.workload import ONE_COMMAND
 
 COPIED_CREDENTIALS = "The copy has every password and key from the memory and the disk of its source."
 DISK_ONLY_GROWS = (
     "a disk can only grow: give at least the size that it had, which status.resources.disk shows"
 )
-
-ObjectName = Annotated[str, Field(max_length=NAME_LIMIT, pattern=NAME_PATTERN)]
 
 
 class State(StrEnum):
@@ -36,6 +37,7 @@ class State(StrEnum):
 class OnMemoryLoss(StrEnum):
     STALL = "Stall"
     COLD_BOOT = "ColdBoot"
+    REWIND = "Rewind"
 
 
 class Phase(StrEnum):
@@ -91,6 +93,16 @@ _FILES_ARE_FIXED = rule(
     "files are written once and cannot change: put them back, and use `kubectl sandbox upload`",
     ".files",
 )
+_VOLUMES_ARE_FIXED = rule(
+    "has(self.volumes) && has(oldSelf.volumes) ? self.volumes == oldSelf.volumes"
+    " : (!has(self.volumes) || size(self.volumes) == 0)"
+    " && (!has(oldSelf.volumes) || size(oldSelf.volumes) == 0)",
+    "volumes cannot change: put them back, or fork the sandbox with others",
+    ".volumes",
+)
+_REWINDS_TO_HISTORY = rule(
+    "self.onMemoryLoss != 'Rewind' || has(self.history)", "Rewind needs spec.history", ".onMemoryLoss"
+)
 
 
 class SandboxSpec(MachineSpec):
@@ -98,7 +110,11 @@ class SandboxSpec(MachineSpec):
 
     model_config = ConfigDict(
         json_schema_extra=rules(
-            rule(_DISK_HAS_NOT_SHRUNK, DISK_ONLY_GROWS, ".resources.disk"), _FILES_ARE_FIXED, ONE_COMMAND
+            rule(_DISK_HAS_NOT_SHRUNK, DISK_ONLY_GROWS, ".resources.disk"),
+            _FILES_ARE_FIXED,
+            ONE_COMMAND,
+            _VOLUMES_ARE_FIXED,
+            _REWINDS_TO_HISTORY,
         )
     )
 
@@ -108,18 +124,23 @@ class SandboxSpec(MachineSpec):
     kept."""
     on_memory_loss: OnMemoryLoss = OnMemoryLoss.STALL
     """What to do when the VM is lost or its checkpoint is unusable. Stall: touch nothing and wait for a
-    person. ColdBoot: give up the memory and boot from the sandbox's own disk."""
+    person. ColdBoot: give up the memory and boot from the sandbox's own disk. Rewind: go back to the newest
+    point of its history."""
     durability: Durability | None = None
     """Bucket: each pause and stop is uploaded. Node: nothing is. By default a copy follows its source, and
     any other sandbox has Bucket where the cluster has one."""
     ttl: Ttl | None = None
+    history: History | None = None
+    rewind: RewindRequest | None = None
+    volumes: VolumeMounts | None = None
+    """Held from each start until it stops or is deleted. They cannot change."""
 
 
 class Hold(Model):
     """What keeps the sandbox from following `spec.state`."""
 
-    reason: Literal[Reason.EXPIRED, Reason.NODE_MAINTENANCE, Reason.QUOTA_EXCEEDED]
-    """Its deadline, its node's maintenance, or its namespace's caps."""
+    reason: Literal[Reason.EXPIRED, Reason.NODE_MAINTENANCE, Reason.QUOTA_EXCEEDED, Reason.POWERED_OFF]
+    """Its deadline, its node's maintenance, its namespace's caps, or its guest's `poweroff`."""
     state: Literal[State.PAUSED, State.STOPPED] | None = None
     """The state that the sandbox is held in. If there is none, it is only kept from starting."""
 
@@ -167,7 +188,12 @@ class SandboxStatus(PlacedStatus):
     restarts: int | None = None
     """How often memory was lost and the sandbox was booted from its disk, as `onMemoryLoss` allows."""
     went_back_to: datetime | None = None
-    """The moment that it last went on from after its node was lost. What it did after that is gone."""
+    """The moment that it last went on from after its node or memory was lost. What it did later is gone."""
+    history: list[Point] | None = None
+    """The points that it can be rewound to, the oldest first."""
+    rewind: Rewind | None = None
+    powered_off_at: datetime | None = None
+    """When its guest last powered itself off."""
     exit_code: int | None = None
     """The command's exit code, as a shell would report it, once the command has ended."""
     lineage: Lineage | None = None
@@ -184,11 +210,16 @@ class SandboxStatus(PlacedStatus):
     stopped_for_maintenance_at: datetime | None = None
     """When its node's maintenance last cost it its memory. Setting `state` to Stopped clears this."""
     hold_changes: int | None = None
-    """How often `hold` or `diskCappedAt` has changed. With the generation, it orders the node's requests."""
+    """Rises with each change of `hold` or `diskCappedAt`, and with each rewind. With the generation, it
+    orders the node's requests."""
 
     @property
     def has_expired(self) -> bool:
         return bool(self.deadline and self.deadline.expired_at)
+
+    @property
+    def is_powered_off(self) -> bool:
+        return bool(self.hold and self.hold.reason is Reason.POWERED_OFF)
 
     @property
     def is_between_nodes(self) -> bool:
@@ -224,4 +255,4 @@ class Sandbox(Model):
     @property
     def wakes_on_use(self) -> bool:
         is_wanted = self.spec.state is State.RUNNING and not self.metadata.deletion_timestamp
-        return is_wanted and self.ingress.auto_resume
+        return is_wanted and self.ingress.auto_resume and not self.status.is_powered_off

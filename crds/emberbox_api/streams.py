@@ -27,6 +27,8 @@ FRAME = Struct("<BQ")
 OFFSET_LIMIT = 1 << 62
 
 TIMED_OUT = 124
+AT_REST = "atRest"
+"""The query parameter with which a download or a log may be served while the sandbox is not running."""
 KEEP_MODE = 0xFFFF
 """As the mode of an uploaded file: keep the mode of the file that it replaces, or use 0644."""
 
@@ -34,6 +36,7 @@ ProcessId = Annotated[str, Field(pattern="^[0-9a-f]{12}$")]
 _Offset = Annotated[int, Field(ge=0, le=OFFSET_LIMIT)]
 _Cells = Annotated[int, Field(ge=0, le=0xFFFF)]
 _Path = Annotated[Text, Field(min_length=1, max_length=4095)]
+_Id = Annotated[int, Field(ge=-1, lt=1 << 31)]
 _Signal = Annotated[int, Field(ge=1, le=64)]
 
 
@@ -97,6 +100,7 @@ class Transfer(_Request):
 
 class Verb(StrEnum):
     DESCRIBE = "describe"
+    SET_ATTRIBUTES = "set-attributes"
     MAKE_DIRECTORY = "make-directory"
     MOVE = "move"
     REMOVE = "remove"
@@ -114,6 +118,8 @@ class FileOp(Transfer):
     path: _Path = "/"
     destination: _Path | None = None
     watcher: ProcessId | None = None
+    attributes: tuple[_Id, _Id, Annotated[int, Field(ge=-1, le=0o7777)]] | None = None
+    """A uid, a gid and a mode. -1 leaves one as it is."""
     depth: Annotated[int, Field(ge=0, le=128)] = 0
     """How many levels to describe below the path. With any, a watch covers all of them."""
 
@@ -131,6 +137,8 @@ class OpenRequest(_Request):
     """The client chooses it."""
     uid: str | None = None
     """The sandbox's UID, so that the request never reaches a later sandbox of the same name."""
+    rewinds: int | None = None
+    """As in `Opened`, so that a stream never goes on in another past."""
     owned: bool = False
     """Whether the process is hung up on when this client disconnects."""
     offsets: tuple[_Offset, _Offset] = (0, 0)
@@ -158,6 +166,10 @@ class Control(_Request):
 
 class Opened(Model):
     uid: str
+    rewinds: int | None = None
+    """How often the sandbox has been rewound."""
+    is_at_rest: bool = False
+    """It is served from what the sandbox has stored, so there is no process to attach to again."""
     input_offset: int = 0
     terminal: bool = False
     pid: int | None = None

@@ -7,6 +7,7 @@ emberbox-operator:
     - sandboxes
     - checkpoints
     - sandboxsets
+    - sandboxvolumes
     verbs:
     - get
     - list
@@ -27,6 +28,7 @@ emberbox-operator:
     - sandboxes/finalizers
     - checkpoints/finalizers
     - sandboxsets/finalizers
+    - sandboxvolumes/finalizers
     verbs:
     - update
   - apiGroups:
@@ -35,6 +37,7 @@ emberbox-operator:
     - sandboxes/status
     - checkpoints/status
     - sandboxsets/status
+    - sandboxvolumes/status
     verbs:
     - patch
   - apiGroups:

@@ -30,7 +30,7 @@ class DeadlineRequest(Model):
     at_least_seconds: _Seconds | None = None
     """Put off the deadline of a running sandbox, if it is sooner."""
     wake: bool = False
-    """Restart the `ttl` of an expired sandbox."""
+    """Restart the `ttl` of an expired sandbox, and boot one whose guest has powered off."""
     wake_for_seconds: Annotated[_Seconds, Field(ge=1)] | None = None
     """Restart the clock of any sandbox, with this duration. It runs from when the VM is up."""
     is_default: bool = False
@@ -55,7 +55,8 @@ def patch_for(request: DeadlineRequest, sandbox: Sandbox, now: datetime) -> Patc
             f"Sandbox {sandbox.metadata.name} is {state}, so it has no deadline. Resume it first."
         )
     if request.wake:
-        return annotations.wake(now) if sandbox.status.has_expired and not _pending(sandbox).woken else {}
+        is_asleep = sandbox.status.has_expired or sandbox.status.is_powered_off
+        return annotations.wake(now) if is_asleep and not _pending(sandbox).woken else {}
     if request.wake_for_seconds:
         return annotations.wake(now, request.wake_for_seconds, request.is_default)
     if request.seconds is not None:
