@@ -12,7 +12,7 @@ import aiohttp
 
 from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
 from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, PEER_ADDRESS_ANNOTATION, Kind
-from emberbox_api.streams import MESSAGE_LIMIT, Subresource
+from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
 from emberbox_node.tls import agent_hostname
 from emberbox_node.wire import (
     DEFAULT_PEER_PORT,
@@ -140,12 +140,16 @@ class AgentClient:
                         yield Report.model_validate_json(message.data)
         raise AgentCallError(f"the node agent on {self.node} closed the connection")
 
-    async def stream(self, uid: str, subresource: Subresource) -> aiohttp.ClientWebSocketResponse:
+    async def stream(
+        self, uid: str, subresource: Subresource, at_rest: bool = False
+    ) -> aiohttp.ClientWebSocketResponse:
         if not self._warming or self._warming.done():
             self._warming = asyncio.create_task(self._warm())
         with self._translated_errors():
             return await self._websocket(
-                f"/sandboxes/{uid}/{subresource}", MESSAGE_LIMIT, STREAM_HEARTBEAT_SECONDS
+                f"/sandboxes/{uid}/{subresource}" + f"?{AT_REST}=true" * at_rest,
+                MESSAGE_LIMIT,
+                STREAM_HEARTBEAT_SECONDS,
             )
 
     async def _warm(self) -> None:

@@ -9,13 +9,16 @@ from pydantic import ConfigDict, Field
 
 from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.credentials import Credential, NamespaceRules
+from emberbox_api.history import PointCause
 from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
 from emberbox_api.network import Egress, Network
 from emberbox_api.orphan import Original
-from emberbox_api.sandbox import Hold, ObjectName, OnMemoryLoss, Phase, State
+from emberbox_api.references import ObjectName
+from emberbox_api.sandbox import Hold, OnMemoryLoss, Phase, State
 from emberbox_api.schema import Model
 from emberbox_api.sizes import to_mib
 from emberbox_api.stored import StoredCheckpoint
+from emberbox_api.volume import VolumeMount
 from emberbox_api.workload import GuestSpec
 
 DEFAULT_PORT = 7447
@@ -49,6 +52,9 @@ class Feature(StrEnum):
     """The agent uploads to the bucket and downloads from it. Only one that has a bucket says so."""
     CREDENTIALS = "credentials"
     """The agent has a broker, and takes `Bindings`."""
+    HISTORY = "history"
+    """The agent takes points and rewinds."""
+    VOLUMES = "volumes"
 
 
 class Size(Model):
@@ -114,6 +120,10 @@ class Desired(Model):
     """Its content comes from a peer, which has the original. A replica of a sandbox does not run."""
     contents: Contents | None = None
     """What to take of a source that is a sandbox. By default, all that it has."""
+    point: PointCause | None = None
+    """Set on a pin that is a point of its source's history."""
+    volume: ObjectName | None = None
+    """Set on a pin that takes this volume of its source, and nothing else."""
     serves: Uid | None = None
     """Set on a pin that has no object, and only carries this sandbox's data to another node."""
     original: Original | None = Field(default=None, repr=False)
@@ -133,6 +143,29 @@ class Desired(Model):
 class Leaving(StrEnum):
     WITH_MEMORY = "WithMemory"
     WITHOUT_MEMORY = "WithoutMemory"
+
+
+class DesiredRewind(Model):
+    request: str
+    target: Uid
+    undo: Uid | None = None
+    """The pin that gets the present state. A sandbox whose node was lost has none."""
+
+
+class DesiredVolume(VolumeMount):
+    lease: str | None = None
+    """None while the sandbox does not hold it."""
+    is_releasing: bool = False
+    """Its writes are being saved, so the guest must make no more."""
+    size_mib: int = 0
+    checkpoint: Uid | None = None
+    """The pin with its content, while the sandbox has yet to attach it."""
+    is_empty: bool = False
+    """It has never had a writer."""
+
+    @property
+    def is_held(self) -> bool:
+        return bool(self.lease) and not self.is_releasing
 
 
 class DesiredSandbox(Desired):
@@ -159,6 +192,11 @@ class DesiredSandbox(Desired):
     """The certificate that its guest must trust, in order to use the broker."""
     any_class: bool = False
     """For a canary, which finds out whether memory from another class works here."""
+    point_seconds: float | None = None
+    rewind: DesiredRewind | None = None
+    powered_off_at: datetime | None = None
+    """The last power-off that the operator knows of. After any other, the guest is not booted."""
+    volumes: list[DesiredVolume] | None = None
 
     @property
     def is_disposable(self) -> bool:
@@ -302,6 +340,12 @@ class Problem(Model):
     """True if retrying alone will not help."""
 
 
+class RewindOutcome(Model):
+    request: str
+    problem: Problem | None = None
+    """Why it was refused."""
+
+
 class Uploaded(Model):
     stored: BucketCopy
     summary: StoredCheckpoint
@@ -370,6 +414,14 @@ class ObservedSandbox(Observed):
     is_leaving: bool = False
     can_leave: bool = False
     """It is leaving, and at rest. All that it has is in its checkpoint."""
+    wants_point: datetime | None = None
+    """Since when a point of its history is due."""
+    rewind: RewindOutcome | None = None
+    powered_off_at: datetime | None = None
+    volumes: list[str] = Field(default_factory=list)
+    """Those that it has attached, apart from private clones."""
+    unsaved_volumes: dict[str, str] = Field(default_factory=dict)
+    """The lease of each volume whose latest writes only this sandbox has."""
 
     @property
     def is_disposable(self) -> bool:

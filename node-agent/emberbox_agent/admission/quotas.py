@@ -33,6 +33,9 @@ class Holder(Protocol):
     claimed_disk_mib: int
     """Above 0 for each sandbox that has its content, and for nothing else."""
 
+    @property
+    def volume_mib(self) -> int: ...
+
 
 class Quotas:
     def __init__(
@@ -82,16 +85,18 @@ class Quotas:
                 Room.NAMESPACE,
             )
 
-    def claim_disk(self, holder: Holder, mib: int) -> None:
-        """Disks count at their full size, since a guest can fill its own at any time."""
-        others = sum(each.claimed_disk_mib for each in self._holders() if each is not holder) * MIB
-        limit = self._capacity.total.disk_mib * MIB
-        if mib > holder.claimed_disk_mib and others + mib * MIB > limit:
+    def claim_disk(self, holder: Holder, mib: int, volume_mib: int = 0) -> None:
+        """Disks and volumes count at their full size, since a guest can fill them at any time."""
+        taken = (each.claimed_disk_mib + each.volume_mib for each in self._holders() if each is not holder)
+        others, limit = sum(taken) * MIB, self._capacity.total.disk_mib * MIB
+        need = (mib + max(volume_mib, holder.volume_mib)) * MIB
+        if need > (holder.claimed_disk_mib + holder.volume_mib) * MIB and others + need > limit:
+            what = "disk and volumes are" if need > mib * MIB else "disk is"
             raise NoRoomError(
                 Reason.QUOTA_EXCEEDED,
-                f"Its disk is {from_bytes(mib * MIB)}, and other disks take {from_bytes(others)} of the"
+                f"Its {what} {from_bytes(need)}, and other disks take {from_bytes(others)} of the"
                 f" {from_bytes(limit)} that the node allows. {_WAITS}",
-                Room.DISKS if mib * MIB <= limit else None,
+                Room.DISKS if need <= limit else None,
             )
         holder.claimed_disk_mib = mib
 

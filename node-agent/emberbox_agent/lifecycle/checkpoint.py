@@ -2,14 +2,16 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle import copying, importing
+from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import Content, NodeContext, Record, Worker
 from emberbox_api.checkpoint import CheckpointPhase, Contents
+from emberbox_api.history import PointCause
 from emberbox_api.names import Kind
 from emberbox_api.network import Network
 from emberbox_api.status import Reason
@@ -101,6 +103,9 @@ async def reconcile(pin: CheckpointWorker) -> bool:
                 await asyncio.to_thread(pin.store.checkpoints.open, ref.id)
             ).manifest.created_at
         return False
+    if pin.desired.point is PointCause.REWIND and not (pin.is_imported or pin.desired.source.predecessor):
+        # The rewind fills it.
+        return False
     content = await (_import(pin) if pin.is_imported else _capture(pin))
     await pin.commit(CheckpointRecord(checkpoint=content.checkpoint, network=content.network))
     if predecessor := pin.desired.source.predecessor:
@@ -109,10 +114,18 @@ async def reconcile(pin: CheckpointWorker) -> bool:
 
 
 async def _capture(pin: CheckpointWorker) -> Content:
+    began = datetime.now(UTC)
     with pin.progress.waiting_for("its source to be captured"):
-        content = await copying.hold_content(pin, copying.source_of(pin))
-        if not pin.serves:
+        content = await copying.hold_content(pin, source := copying.source_of(pin))
+        # A volume counts against its namespace's disks, and must always be able to come back.
+        if not (pin.serves or pin.desired.volume):
             await pin.node.quotas.require_room_to_keep(pin)
+    if pin.desired.point and isinstance(source, SandboxWorker):
+        async with source.between_steps():
+            if not source.deleted.is_set():
+                await source.commit(source.record.with_point_taken(began))
+                source.point_timer.wanted_at = None
+                source.announce()
     return content
 
 

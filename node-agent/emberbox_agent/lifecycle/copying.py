@@ -4,8 +4,8 @@ import asyncio
 
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
-from emberbox_agent.lifecycle.sandbox.capture import capture_live
-from emberbox_agent.lifecycle.sandbox.capture_disk import capture_disk
+from emberbox_agent.lifecycle.sandbox.capture import Occasion, capture_live
+from emberbox_agent.lifecycle.sandbox.capture_disk import capture_disk, capture_volume
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import AnyWorker, Content
 from emberbox_api.status import Reason
@@ -28,6 +28,9 @@ async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
         if source.deleted.is_set():
             raise AgentError(Reason.SOURCE_NOT_FOUND, f"The source {source.desired.name} is being deleted.")
         try:
+            if copy.desired.point and isinstance(source, SandboxWorker):
+                source.require_running()
+                return None
             content = source.content(asked_at, contents)
         except AgentError:
             source.waiting_copies.add(copy)
@@ -36,6 +39,8 @@ async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
             copy.store.checkpoints.hold(content.checkpoint, copy.uid)
         return content
 
+    if isinstance(source, SandboxWorker) and copy.desired.volume:
+        return await _hold_volume(copy, source, copy.desired.volume)
     if content := hold_if_stored():
         return content
     assert isinstance(source, SandboxWorker)
@@ -47,6 +52,22 @@ async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
             if source.gives_disk(contents):
                 content = await capture_disk(source)
             else:
-                content = await capture_live(source, is_for_move=copy.serves == source.uid)
+                content = await capture_live(source, _occasion(copy, source))
         copy.store.checkpoints.hold(content.checkpoint, copy.uid)
         return content
+
+
+async def _hold_volume(copy: AnyWorker, source: SandboxWorker, name: str) -> Content:
+    if not any(each.name == name and each.is_releasing for each in source.desired.volumes or ()):
+        source.waiting_copies.add(copy)
+        raise AgentError(Reason.SOURCE_NOT_READY, f"Sandbox {source.desired.name} is not giving {name} back.")
+    async with source.between_steps():
+        content = await capture_volume(source, name)
+        copy.store.checkpoints.hold(content.checkpoint, copy.uid)
+        return content
+
+
+def _occasion(copy: AnyWorker, source: SandboxWorker) -> Occasion:
+    if copy.serves == source.uid:
+        return Occasion.MOVE
+    return Occasion.POINT if copy.desired.point else Occasion.COPY

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from weakref import WeakValueDictionary
 
-from emberbox_agent.admission.capacity import Capacity
+from emberbox_agent.admission.capacity import Capacity, Claimant
 from emberbox_agent.admission.quotas import Quotas
 from emberbox_agent.lifecycle import checkpoint, recovery
 from emberbox_agent.lifecycle.checkpoint import CheckpointWorker
@@ -30,7 +30,8 @@ class OutdatedError(Exception):
 class Node:
     def __init__(self, deps: Dependencies) -> None:
         self.deps = deps
-        self.capacity = Capacity(deps.settings, lambda: self.sandboxes)
+        self.inspections: set[Claimant] = set()
+        self.capacity = Capacity(deps.settings, lambda: [*self.sandboxes, *self.inspections])
         self.quotas = Quotas(deps.settings, deps.store, self.capacity, lambda: self.workers)
         self.uploader = Uploader(deps.settings)
         self.is_short_of_room = False

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from emberbox_agent import metrics
-from emberbox_agent.admission.capacity import Capacity
+from emberbox_agent.admission.capacity import Capacity, Claimant
 from emberbox_agent.admission.quotas import Quotas
 from emberbox_agent.errors import AgentError, CorruptError, NoRoomError, as_agent_error
 from emberbox_agent.lifecycle.dependencies import Dependencies
@@ -65,6 +65,7 @@ class NodeContext(Protocol):
     deps: Dependencies
     quotas: Quotas
     capacity: Capacity
+    inspections: set[Claimant]
     suspended: bool
     is_short_of_room: bool
 
@@ -120,6 +121,10 @@ class Worker(ABC, Generic[D, R]):
     @abstractmethod
     def rested_at(self) -> datetime | None:
         """Since when it has been as it is, if it is at rest."""
+
+    @property
+    def volume_mib(self) -> int:
+        return 0
 
     @property
     def needs_ticket(self) -> bool:

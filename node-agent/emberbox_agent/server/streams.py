@@ -2,6 +2,7 @@
 
 import errno
 import posixpath
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,19 +10,24 @@ from typing import Any
 from aiohttp import WSMsgType, web
 from pydantic import ValidationError
 
+from emberbox_agent.errors import AgentError
 from emberbox_agent.guest import accounts, files, process, tools
 from emberbox_agent.guest.channel import GuestError, GuestTimeoutError, RefusedError
 from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
 from emberbox_agent.guest.readers import Reader
+from emberbox_agent.lifecycle.inspection import inspected
 from emberbox_agent.lifecycle.node import Node
-from emberbox_agent.lifecycle.sandbox.record import Stage, Start
+from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, Stage, Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server.session import BadRequestError, Session, notify
+from emberbox_agent.vmm.api import VmmError
+from emberbox_agent.vmm.vm import Vm
 from emberbox_api.schema import describe
 from emberbox_api.streams import (
+    AT_REST,
     DATA_LIMIT,
     FRAME,
     MESSAGE_LIMIT,
@@ -40,6 +46,7 @@ from emberbox_api.streams import (
 )
 
 _OPENING_SECONDS = 60
+_NO_COMMAND = "the sandbox has no command: give it spec.command or spec.runEntrypoint"
 _REQUESTS = {
     Subresource.EXEC: {"run", "signal", "processes", "control"},
     Subresource.FILES: {"upload", "download", "file_op"},
@@ -71,9 +78,14 @@ async def serve(
                 raise BadRequestError("the sandbox was deleted")
             if not sandbox:
                 raise GuestError("the sandbox has moved")
-            with nullcontext() if subresource is Subresource.LOG else sandbox.idle_timer.in_use():
-                accepted, has_begun = _Request(socket, sandbox, opening), True
-                await accepted.serve(subresource)
+            if opening.rewinds not in (None, sandbox.record.rewinds):
+                raise BadRequestError("the sandbox was rewound")
+            if AT_REST in request.query and not sandbox.vm:
+                await _serve_at_rest(socket, sandbox, opening, subresource)
+            else:
+                with nullcontext() if subresource is Subresource.LOG else sandbox.idle_timer.in_use():
+                    accepted, has_begun = _Request(socket, sandbox, opening, _ready_vm(sandbox)), True
+                    await accepted.serve(subresource)
         except GuestError as error:
             if isinstance(error, GuestTimeoutError) and sandbox and sandbox.vm:
                 sandbox.vm.may_be_hung = True
@@ -89,6 +101,45 @@ async def serve(
     return socket
 
 
+def _ready_vm(sandbox: SandboxWorker) -> Vm:
+    is_busy = sandbox.record.pending_setup or sandbox.frozen_by_deadline or sandbox.is_between_hooks
+    if sandbox.record.stage is not Stage.RUNNING or is_busy or not sandbox.vm:
+        raise GuestError("the sandbox is not running")
+    return sandbox.vm
+
+
+async def _serve_at_rest(
+    socket: web.WebSocketResponse, sandbox: SandboxWorker, opening: OpenRequest, subresource: Subresource
+) -> None:
+    """A download or a log. A paused guest has its command's output, and of any other the end was saved."""
+    log = opening.log and opening.log.model_copy(update={"follow": False})
+    opening = opening.model_copy(update={"log": log})
+    try:
+        if not (opening.download or log):
+            raise BadRequestError("the sandbox is not running")
+        if log and not (log.console or log.network or sandbox.workload.commands):
+            raise BadRequestError(_NO_COMMAND)
+        if log and (log.console or log.network or sandbox.record.stage in WITHOUT_MEMORY):
+            saved = sandbox.last_words.saved(log.console)
+            output = _lines(sandbox.credentials.audit.lines()) if log.network else saved
+            return await _send_whole(socket, Opened(uid=sandbox.uid, is_at_rest=True), output, 0)
+        async with inspected(sandbox) as vm:
+            await _Request(socket, sandbox, opening, vm).serve(subresource)
+    except (AgentError, VmmError) as error:
+        raise BadRequestError(f"the sandbox cannot be read: {error}") from error
+
+
+def _lines(lines: Iterable[str]) -> bytes:
+    return "".join(f"{each}\n" for each in lines).encode()
+
+
+async def _send_whole(socket: web.WebSocketResponse, opened: Opened, output: bytes, start: int) -> None:
+    await notify(socket, Notice(opened=opened))
+    for offset in range(start, len(output), DATA_LIMIT):
+        await socket.send_bytes(FRAME.pack(Stream.STDOUT, offset) + output[offset : offset + DATA_LIMIT])
+    await notify(socket, Notice(ended=Ended()))
+
+
 def _notice_of(error: GuestError, sandbox: SandboxWorker | None, is_repeatable: bool) -> Notice:
     if not sandbox:
         return Notice(error=str(error), temporary=True, may_repeat=True)
@@ -96,10 +147,11 @@ def _notice_of(error: GuestError, sandbox: SandboxWorker | None, is_repeatable: 
     pending_setup = sandbox.record.pending_setup if sandbox.vm else None
     is_paused = sandbox.record.stage is Stage.PAUSED
     is_moving = (is_paused and sandbox.desired.is_disposable) or pending_setup is Start.RESUME
+    is_held = sandbox.is_between_hooks and not isinstance(error, GuestTimeoutError | RefusedError)
     return Notice(
         error=why or str(error),
-        temporary=bool(is_paused or sandbox.frozen_by_deadline or pending_setup),
-        may_repeat=is_moving and is_repeatable and not why,
+        temporary=bool(is_paused or sandbox.frozen_by_deadline or pending_setup or is_held),
+        may_repeat=(is_moving or is_held) and is_repeatable and not why,
     )
 
 
@@ -120,21 +172,18 @@ def _expanded(path: str, account: accounts.Account, expand_home: bool) -> str:
 
 
 class _Request:
-    def __init__(self, socket: web.WebSocketResponse, sandbox: SandboxWorker, opening: OpenRequest) -> None:
-        if (
-            sandbox.record.stage is not Stage.RUNNING
-            or sandbox.record.pending_setup
-            or not sandbox.vm
-            or sandbox.frozen_by_deadline
-        ):
-            raise GuestError("the sandbox is not running")
+    def __init__(
+        self, socket: web.WebSocketResponse, sandbox: SandboxWorker, opening: OpenRequest, vm: Vm
+    ) -> None:
         self._socket = socket
         self._opening = opening
-        self._vm = sandbox.vm
+        self._vm = vm
         self._workload = sandbox.workload
-        self._runner = sandbox.runner
+        self._runner = sandbox.runner_in(vm)
         self._audit = sandbox.credentials.audit
-        self._opened = Opened(uid=sandbox.uid)
+        self._opened = Opened(
+            uid=sandbox.uid, rewinds=sandbox.record.rewinds, is_at_rest=vm is not sandbox.vm
+        )
 
     async def serve(self, subresource: Subresource) -> None:
         opening = self._opening
@@ -222,7 +271,7 @@ class _Request:
         )
 
     async def _file_op(self, op: FileOp) -> Program:
-        other = op.watcher or ""
+        other = op.watcher or " ".join(map(str, op.attributes or ()))
         if op.destination:
             other = (await self._locate(op.model_copy(update={"path": op.destination})))[0]
         path, owner = await self._locate(op)
@@ -255,7 +304,7 @@ class _Request:
         elif command := self._runner.last_command:
             await Session(self._socket, command, self._opening.offsets, None).run(self._opened, log.follow)
         else:
-            raise BadRequestError("the sandbox has no command: give it spec.command or spec.runEntrypoint")
+            raise BadRequestError(_NO_COMMAND)
 
     async def _show_record(self, log: Log) -> None:
         """One that the node keeps."""
@@ -271,12 +320,7 @@ class _Request:
                 refusals = await self._vm.uplink.refusals() if self._vm.uplink else []
                 # Each line begins with its time.
                 lines = sorted([*map(str, refusals), *self._audit.lines()], key=lambda line: line.split()[0])
-                output = "".join(f"{each}\n" for each in lines).encode()
+                output = _lines(lines)
         except (OSError, ProgramError) as error:
             raise GuestError(f"{what} cannot be read: {error}") from error
-        await notify(self._socket, Notice(opened=self._opened))
-        for offset in range(self._opening.offsets[0], len(output), DATA_LIMIT):
-            await self._socket.send_bytes(
-                FRAME.pack(Stream.STDOUT, offset) + output[offset : offset + DATA_LIMIT]
-            )
-        await notify(self._socket, Notice(ended=Ended()))
+        await _send_whole(self._socket, self._opened, output, self._opening.offsets[0])

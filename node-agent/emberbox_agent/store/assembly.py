@@ -6,13 +6,15 @@ and hashed from there.
 
 import hashlib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.store import chunks, durable, extents, records, usage
 from emberbox_agent.store.blobs import Artifact
-from emberbox_agent.store.checkpoint import DISK, MANIFEST, MEMORY, STATE, table_name
+from emberbox_agent.store.checkpoint import DISK, MANIFEST, MEMORY, STATE, Checkpoint, table_name
 from emberbox_agent.store.chunks import LocalFile
 from emberbox_agent.store.manifest import CheckpointRef, ChunkedArtifact, Manifest, Provenance
 from emberbox_api.sizes import MIB
@@ -24,10 +26,14 @@ STATE_LIMIT = 16 * MIB
 
 @dataclass(frozen=True)
 class Base:
-    """The verified memory or disk of the previous checkpoint."""
+    """The verified memory, disk or volume of an earlier checkpoint."""
 
     path: Path
     table: chunks.Table
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, name: str) -> Self:
+        return cls(checkpoint.verified_path(name), checkpoint.table(name))
 
 
 @dataclass(frozen=True)
@@ -39,31 +45,36 @@ class Snapshot:
     is_diff: bool
 
 
-def stage_disk(staged: Path, disk: Path) -> None:
-    """Clone the disk. Only this needs the guest frozen, so the flush is left to `assemble`."""
+def stage_drives(staged: Path, drives: Mapping[str, Path]) -> None:
+    """Clone the disk and any volumes. Only this needs the guest frozen, so `assemble` flushes them."""
     staged.mkdir(mode=0o700)
-    with durable.opened(disk) as source, durable.opened(staged / DISK, os.O_RDWR | os.O_CREAT) as target:
-        extents.clone(source, target)
+    for name, path in drives.items():
+        with durable.opened(path) as source, durable.opened(staged / name, os.O_RDWR | os.O_CREAT) as target:
+            extents.clone(source, target)
 
 
 def assemble(
-    staged: Path, snapshot: Snapshot, memory: Base | None, disk: Base | None, provenance: Provenance
+    staged: Path, snapshot: Snapshot | None, bases: Mapping[str, Base], provenance: Provenance
 ) -> CheckpointRef:
-    """Complete the staged directory and flush its files. `memory` is what a Diff is relative to."""
+    """Complete the staged directory and flush its files. A Diff is relative to the memory's base."""
+    machine, with_memory = provenance.machine, dict[str, Any]()
+    if snapshot:
+        with_memory = {
+            "snapshot_type": "Diff" if snapshot.is_diff else "Full",
+            "state": _copy_state(snapshot.state, staged / STATE),
+            "memory": _merge_memory(
+                snapshot, bases.get(MEMORY), staged / MEMORY, machine.size.memory_mib * MIB
+            ),
+        }
     manifest = Manifest(
         **dict(provenance),
-        snapshot_type="Diff" if snapshot.is_diff else "Full",
+        **with_memory,
         chunk_bytes=chunks.CHUNK,
-        state=_copy_state(snapshot.state, staged / STATE),
-        memory=_merge_memory(snapshot, memory, staged / MEMORY, provenance.machine.size.memory_mib * MIB),
-        disk=_hash_disk(disk, staged / DISK),
+        disk=_hash_drive(bases.get(DISK), staged / DISK),
+        volumes={
+            each.file: _hash_drive(bases.get(each.file), staged / each.file) for each in machine.volumes
+        },
     )
-    return reference(staged, manifest, _write(staged / MANIFEST, records.encode(manifest)))
-
-
-def assemble_disk(staged: Path, disk: Base | None, provenance: Provenance) -> CheckpointRef:
-    """The same, for a checkpoint that has no memory."""
-    manifest = Manifest(**dict(provenance), chunk_bytes=chunks.CHUNK, disk=_hash_disk(disk, staged / DISK))
     return reference(staged, manifest, _write(staged / MANIFEST, records.encode(manifest)))
 
 
@@ -109,11 +120,11 @@ def _merge_memory(snapshot: Snapshot, base: Base | None, path: Path, length: int
         )
 
 
-def _hash_disk(base: Base | None, path: Path) -> ChunkedArtifact:
+def _hash_drive(base: Base | None, path: Path) -> ChunkedArtifact:
     with durable.opened(path) as new:
         os.fchmod(new, durable.READ_ONLY)
         os.fsync(new)
-        if base:
+        if base and base.path.stat().st_size == os.fstat(new).st_size:
             with durable.opened(base.path) as old:
                 table, changed = base.table, chunks.touched_by(extents.changed_ranges(old, new))
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from emberbox_agent.store import chunks, durable, records
 from emberbox_agent.store.blobs import Artifact, Blobs
-from emberbox_agent.store.manifest import ChunkedArtifact, Manifest
+from emberbox_agent.store.manifest import VOLUMES, ChunkedArtifact, Manifest
 from emberbox_agent.store.verified import VerifiedFiles
 
 MANIFEST = "manifest.json"
@@ -23,11 +23,13 @@ def table_name(name: str) -> str:
     return f"{name}.sums"
 
 
-DATA_FILES = (STATE, MEMORY, DISK, table_name(MEMORY), table_name(DISK))
+CHUNKED_FILES = (MEMORY, DISK, *VOLUMES)
+DATA_FILES = (STATE, *CHUNKED_FILES, *map(table_name, CHUNKED_FILES))
 
 
 def chunked_files(manifest: Manifest) -> dict[str, ChunkedArtifact]:
-    return {MEMORY: manifest.memory, DISK: manifest.disk} if manifest.memory else {DISK: manifest.disk}
+    drives = {DISK: manifest.disk, **manifest.volumes}
+    return {MEMORY: manifest.memory, **drives} if manifest.memory else drives
 
 
 def chunked_bytes(manifest: Manifest) -> int:

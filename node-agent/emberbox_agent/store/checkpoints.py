@@ -5,6 +5,7 @@ are kept in memory, and changed only in the event loop: after a restart each hol
 """
 
 import asyncio
+import os
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -123,11 +124,11 @@ class Checkpoints:
     def remove(self, id: str) -> None:
         """The manifest goes last, for `is_garbage`. A VM keeps the memory that it maps until it exits."""
         directory = self.directory(id)
-        for name in (*DATA_FILES, MANIFEST):
-            self._verified.forget(directory / name)
-            if not directory.is_symlink():
+        for path in (directory / name for name in (*DATA_FILES, MANIFEST)):
+            self._verified.forget(path)
+            if os.path.lexists(path) and not directory.is_symlink():
                 with suppress(FileNotFoundError, IsADirectoryError):
-                    (directory / name).unlink()
+                    path.unlink()
         durable.remove(directory)
 
     def migrate(self, ref: CheckpointRef) -> CheckpointRef:

@@ -1,5 +1,6 @@
 """Sparse files, by the ranges that hold data."""
 
+import ctypes
 import errno
 import fcntl
 import io
@@ -14,6 +15,7 @@ Range = tuple[int, int]
 
 PAGE = 4096
 
+_PUNCH_AND_KEEP_SIZE = 0x3
 _FICLONE = 0x40049409
 _NO_REFLINKS = {errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY}
 
@@ -69,6 +71,14 @@ def changed_ranges(old: int, new: int) -> list[Range]:
             changed.append((start, edge))
         depth, start = depth + step, edge
     return changed
+
+
+def punch(fd: int, ranges: Iterable[Range]) -> None:
+    """Turn the ranges into holes."""
+    fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+    for start, end in ranges:
+        if fallocate(fd, _PUNCH_AND_KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(end - start)):
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def has_reflinks(directory: Path) -> bool:

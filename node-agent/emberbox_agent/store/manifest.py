@@ -1,7 +1,8 @@
 """What a checkpoint says about itself."""
 
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -9,8 +10,11 @@ from emberbox_agent.store.blobs import Artifact, Blob
 from emberbox_api.network import Network, RateLimits
 from emberbox_api.schema import Model
 from emberbox_api.stored import Compatibility, StoredCheckpoint
-from emberbox_api.workload import Hooks, Probe
+from emberbox_api.volume import VOLUME_LIMIT, VolumeMount
+from emberbox_api.workload import GuestSpec, Hooks, Probe
 from emberbox_node.wire import Size
+
+VOLUMES = [f"volume{slot}" for slot in range(VOLUME_LIMIT)]
 
 
 class Image(Model):
@@ -55,6 +59,32 @@ class Workload(Model):
     rate_limits: RateLimits | None = None
 
 
+class Mount(VolumeMount):
+    """A volume in one of a machine's drives."""
+
+    slot: Annotated[int, Field(ge=0, lt=VOLUME_LIMIT)]
+    size_mib: int
+    lease: str | None = None
+    """None for a private clone, which belongs to the sandbox as its disk does."""
+    origin: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The id of the checkpoint that it was cloned from."""
+    is_mounted: bool = False
+    is_saved: bool = False
+    """Whether a pin has all that was written to it."""
+
+    @property
+    def file(self) -> str:
+        """Its name in a checkpoint, a jail and a sandbox's directory, and its drive's id."""
+        return VOLUMES[self.slot]
+
+    @property
+    def is_writer(self) -> bool:
+        return bool(self.lease) and not self.read_only
+
+    def as_private(self) -> Self:
+        return self.model_copy(update={"lease": None, "is_saved": False})
+
+
 class Machine(Model):
     """What a sandbox is made of. A fork or restore inherits it."""
 
@@ -63,6 +93,16 @@ class Machine(Model):
     workload: Workload
     disk_failed: bool = False
     """The guest has met a disk error since its cold boot, which its memory remembers."""
+    has_slots: bool = False
+    """Whether it was booted with drives for volumes. None can be added later."""
+    volumes: list[Mount] = Field(default_factory=list)
+
+    @property
+    def volume_mib(self) -> int:
+        return sum(each.size_mib for each in self.volumes)
+
+    def with_volumes(self, volumes: Iterable[Mount]) -> Self:
+        return self.model_copy(update={"volumes": list(volumes)})
 
 
 class Runtime(Model):
@@ -100,6 +140,9 @@ class Provenance(Model):
     """The sandbox's index as the guest has been told it, if that is known."""
     throttled: bool = False
     """Whether the VM's state may have rate limiters in it."""
+    inherited: Workload | None = None
+    applied: GuestSpec | None = None
+    """These two are as in the sandbox's record, for a rewind."""
 
 
 class Manifest(Provenance):
@@ -111,6 +154,7 @@ class Manifest(Provenance):
     state: Artifact | None = None
     memory: ChunkedArtifact | None = None
     disk: ChunkedArtifact
+    volumes: dict[str, ChunkedArtifact] = Field(default_factory=dict)
 
     @property
     def blobs(self) -> list[Blob]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from emberbox_agent import metrics
 from emberbox_agent.store import chunks
-from emberbox_agent.store.checkpoint import DISK, MEMORY, table_name
+from emberbox_agent.store.checkpoint import CHUNKED_FILES, table_name
 from emberbox_agent.store.chunks import CHUNK, ChunkSource, LocalFile
 from emberbox_agent.transfer import protocol
 from emberbox_agent.transfer.bucket_index import Area, Index, Place
@@ -23,7 +23,7 @@ _BATCH = 64
 """The chunks that are asked for together."""
 _BATCHES_AHEAD = 3
 _REQUESTS_AT_ONCE = 8
-_TABLES = {table_name(each): each for each in (MEMORY, DISK)}
+_TABLES = {table_name(each): each for each in CHUNKED_FILES}
 
 
 class BucketReader(Remote):

@@ -56,6 +56,10 @@ def _faults(manifest: Manifest, namespace: str, blob_limit: int) -> Iterator[str
         yield "its sizes are impossible"
     if manifest.disk.length != size.disk_mib * MIB or (memory and memory.length != size.memory_mib * MIB):
         yield "its files do not have the machine's size"
+    lengths = {name: each.length for name, each in manifest.volumes.items()}
+    volumes = manifest.machine.volumes
+    if lengths != {each.file: each.size_mib * MIB for each in volumes} or len(lengths) != len(volumes):
+        yield "its volumes are not the machine's"
     if manifest.state and not 0 < manifest.state.length <= STATE_LIMIT:
         yield f"its state has {manifest.state.length} bytes"
     for name, each in chunked_files(manifest).items():

@@ -12,6 +12,7 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from emberbox_agent.network import namespace
 from emberbox_agent.settings import Timeouts
+from emberbox_agent.store.manifest import VOLUMES
 from emberbox_agent.vmm import jail
 from emberbox_agent.vmm.jail import Jail
 from emberbox_api.network import RateLimits
@@ -27,6 +28,8 @@ _GUEST_CID = 3
 _ANSWER_LIMIT = 64 << 10
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\ncontent-length: *(\d{1,9})", re.IGNORECASE)
+# The default cache ignores the guest's flushes.
+_WRITABLE: dict[str, object] = {"is_read_only": False, "cache_type": "Writeback"}
 BOOT_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off clocksource=kvm-clock cryptomgr.notests"
     " i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
@@ -74,11 +77,12 @@ class Firecracker:
         source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGUMENTS}
         await self._request("PUT", "/machine-config", machine)
         await self._request("PUT", "/boot-source", source)
-        for id, path, options in (
+        drives: tuple[tuple[str, str, dict[str, object]], ...] = (
             ("image", jail.IMAGE, {"is_read_only": True}),
-            # The default cache ignores the guest's flushes.
-            ("disk", jail.DISK, {"is_read_only": False, "cache_type": "Writeback"}),
-        ):
+            ("disk", jail.DISK, _WRITABLE),
+            *((id, jail.NO_VOLUME, _WRITABLE) for id in VOLUMES),
+        )
+        for id, path, options in drives:
             drive = {"drive_id": id, "path_on_host": path, "is_root_device": False, **options}
             await self._request("PUT", f"/drives/{id}", drive)
         interface = {"iface_id": "eth0", "host_dev_name": namespace.TAP, "guest_mac": namespace.GUEST_MAC}
@@ -94,7 +98,10 @@ class Firecracker:
         body = {"snapshot_path": STATE, "mem_backend": memory, tracking: True, "resume_vm": True}
         await self._request("PUT", "/snapshot/load", body, self._timeouts.boot)
 
-    async def throttle(self, limits: RateLimits) -> None:
+    async def fill_drive(self, volume: str) -> None:
+        await self._request("PATCH", f"/drives/{volume}", {"drive_id": volume, "path_on_host": volume})
+
+    async def throttle(self, limits: RateLimits, volumes: list[str]) -> None:
         """A snapshot keeps these."""
         network, disk = (
             _bucket(to_bytes(rate) if rate else None)
@@ -103,7 +110,7 @@ class Firecracker:
         interface = {f"{way}_rate_limiter": {"bandwidth": network} for way in ("rx", "tx")}
         await self._request("PATCH", "/network-interfaces/eth0", {"iface_id": "eth0", **interface})
         limiter = {"bandwidth": disk, "ops": _bucket(limits.disk_operations_per_second)}
-        for id in ("image", "disk"):
+        for id in ("image", "disk", *volumes):
             await self._request("PATCH", f"/drives/{id}", {"drive_id": id, "rate_limiter": limiter})
 
     async def freeze(self) -> None:

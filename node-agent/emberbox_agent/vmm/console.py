@@ -7,7 +7,10 @@ goes to a file in memory that cannot grow: writes past its end fail, and Firecra
 import fcntl
 import os
 import re
+from contextlib import ExitStack, suppress
 from typing import BinaryIO
+
+from emberbox_agent.vmm.process import ProcessId
 
 _LIMIT = 256 << 10
 _SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
@@ -22,15 +25,22 @@ def create() -> BinaryIO:
     return os.fdopen(fd, "r+b", buffering=0)
 
 
-def read(pid: int) -> bytes:
-    """From the VMM's own stdout, which outlasts agents. The seals show that it has not swapped the file."""
-    fd = os.open(f"/proc/{pid}/fd/1", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC)
-    try:
-        is_ours = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS
-        # What has not been written is a hole, and that is usually nearly all.
-        return os.pread(fd, min(os.lseek(fd, 0, os.SEEK_HOLE), _LIMIT), 0).rstrip(b"\0") if is_ours else b""
-    finally:
-        os.close(fd)
+def of(vmm: ProcessId) -> BinaryIO | None:
+    """Open the VMM's own stdout, which outlasts agents. The seals show that it has not swapped the file."""
+    with suppress(OSError), ExitStack() as held:
+        fd = os.open(f"/proc/{vmm.pid}/fd/1", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC)
+        held.callback(os.close, fd)
+        # The PID may have passed to a stranger.
+        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _SEALS == _SEALS and ProcessId.of(vmm.pid) == vmm:
+            held.pop_all()
+            return os.fdopen(fd, "rb", buffering=0)
+    return None
+
+
+def read(console: BinaryIO) -> bytes:
+    """What has not been written is a hole, and that is usually nearly all."""
+    fd = console.fileno()
+    return os.pread(fd, min(os.lseek(fd, 0, os.SEEK_HOLE), _LIMIT), 0).rstrip(b"\0")
 
 
 def tail(console: BinaryIO) -> str:

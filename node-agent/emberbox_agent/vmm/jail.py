@@ -15,12 +15,14 @@ from pathlib import Path
 from tenacity import retry, retry_if_exception, stop_after_delay, wait_fixed
 
 from emberbox_agent.store import durable
+from emberbox_agent.store.manifest import VOLUMES
 from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_node.requirements import CGROUPS
 
-# Checkpoints have the first three names frozen into them.
+# Checkpoints have the first four names frozen into them.
 IMAGE = "image.erofs"
 DISK = "disk.ext4"
+NO_VOLUME = "no-volume"
 VSOCK = "vsock.sock"
 API = "api.sock"
 SPARE = "spare-"
@@ -49,11 +51,16 @@ class Jail:
         with durable.opened(self._cgroup.parent / "cpu.weight", os.O_WRONLY) as fd:
             os.write(fd, b"%d" % min(max(cpus * _WEIGHT_OF_A_CPU, _USUAL_WEIGHT), _MOST_WEIGHT))
 
-    def link_files(self, disk: Path, uid: int, files: Mapping[str, Path], verified: VerifiedFiles) -> None:
-        """Give the VMM its disk, and `files` to read. Hard links share a page cache; copies would not."""
-        with durable.opened(disk) as fd:
+    def link_files(
+        self, drives: Mapping[str, Path], uid: int, files: Mapping[str, Path], verified: VerifiedFiles
+    ) -> None:
+        """Give the VMM `drives` to write and `files` to read. Only hard links share a page cache."""
+        for name, path in drives.items():
+            with durable.opened(path) as fd:
+                os.fchown(fd, uid, uid)
+            os.link(path, self.root / (name if name in VOLUMES else DISK))
+        with durable.opened(self.root / NO_VOLUME, os.O_RDWR | os.O_CREAT | os.O_EXCL) as fd:
             os.fchown(fd, uid, uid)
-        os.link(disk, self.root / DISK)
         for name, path in files.items():
             verified.link(path, self.root / name)
 

@@ -17,7 +17,7 @@ from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.network.uplink import Network, Uplink
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
-from emberbox_agent.store.manifest import Runtime
+from emberbox_agent.store.manifest import VOLUMES, Runtime
 from emberbox_agent.store.store import Store
 from emberbox_agent.vmm import console, jail, process
 from emberbox_agent.vmm.api import VmmError
@@ -54,7 +54,7 @@ class Launcher:
         owner: str,
         runtime: Runtime,
         size: Size,
-        disk: Path,
+        drives: Mapping[str, Path],
         read_only: Mapping[str, Path],
         egress: Egress,
         credentials: Credentials,
@@ -66,7 +66,7 @@ class Launcher:
         def attach_files() -> None:
             if spare:
                 slot.jail.claim(owner, _limits(size))
-            slot.jail.link_files(disk, slot.uid, read_only, self._verified)
+            slot.jail.link_files(drives, slot.uid, read_only, self._verified)
 
         async with self._released_on_failure(slot):
             vm = slot.vm or await self._launch(slot, runtime, size, egress)
@@ -76,7 +76,9 @@ class Launcher:
             try:
                 with metrics.stage("attach"):
                     await asyncio.to_thread(attach_files)
-                vm.record = vm.record.model_copy(update={"jail": slot.jail.id})
+                vm.record = vm.record.model_copy(
+                    update={"jail": slot.jail.id, "volumes": [each for each in drives if each in VOLUMES]}
+                )
                 yield vm
             finally:
                 await asyncio.to_thread(slot.jail.unlink_files, read_only, self._verified)
@@ -168,6 +170,8 @@ class Launcher:
 
     async def _release(self, slot: Slot) -> None:
         slot.output.close()
+        if slot.vm:
+            slot.vm.close_console()
         if slot.uplink:
             await slot.uplink.close()
         await self.remove_jail(slot.jail.id)

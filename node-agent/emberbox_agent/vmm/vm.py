@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
+from pydantic import Field
+
 from emberbox_agent import metrics
 from emberbox_agent.guest import machine
 from emberbox_agent.guest.channel import Channel, GuestError
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 
 # The first is Firecracker's, and the others are the guest kernel's.
 _DISK_ERROR = re.compile(
-    rb"Failed to execute \w+ virtio block request|I/O error, dev vd[ab]|EXT4-fs error \(device vdb"
+    rb"Failed to execute \w+ virtio block request|I/O error, dev vd[a-f]|EXT4-fs error \(device vd[b-f]"
 )
 
 
@@ -43,6 +45,7 @@ class VmRecord(Model):
     uid: int
     process: ProcessId
     runtime: Runtime
+    volumes: list[str] = Field(default_factory=list)
 
 
 class Vm:
@@ -70,6 +73,8 @@ class Vm:
         self._just_snapshotted = False
         self._frozen_at: float | None = None
         self._timeouts = timeouts
+        # Kept open, so that it can be read when the VMM has gone.
+        self._console = console.of(record.process)
         self.process.exited.add_done_callback(lambda _: self.channel.close("the VM has ended"))
 
     @property
@@ -84,7 +89,7 @@ class Vm:
             await self.uplink.enforce(limits.egress)
         if limits.rates != self.rate_limits:
             self.rate_limits = None
-            await self.api.throttle(limits.rates)
+            await self.api.throttle(limits.rates, self.record.volumes)
             self.rate_limits = limits.rates
 
     @asynccontextmanager
@@ -150,9 +155,7 @@ class Vm:
             self.channel.resume()
 
     def console(self) -> bytes:
-        output = console.read(self.record.process.pid)
-        # The PID may have passed to a stranger.
-        return output if ProcessId.of(self.record.process.pid) == self.record.process else b""
+        return console.read(self._console) if self._console else b""
 
     def discard_snapshot_files(self) -> None:
         """Those of a capture that an earlier agent did not finish."""
@@ -182,3 +185,9 @@ class Vm:
         if self.uplink:
             await self.uplink.close()
         await asyncio.to_thread(self.jail.remove)
+        self.close_console()
+
+    def close_console(self) -> None:
+        if self._console:
+            self._console.close()
+            self._console = None

@@ -62,6 +62,13 @@ class Runner:
             if why := await why_failed(flushing, _FLUSH_SECONDS):
                 raise AgentError(Reason.CAPTURE_FAILED, f"The guest could not flush its disk: {why}.")
 
+    async def tool_output(self, timeout: int, *arguments: object) -> bytes:
+        async with self.running(await tools.program(self.channel, *arguments), timeout) as tool:
+            why, output = await why_failed(tool, timeout), await kept_output(tool)
+        if why:
+            raise GuestError(repr(output[:200].decode(errors="replace").strip()) if output else why)
+        return output
+
     @property
     def last_command(self) -> Process | None:
         """A copy has its ancestors' commands too. The last is the one that its logs and status are about."""

@@ -24,6 +24,8 @@ int mount(const char *source, const char *target, const char *type, unsigned lon
 #define DISK_DEVICE "/dev/vdb"
 #define NETMASK "255.255.255.252"
 
+static int disk_device = -1;
+
 /* The files are numbered so that each comes after those it needs. */
 void load_modules(void)
 {
@@ -71,6 +73,7 @@ int enter_root(void)
     must(mount_at("/disk", DISK_DEVICE, "ext4", MS_NOATIME, "noinit_itable"), "mount the writable disk");
     int disk = open("/disk", O_RDONLY | O_DIRECTORY);
     grow_to_fill_device(disk);
+    disk_device = open(DISK_DEVICE, O_WRONLY | O_CLOEXEC);
     mkdir("/disk/upper", 0755);
     mkdir("/disk/work", 0755);
     const char *layers = "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on";
@@ -78,6 +81,13 @@ int enter_root(void)
     must(chdir("/merged") == 0 && mount(".", "/", NULL, MS_MOVE, NULL) == 0 && chroot(".") == 0,
          "switch to the overlay");
     return disk;
+}
+
+/* ext4 leaves the first sector unused. The agent finds the note there even if it is away when the VM ends. */
+void leave_note(const char *text)
+{
+    if (pwrite(disk_device, text, strlen(text), 0) < 0 || fsync(disk_device) != 0)
+        warn("cannot say why the guest has ended");
 }
 
 /* A failure is not fatal: an odd image should still boot, so that someone can look at it. */

@@ -41,6 +41,7 @@ int64_t now_milliseconds(void);
 /* boot.c */
 void load_modules(void);
 int enter_root(void);
+void leave_note(const char *text);
 void mount_system_directories(void);
 void configure_network(const char *address, const char *gateway);
 
@@ -80,4 +81,6 @@ bool reap_children(void);
 void hang_up_terminals(void);
 
 /* server.c */
-void serve(void);
+/* As an exit status, so it leaves out the 1 of a failure. */
+enum ending { ENDING_OTHER, ENDING_REBOOT = 2, ENDING_POWER_OFF };
+enum ending serve(void);

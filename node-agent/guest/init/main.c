@@ -33,14 +33,19 @@ int main(int count, char **arguments)
         close(disk);
         mount_system_directories();
         write_text("/proc/self/oom_score_adj", "-1000");
-        serve();
-        return 0;
+        return serve();
     }
 
-    while (waitpid(server, NULL, 0) < 0 && errno == EINTR)
+    int status = 0;
+    while (waitpid(server, &status, 0) < 0 && errno == EINTR)
         ;
     sync();
     /* The overlay keeps the disk busy, and a freeze empties its journal as an unmount would. */
     ioctl(disk, FIFREEZE, 0);
+    /* The kernel turns reboot(2) in a PID namespace into one of these signals. */
+    if (status == SIGHUP || status == W_EXITCODE(ENDING_REBOOT, 0))
+        leave_note("emberbox reboot");
+    if (status == SIGINT || status == W_EXITCODE(ENDING_POWER_OFF, 0))
+        leave_note("emberbox poweroff");
     return reboot(RB_AUTOBOOT);
 }

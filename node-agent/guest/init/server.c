@@ -197,8 +197,9 @@ static int milliseconds_until(int64_t deadline)
 }
 
 /* Returns when the guest should go down. */
-void serve(void)
+enum ending serve(void)
 {
+    enum ending ending = ENDING_OTHER;
     static struct pollfd watched[CONNECTION_LIMIT + 2 + 3 * PROCESS_LIMIT];
     int signals = listen_to_signals(), listener = listen_to_agent();
 
@@ -216,8 +217,10 @@ void serve(void)
         poll(watched, count, milliseconds_until(deadline));
 
         for (struct signalfd_siginfo received; read(signals, &received, sizeof received) > 0;)
-            if (received.ssi_signo != SIGCHLD)
+            if (received.ssi_signo != SIGCHLD && shutdown_deadline == INT64_MAX) {
+                ending = received.ssi_signo == SIGTERM ? ENDING_REBOOT : ENDING_POWER_OFF;
                 begin_shutdown(OWN_SHUTDOWN_GRACE_MILLISECONDS);
+            }
         reap_children();
         advance_processes();
         for (size_t i = connection_count; i-- > 0;)
@@ -229,6 +232,6 @@ void serve(void)
         if (incoming->revents)
             accept_connections(listener);
         if (shutdown_deadline != INT64_MAX && (!reap_children() || now_milliseconds() >= shutdown_deadline))
-            return;
+            return ending;
     }
 }

@@ -14,10 +14,13 @@
 
 #include "tools.h"
 
+static bool owners_as_numbers;
+
 /* Reads passwd and group directly, since a static program has no NSS. */
 static void put_owner(const struct stat *info)
 {
-    FILE *users = fopen("/etc/passwd", "r"), *groups = fopen("/etc/group", "r");
+    FILE *users = owners_as_numbers ? NULL : fopen("/etc/passwd", "r");
+    FILE *groups = owners_as_numbers ? NULL : fopen("/etc/group", "r");
     struct passwd *user = NULL;
     struct group *group = NULL;
     while (users && (user = fgetpwent(users)) && user->pw_uid != info->st_uid)
@@ -71,6 +74,21 @@ void describe_path(const char *path, int depth)
 {
     push_path(path);
     require(depth ? put_children(path, depth) : put_record(path));
+}
+
+/* `attributes` is a uid, a gid and a mode, where -1 keeps one. Then it describes the path, with owners as numbers. */
+void change_attributes(const char *path, const char *attributes, int depth)
+{
+    long uid, gid, mode;
+
+    push_path(path);
+    require(sscanf(attributes, "%ld %ld %ld", &uid, &gid, &mode) == 3);
+    require(((uid < 0 && gid < 0) || lchown(path, uid, gid) == 0) && (mode < 0 || chmod(path, mode) == 0));
+    if (uid >= 0 || gid >= 0 || mode >= 0)
+        flush_parent_later(path);
+    pop_path();
+    owners_as_numbers = true;
+    describe_path(path, depth);
 }
 
 void make_directory(char *path, uid_t uid, gid_t gid)

@@ -16,6 +16,8 @@ static bool run_file_op(const char *verb, char *path, char *other, int depth, ui
 {
     if (!strcmp(verb, "describe"))
         describe_path(path, depth);
+    else if (!strcmp(verb, "set-attributes"))
+        change_attributes(path, other, depth);
     else if (!strcmp(verb, "make-directory"))
         make_directory(path, uid, gid);
     else if (!strcmp(verb, "move"))
@@ -48,6 +50,12 @@ int main(int count, char **arguments)
     umask(022);
     if (count == 2 && !strcmp(verb, "sync"))
         sync();
+    else if (count == 2 && !strcmp(verb, "activity"))
+        put_activity();
+    else if (count == 4 && !strcmp(verb, "free-ranges"))
+        hold_free_ranges(arguments[2], strtoull(arguments[3], NULL, 10));
+    else if (count == 6 && !strcmp(verb, "mount"))
+        mount_volume(arguments[2], strtoull(arguments[3], NULL, 10), arguments[4], number(arguments[5]));
     else if (count == 3 && !strcmp(verb, "pack"))
         pack(arguments[2]);
     else if (count == 5 && !strcmp(verb, "unpack"))
@@ -62,6 +70,7 @@ int main(int count, char **arguments)
     else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
         fputs("usage: sync | pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
+              "     | activity | free-ranges DEVICE THRESHOLD | mount DEVICE BYTES PATH READ_ONLY\n"
               "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;
     }

@@ -52,10 +52,14 @@ void install_file(char *path, size_t length, mode_t, uid_t, gid_t);
 int open_parent(char *path, uid_t, gid_t);
 
 void describe_path(const char *path, int depth);
+void change_attributes(const char *path, const char *attributes, int depth);
 void make_directory(char *path, uid_t, gid_t);
 void move_path(const char *path, char *destination, uid_t, gid_t);
 void remove_path(const char *path);
 void put_usage(void);
+void put_activity(void);
+void mount_volume(const char *device, uint64_t bytes, char *path, bool read_only);
+void hold_free_ranges(const char *device, uint64_t threshold);
 
 void watch(const char *path, bool recursive);
 void start_watcher(const char *path, bool recursive, const char *watcher);

@@ -1,45 +1,83 @@
-"""Capturing a sandbox's disk alone. The record does not change, so a crash leaves only garbage."""
+"""Capturing a sandbox's drives without its memory. A crash leaves only garbage."""
 
 import asyncio
 import secrets
-from contextlib import suppress
-from datetime import UTC, datetime
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import datetime
 from pathlib import Path
 
 from emberbox_agent.admission.quotas import Purpose
-from emberbox_agent.errors import AgentError, CorruptError
-from emberbox_agent.lifecycle.sandbox.capture import prepare_guest
+from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle.sandbox.capture import drive_bases, prepare_guest, provenance_of
 from emberbox_agent.lifecycle.sandbox.record import Stage
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import Content
 from emberbox_agent.store import assembly, disks, durable, usage
-from emberbox_agent.store.assembly import Base
+from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.checkpoint import DISK
-from emberbox_agent.store.manifest import CheckpointRef, Provenance
+from emberbox_agent.store.manifest import CheckpointRef, Image, Machine, Provenance, Workload
 from emberbox_agent.transfer.remote import Transfer
 from emberbox_agent.vmm.api import VmmError
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
+from emberbox_node.wire import Size
 
 
 async def capture_disk(sandbox: SandboxWorker) -> Content:
     """The sandbox holds the result until its next `clean_up`."""
-    store, purpose = sandbox.store, Purpose.DEPARTURE if sandbox.desired.leaving else Purpose.COPY
+    purpose = Purpose.DEPARTURE if sandbox.desired.leaving else Purpose.COPY
     await _create_if_new(sandbox)
-    await sandbox.node.quotas.reserve(sandbox, usage.allocated(sandbox.disk), purpose)
-    staged = store.layout.scratch / f"capture-{secrets.token_hex(8)}"
-    try:
+    await sandbox.node.quotas.reserve(sandbox, sum(map(usage.allocated, sandbox.drives.values())), purpose)
+    async with _staging(sandbox) as staged:
         await _clone(sandbox, staged)
         provenance = _provenance(sandbox)
         checkpoint = await asyncio.to_thread(
-            lambda: assembly.assemble_disk(staged, _base(sandbox), provenance)
+            lambda: assembly.assemble(staged, None, drive_bases(sandbox), provenance)
         )
-        await store.checkpoints.publish(staged, checkpoint, sandbox.uid)
-    except (OSError, VmmError) as error:
-        raise AgentError(Reason.CAPTURE_FAILED, f"Cannot capture {sandbox.desired.name}: {error}") from error
-    finally:
-        await asyncio.to_thread(durable.discard, staged)
+        await sandbox.store.checkpoints.publish(staged, checkpoint, sandbox.uid)
     return Content(checkpoint, sandbox.workload.network)
+
+
+async def capture_volume(sandbox: SandboxWorker, name: str) -> Content:
+    """Capture a volume that is being given back. It becomes the disk of a machine that has nothing else."""
+    volume = next((each for each in sandbox.record.volumes if each.name == name and each.is_writer), None)
+    is_releasing = any(each.name == name and each.is_releasing for each in sandbox.desired.volumes or ())
+    if not (volume and is_releasing and sandbox.record.stage in (Stage.PREPARED, Stage.STOPPED)):
+        raise AgentError(
+            Reason.SOURCE_NOT_READY, f"Sandbox {sandbox.desired.name} is not giving {name} back."
+        )
+    path, store = sandbox.drives[volume.file], sandbox.store
+    await sandbox.node.quotas.reserve(sandbox, usage.allocated(path), Purpose.DEPARTURE)
+
+    def add_empty_image() -> Blob:
+        durable.write_new(empty := store.layout.scratch / f"empty-{secrets.token_hex(8)}", bytes(1))
+        try:
+            return store.blobs.add(empty, "rootfs")
+        finally:
+            empty.unlink(missing_ok=True)
+
+    def assemble(staged: Path, image: Image) -> CheckpointRef:
+        assembly.stage_drives(staged, {DISK: path})
+        machine = Machine(
+            image=image, size=Size(cpu=1, memory_mib=1, disk_mib=volume.size_mib), workload=Workload()
+        )
+        fields, base = (
+            {"machine": machine, "inherited": None, "applied": None},
+            drive_bases(sandbox).get(volume.file),
+        )
+        provenance = provenance_of(sandbox).model_copy(update=fields)
+        return assembly.assemble(staged, None, {DISK: base} if base else {}, provenance)
+
+    async with _staging(sandbox) as staged:
+        async with store.gc_lock:
+            image = Image(digest="", rootfs=await asyncio.to_thread(add_empty_image))
+            sandbox.importing = [image.rootfs]
+        checkpoint = await asyncio.to_thread(assemble, staged, image)
+        await store.checkpoints.publish(staged, checkpoint, sandbox.uid)
+    await sandbox.commit(sandbox.record.with_volume(volume.file, is_saved=True))
+    sandbox.announce()
+    return Content(checkpoint, None)
 
 
 async def capture_at_rest(sandbox: SandboxWorker, moment: datetime, holder: str) -> CheckpointRef | None:
@@ -51,15 +89,26 @@ async def capture_at_rest(sandbox: SandboxWorker, moment: datetime, holder: str)
             if sandbox.rested_at != moment or sandbox.deleted.is_set():
                 return None
             await _create_if_new(sandbox)
-            await threads.in_thread(lambda: assembly.stage_disk(staged, sandbox.disk))
+            await threads.in_thread(lambda: assembly.stage_drives(staged, sandbox.drives))
             provenance = _provenance(sandbox)
-        checkpoint = await threads.in_thread(lambda: assembly.assemble_disk(staged, None, provenance))
+        checkpoint = await threads.in_thread(lambda: assembly.assemble(staged, None, {}, provenance))
         publishing = asyncio.ensure_future(store.checkpoints.publish(staged, checkpoint, holder))
         try:
             await asyncio.shield(publishing)
         finally:
             await asyncio.wait([publishing])
         return checkpoint
+    finally:
+        await asyncio.to_thread(durable.discard, staged)
+
+
+@asynccontextmanager
+async def _staging(sandbox: SandboxWorker) -> AsyncIterator[Path]:
+    staged = sandbox.store.layout.scratch / f"capture-{secrets.token_hex(8)}"
+    try:
+        yield staged
+    except (OSError, VmmError) as error:
+        raise AgentError(Reason.CAPTURE_FAILED, f"Cannot capture {sandbox.desired.name}: {error}") from error
     finally:
         await asyncio.to_thread(durable.discard, staged)
 
@@ -78,7 +127,7 @@ async def _clone(sandbox: SandboxWorker, staged: Path) -> None:
         await prepare_guest(sandbox)
         await sandbox.unless_deleted(sandbox.runner.flush_disk())
         await vm.freeze()
-    await asyncio.to_thread(assembly.stage_disk, staged, sandbox.disk)
+    await asyncio.to_thread(assembly.stage_drives, staged, sandbox.drives)
     if vm and not sandbox.frozen_by_deadline:
         await vm.thaw()
 
@@ -86,18 +135,5 @@ async def _clone(sandbox: SandboxWorker, staged: Path) -> None:
 def _provenance(sandbox: SandboxWorker) -> Provenance:
     # A boot that failed may have grown the file already.
     size = sandbox.machine.size.model_copy(update={"disk_mib": sandbox.disk.stat().st_size // MIB})
-    return Provenance(
-        sandbox_uid=sandbox.uid,
-        sandbox_name=sandbox.desired.name,
-        namespace=sandbox.namespace,
-        created_at=datetime.now(UTC),
-        machine=sandbox.machine.model_copy(update={"workload": sandbox.workload, "size": size}),
-    )
-
-
-def _base(sandbox: SandboxWorker) -> Base | None:
-    with suppress(CorruptError):
-        if ref := sandbox.record.checkpoint:
-            previous = sandbox.store.checkpoints.open(ref.id)
-            return Base(previous.verified_path(DISK), previous.table(DISK))
-    return None
+    provenance = provenance_of(sandbox)
+    return provenance.model_copy(update={"machine": provenance.machine.model_copy(update={"size": size})})

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 class IdleTimer:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.is_idle = False
+        self.uses = 0
         self._on_change = on_change
         self._streams = 0
         self._limit: float | None = None
@@ -25,6 +26,7 @@ class IdleTimer:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         self._streams += 1
+        self.uses += 1
         self.restart(self._limit)
         try:
             yield

@@ -1,6 +1,7 @@
 """What the operator is told about a sandbox. It is a pure function of the arguments."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
@@ -54,11 +55,14 @@ class Live:
     is_fenced: bool = False
     uploads: list[UploadState] = field(default_factory=list)
     lacks_room: Room | None = None
+    wants_point: datetime | None = None
+    has_shut_down: bool = False
+    """Its guest has rebooted or powered off, which the record does not say yet."""
 
 
 def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> ObservedSandbox:
     if record.stage is Stage.RUNNING and not live.vm_alive:
-        record = record.lost()
+        record = record.stopping() if live.has_shut_down else record.lost()
     stage, machine = record.stage, record.machine
     step = live.step or plan.next_step(desired, record, live.node_suspended, live.is_fenced)
     is_fenced = live.is_fenced and not step and bool(plan.next_step(desired, record, live.node_suspended))
@@ -98,6 +102,13 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         exit_code=record.exit_code,
         network=_network(desired, record) if machine and not live.limits_pending else None,
         node_class=_node_class(record, live),
+        wants_point=live.wants_point if desired.point_seconds else None,
+        rewind=None if step is Step.REWIND else record.rewind,
+        powered_off_at=record.powered_off_at,
+        volumes=[each.name for each in record.volumes if each.lease],
+        unsaved_volumes={
+            each.name: each.lease or "" for each in record.volumes if each.is_writer and not each.is_saved
+        },
         is_leaving=bool(desired.leaving),
         can_leave=bool(
             desired.leaving and not (live.step or live.has_vm or plan.step_to_leave(desired.leaving, record))
@@ -119,7 +130,9 @@ def _phase(record: SandboxRecord, goal: State, step: Step | None) -> Phase:
             return Phase.PAUSING
         case Step.STOP:
             return Phase.STOPPING
-        case Step.FETCH | Step.BOOT | Step.RESTORE:
+        case Step.REWIND if goal is State.RUNNING:
+            return Phase.RESUMING
+        case Step.FETCH | Step.BOOT | Step.RESTORE | Step.ATTACH:
             has_never_run = record.stage in (Stage.NEW, Stage.PREPARED, Stage.COPIED)
             return Phase.CREATING if has_never_run else Phase.RESUMING
     if record.stage is Stage.RUNNING and record.pending_setup:

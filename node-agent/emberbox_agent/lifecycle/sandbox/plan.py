@@ -3,6 +3,7 @@
 from datetime import datetime
 from enum import Enum, auto
 
+from emberbox_agent.lifecycle.sandbox import volume_plan
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.store.manifest import Workload
 from emberbox_agent.vmm.vm import Limits
@@ -26,6 +27,10 @@ class Step(Enum):
     PACK = auto()
     ARRIVE = auto()
     SUCCEED = auto()
+    REWIND = auto()
+    AFTER_CAPTURE = auto()
+    ATTACH = auto()
+    DETACH = auto()
 
 
 def next_step(
@@ -38,6 +43,12 @@ def next_step(
         return step_to_leave(desired.leaving, record)
     if record.stage is Stage.NEW and (desired.source.bucket or desired.source.predecessor):
         return None if desired.orphaned else Step.ARRIVE if desired.source.bucket else Step.SUCCEED
+    if volume_plan.to_detach(desired, record):
+        return Step.DETACH
+    if is_to_rewind(desired, record) and not (node_suspended or desired.orphaned or is_fenced):
+        return Step.STOP if record.stage is Stage.STOPPING else Step.REWIND
+    if is_to_rewind(desired, record) and record.stage is Stage.NEW:
+        return None
     if must_rest(desired, node_suspended):
         step = _step_toward(desired.state, record.stage, None)
         if step in (Step.STOP, Step.RECOVER):
@@ -45,12 +56,23 @@ def next_step(
         return Step.PAUSE if record.stage is Stage.RUNNING else None
     step = wanted_step(desired, record)
     may_not_start = is_fenced or (desired.hold and not desired.hold.state)
-    return None if may_not_start and step in (Step.BOOT, Step.RESTORE) else step
+    if step not in (Step.BOOT, Step.RESTORE):
+        return step
+    if may_not_start or (step is Step.BOOT and record.powered_off_at not in (None, desired.powered_off_at)):
+        return None
+    if desired.state is not State.STOPPED and not all(each.is_held for each in desired.volumes or ()):
+        return None
+    return Step.ATTACH if volume_plan.to_attach(desired, record) else step
+
+
+def is_to_rewind(desired: DesiredSandbox, record: SandboxRecord) -> bool:
+    return bool(desired.rewind and desired.rewind.request != (record.rewind and record.rewind.request))
 
 
 def rested_at(desired: DesiredSandbox, record: SandboxRecord, next_step: Step | None) -> datetime | None:
     """None unless the sandbox is this node's own, and will stay as it is."""
-    return None if next_step or desired.is_disposable else record.rested_at
+    is_releasing = record.stage in WITHOUT_MEMORY and any(each.lease for each in record.volumes)
+    return None if next_step or desired.is_disposable or is_releasing else record.rested_at
 
 
 def step_to_leave(leaving: Leaving, record: SandboxRecord) -> Step | None:
@@ -82,6 +104,8 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
         return None
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
         return Step.BUILD if desired.is_build else Step.SET_UP
+    if goal is State.RUNNING and record.lacks_after_restore and record.stage is Stage.RUNNING:
+        return Step.AFTER_CAPTURE
     if goal is State.RUNNING and desired.guest.credentials and lacks_trust(desired, record):
         return Step.TRUST
     probe = workload(desired, record).readiness_probe
@@ -93,7 +117,10 @@ def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) 
     """What the record must say after this start. A guest with nothing to set up saves a step."""
     present, guest = workload(desired, record), desired.guest
     has_hook = start in (Start.COPY, Start.RESUME) and present.hooks and present.hooks.after_restore
-    is_due = has_hook or needs_trust_at(start, desired, record)
+    must_mount = any(
+        start in (Start.FIRST_BOOT, Start.BOOT) or not each.is_mounted for each in record.volumes
+    )
+    is_due = has_hook or must_mount or needs_trust_at(start, desired, record)
     if start is Start.RESUME:
         return record.pending_setup or (start if is_due else None)
     return start if is_due or present.commands or guest.files or guest.user or desired.setup else None

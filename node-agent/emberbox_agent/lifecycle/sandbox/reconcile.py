@@ -7,9 +7,21 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, NoRoomError, StalledError
 from emberbox_agent.guest.channel import GuestTimeoutError
 from emberbox_agent.guest.protocol import Op
+from emberbox_agent.lifecycle.sandbox import capture
 from emberbox_agent.lifecycle.sandbox.plan import Step
 from emberbox_agent.lifecycle.sandbox.record import AT_REST
-from emberbox_agent.lifecycle.sandbox.steps import boot, build, fetch, move, pause, restore, setup, stop
+from emberbox_agent.lifecycle.sandbox.steps import (
+    boot,
+    build,
+    fetch,
+    move,
+    pause,
+    restore,
+    rewind,
+    setup,
+    stop,
+    volumes,
+)
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.workload import spec
@@ -34,6 +46,10 @@ _STEPS = {
     Step.PACK: (move.pack, "its disk to be captured"),
     Step.ARRIVE: (move.arrive, "its data to be transferred"),
     Step.SUCCEED: (move.succeed, "its predecessor's data"),
+    Step.REWIND: (rewind.rewind, "its present state to be stored, and its target to be verified"),
+    Step.AFTER_CAPTURE: (capture.run_after_restore, "hooks.afterRestore"),
+    Step.ATTACH: (volumes.attach, "its volumes"),
+    Step.DETACH: (volumes.detach, "its record to be saved"),
 }
 _NO_ROOM = "Its node's store is nearly full. It starts when there is room."
 _DISK_FAILED = (
@@ -56,7 +72,13 @@ async def reconcile(sandbox: SandboxWorker) -> bool:
             await sandbox.vm.apply_limits(sandbox.limits)
     if sandbox.frozen_for_space and step is not Step.PAUSE:
         return False
-    if sandbox.node.is_short_of_room and step in (Step.FETCH, Step.ARRIVE, Step.BOOT, Step.RESTORE):
+    if sandbox.node.is_short_of_room and step in (
+        Step.FETCH,
+        Step.ARRIVE,
+        Step.ATTACH,
+        Step.BOOT,
+        Step.RESTORE,
+    ):
         raise NoRoomError(Reason.STORE_FULL, _NO_ROOM, Room.STORE)
     await (_take(sandbox, step) if step else _check_health(sandbox))
     return bool(step)
@@ -90,9 +112,13 @@ async def _check_health(sandbox: SandboxWorker) -> None:
         await sandbox.commit(sandbox.record)
     if not (vm := sandbox.vm):
         await sandbox.verify_if_requested()
-    elif vm.may_be_hung:
+        return
+    if vm.may_be_hung:
         try:
             await vm.channel.call(Op.HELLO)
         except GuestTimeoutError as error:
             raise StalledError(error.reason, _HUNG) from error
         vm.may_be_hung = False
+    if (seconds := sandbox.desired.point_seconds) and not sandbox.frozen_by_deadline:
+        last_point, uses = sandbox.record.point_taken_at, sandbox.idle_timer.uses
+        await sandbox.unless_woken(sandbox.point_timer.check(seconds, last_point, sandbox.runner, uses))

@@ -1,6 +1,6 @@
 """What is stored about a sandbox. A record changes only by the transitions here."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from datetime import datetime
 from enum import StrEnum
 from typing import Self
@@ -8,10 +8,11 @@ from typing import Self
 from pydantic import Field
 
 from emberbox_agent.lifecycle.worker import Record
-from emberbox_agent.store.manifest import CheckpointRef, Machine, Trust, Workload
+from emberbox_agent.store.manifest import CheckpointRef, Machine, Manifest, Mount, Trust, Workload
+from emberbox_agent.vmm.ending import Ending
 from emberbox_agent.vmm.vm import VmRecord
 from emberbox_api.workload import GuestSpec, Probe
-from emberbox_node.wire import Size
+from emberbox_node.wire import Problem, RewindOutcome, Size
 
 
 class Stage(StrEnum):
@@ -45,13 +46,14 @@ class Start(StrEnum):
 _PORTABLE = (
     *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done"),
     *("passed_probe", "pause_when_ready", "exit_code", "rested_at"),
+    *("rewind", "rewinds", "is_rewound", "point_taken_at", "powered_off_at"),
 )
 
 
 class SandboxRecord(Record):
     """`checkpoint` is what a paused sandbox resumes from, and the base of a running one's next Diff.
 
-    One without memory has a checkpoint only while it is leaving."""
+    One without memory has a checkpoint only while it is leaving, or has just been rewound."""
 
     stage: Stage = Field(default=Stage.NEW, alias="life")
     machine: Machine | None = None
@@ -80,6 +82,19 @@ class SandboxRecord(Record):
     exit_code: int | None = None
     rested_at: datetime | None = None
     """When it came to this stage, if that is one at rest."""
+    lacks_after_restore: bool = False
+    """True from `beforeCapture` until `afterRestore`, around a capture that nobody has asked for."""
+    point_taken_at: datetime | None = None
+    rewind: RewindOutcome | None = None
+    rewinds: int = 0
+    is_rewound: bool = False
+    """True from a rewind until the next start. Its drives may then differ from those of `checkpoint`."""
+    powered_off_at: datetime | None = None
+    """Until its next start."""
+
+    @property
+    def volumes(self) -> list[Mount]:
+        return self.machine.volumes if self.machine else []
 
     def stamped(self, now: datetime) -> Self:
         return self._with(rested_at=now) if self.stage in AT_REST and not self.rested_at else self
@@ -96,6 +111,11 @@ class SandboxRecord(Record):
         """Take on the record from another node. All that names a file or a process is this node's own."""
         if theirs.stage not in ({Stage.COPIED, Stage.PAUSED} if checkpoint.has_memory else WITHOUT_MEMORY):
             raise ValueError(f"a sandbox cannot arrive as {theirs.stage} with that checkpoint")
+        # A volume that is not in the checkpoint has yet to be used, and is attached again.
+        stored = {each.file: each.size_mib for each in machine.volumes}
+        machine = machine.with_volumes(
+            each for each in theirs.volumes if stored.get(each.file) == each.size_mib
+        )
         return self._move(
             {Stage.NEW},
             theirs.stage,
@@ -106,6 +126,28 @@ class SandboxRecord(Record):
 
     def succeeding(self, orphan: "SandboxRecord") -> Self:
         return self._move({Stage.NEW}, orphan.stage, **{k: v for k, v in orphan if k != "stage"})
+
+    def rewound(self, request: str, target: CheckpointRef, manifest: Manifest, is_own: bool) -> Self:
+        """It goes on from its own past as after a pause or a stop. From another's, it starts as a copy."""
+        inherited = (manifest.inherited or self.inherited) if is_own else manifest.machine.workload
+        if self.machine:
+            rules = {"network": self.inherited.network, "rate_limits": self.inherited.rate_limits}
+            inherited = inherited.model_copy(update=rules)
+        stages = (Stage.COPIED, Stage.PAUSED) if target.has_memory else (Stage.PREPARED, Stage.STOPPED)
+        return type(self)(
+            stage=stages[is_own],
+            checkpoint=target,
+            machine=manifest.machine,
+            inherited=inherited,
+            applied=manifest.applied or self.applied,
+            files_written=is_own,
+            restarts=self.restarts,
+            point_taken_at=self.point_taken_at,
+            powered_off_at=self.powered_off_at,
+            rewind=RewindOutcome(request=request),
+            rewinds=self.rewinds + 1,
+            is_rewound=True,
+        )
 
     def packed(self, checkpoint: CheckpointRef | None) -> Self:
         return self._move(WITHOUT_MEMORY, self.stage, checkpoint=checkpoint)
@@ -121,13 +163,13 @@ class SandboxRecord(Record):
         running = self._move(
             {Stage.PREPARED, Stage.STOPPED}, Stage.RUNNING, vm=vm, pending_setup=pending_setup
         )
-        return running._with(maps_checkpoint=False, baseline_known=True)._with_machine(
-            size=size, disk_failed=False
-        )
+        volumes = [each.model_copy(update={"is_mounted": False}) for each in self.volumes]
+        booted = running._with_machine(size=size, disk_failed=False, has_slots=True, volumes=volumes)
+        return booted._started(maps_checkpoint=False, point_taken_at=None)
 
     def restored(self, vm: VmRecord, pending_setup: Start | None) -> Self:
         running = self._move({Stage.COPIED, Stage.PAUSED}, Stage.RUNNING, vm=vm, pending_setup=pending_setup)
-        return running._with(maps_checkpoint=True, baseline_known=True)
+        return running._started(maps_checkpoint=True)
 
     def capture_begun(self, reserved_bytes: int) -> Self:
         """Any snapshot clears Firecracker's log of dirty pages, even one that is never published."""
@@ -152,6 +194,12 @@ class SandboxRecord(Record):
     def lost(self) -> Self:
         return self._move({Stage.RUNNING}, Stage.LOST, vm=None, checkpoint=None)
 
+    def ended(self, ending: Ending | None, now: datetime) -> Self:
+        """For a VM that has ended unasked."""
+        if not ending:
+            return self.lost()
+        return self.stopping().stopped()._with(powered_off_at=now if ending is Ending.POWER_OFF else None)
+
     def memory_discarded(self) -> Self:
         """For `onMemoryLoss: ColdBoot`."""
         return self._move(
@@ -168,8 +216,22 @@ class SandboxRecord(Record):
     def with_script_done(self) -> Self:
         return self._with(scripts_done=self.scripts_done + 1)
 
-    def with_after_restore_pending(self) -> Self:
-        return self._with(pending_setup=self.pending_setup or Start.RESUME)
+    def with_after_restore(self, is_lacking: bool) -> Self:
+        return self._with(lacks_after_restore=is_lacking)
+
+    def with_point_taken(self, now: datetime) -> Self:
+        return self._with(point_taken_at=now)
+
+    def with_rewind_refused(self, request: str, problem: Problem) -> Self:
+        return self._with(rewind=RewindOutcome(request=request, problem=problem))
+
+    def with_volumes(self, volumes: Iterable[Mount]) -> Self:
+        return self._with_machine(volumes=list(volumes))._with(rested_at=None)
+
+    def with_volume(self, name: str, **changes: bool) -> Self:
+        return self.with_volumes(
+            each.model_copy(update=changes) if each.file == name else each for each in self.volumes
+        )
 
     def with_setup_finished(self) -> Self:
         return self._with(pending_setup=None)
@@ -185,6 +247,12 @@ class SandboxRecord(Record):
 
     def with_disk_errors(self) -> Self:
         return self._with_machine(disk_failed=True)
+
+    def _started(self, **changes: object) -> Self:
+        in_use = self.with_volumes(each.model_copy(update={"is_saved": False}) for each in self.volumes)
+        return in_use._with(
+            baseline_known=True, lacks_after_restore=False, is_rewound=False, powered_off_at=None, **changes
+        )
 
     def _move(self, allowed: Set[Stage], stage: Stage, **changes: object) -> Self:
         if self.stage not in allowed:

@@ -7,15 +7,20 @@ from pathlib import Path
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
+from emberbox_agent.lifecycle.sandbox.last_words import LastWords
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
 from emberbox_agent.lifecycle.sandbox.plan import Step
+from emberbox_agent.lifecycle.sandbox.points import PointTimer
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.lifecycle.sandbox.secrets import SecretRequests
 from emberbox_agent.lifecycle.worker import Content, NodeContext, Worker
 from emberbox_agent.network.audit import Audit
 from emberbox_agent.network.credentials import Credentials
+from emberbox_agent.store import disks
 from emberbox_agent.store.blobs import Blob
-from emberbox_agent.store.manifest import Machine, Workload
+from emberbox_agent.store.checkpoint import DISK, Checkpoint
+from emberbox_agent.store.manifest import VOLUMES, CheckpointRef, Machine, Workload
+from emberbox_agent.vmm import ending
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Limits, Vm
 from emberbox_agent.workload import spec
@@ -46,7 +51,13 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         )
         self.credentials.want(desired.guest.credentials or [])
         self.idle_timer = IdleTimer(self.announce)
+        self.point_timer = PointTimer(self.wake)
+        self.last_words = LastWords(directory)
         self.after_restore = AfterRestore()
+        self.is_between_hooks = False
+        self.overheads: dict[str, int] = {}
+        """What each drive's file had beyond the guest's data, when its free blocks were last made holes."""
+        self.inspecting = asyncio.Lock()
         self.claimed: Size | None = None
         self.claimed_disk_mib = record.machine.size.disk_mib if record.machine else 0
         self.pause_failed = False
@@ -68,6 +79,15 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         return self.record.machine
 
     @property
+    def drives(self) -> dict[str, Path]:
+        """Its writable files, by their names in a checkpoint."""
+        return {DISK: self.disk} | {each.file: self.directory / each.file for each in self.record.volumes}
+
+    @property
+    def volume_mib(self) -> int:
+        return self.record.machine.volume_mib if self.record.machine else 0
+
+    @property
     def running_vm(self) -> Vm:
         assert self.vm
         return self.vm
@@ -82,8 +102,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
 
     @property
     def runner(self) -> Runner:
-        workload = spec.with_credentials(self.workload, self.desired.guest)
-        return Runner(self.running_vm, workload, self.deps.settings.timeouts.guest)
+        return self.runner_in(self.running_vm)
 
     @property
     def blobs(self) -> list[Blob]:
@@ -133,8 +152,16 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             is_fenced=self._awaits_request,
             uploads=list(self.uploads.values()),
             lacks_room=self.lacks_room,
+            wants_point=self.point_timer.wanted_at,
+            has_shut_down=bool(self._ending()),
         )
-        return observe(self.desired, self.record, live)
+        # The hooks around a point are not worth a change of status.
+        record = self.record.with_after_restore(False) if self.is_between_hooks else self.record
+        return observe(self.desired, record, live)
+
+    def runner_in(self, vm: Vm) -> Runner:
+        workload = spec.with_credentials(self.workload, self.desired.guest)
+        return Runner(vm, workload, self.deps.settings.timeouts.guest)
 
     def gives_disk(self, contents: Contents | None) -> bool:
         """Whether a copy that asks for this gets the disk alone."""
@@ -158,6 +185,11 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             raise AgentError(Reason.SOURCE_NOT_READY, message)
         is_current = stage is Stage.PAUSED or self.last_capture_began >= since
         return Content(checkpoint, self.workload.network) if checkpoint and is_current else None
+
+    def require_running(self) -> None:
+        """A point shares no other capture, which may have gone on although `beforeCapture` had failed."""
+        if self.record.stage is not Stage.RUNNING or self.record.pending_setup:
+            raise AgentError(Reason.SOURCE_NOT_READY, f"Sandbox {self.desired.name} is not Running.")
 
     def want(self, desired: DesiredSandbox) -> None:
         self.pause_failed &= desired.hold == self.desired.hold
@@ -198,9 +230,21 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
     async def end_vm(self, because: str) -> None:
         if self.vm:
             self.vm.channel.close(because)
+            self.point_timer.reset()
+            await self.last_words.save(b"" if self.deleted.is_set() else self.vm.console())
             await self.deps.launcher.destroy(self.vm)
             self.vm = None
             self.credentials.bind(None)
+
+    async def clone_drives(self, ref: CheckpointRef) -> None:
+        await asyncio.to_thread(lambda: self.replace_drives(self.store.checkpoints.open(ref.id)))
+
+    def replace_drives(self, checkpoint: Checkpoint) -> None:
+        """Make its disk and its volumes clones of a checkpoint's."""
+        disks.replace_with_clone(self.disk, checkpoint.verified_path(DISK))
+        for name in checkpoint.manifest.volumes:
+            if name in self.drives or not self.record.machine:
+                disks.replace_with_clone(self.directory / name, checkpoint.verified_path(name))
 
     async def record_disk_errors(self) -> None:
         """They are read from the VM's console, so only the record can carry them over a pause."""
@@ -220,16 +264,27 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         """One that has come from the bucket must not run while its status still says that it is parked."""
         return self.is_fenced or bool(self.desired.source.bucket)
 
+    def _ending(self) -> ending.Ending | None:
+        """A build cannot go on after either, so there they count as a loss."""
+        has_ended = self.vm and self.record.stage is Stage.RUNNING and not self.vm.alive
+        return ending.read(self.disk) if has_ended and not self.desired.is_build else None
+
     async def _clean_up_vm(self) -> None:
         if self.vm and self.record.stage is Stage.RUNNING and not self.vm.alive:
-            await self.commit(self.record.lost())
+            await self.commit(self.record.ended(self._ending(), datetime.now(UTC)))
         if not self.record.vm:
             await self.end_vm(f"the sandbox is {self.record.stage}")
         if self.vm and self.record.stage is Stage.RUNNING:
             await (self.vm.freeze() if self.frozen_by_deadline else self._keep_running(self.vm))
             await self.record_disk_errors()
         if self.record.checkpoint and self.record.stage in WITHOUT_MEMORY and not self.desired.leaving:
+            if self.record.is_rewound:
+                await self.clone_drives(self.record.checkpoint)
             await self.commit(self.record.packed(None))
+        if self.desired.volumes or self.record.is_rewound:
+            for path in {self.directory / each for each in VOLUMES} - set(self.drives.values()):
+                if path.exists():
+                    await asyncio.to_thread(path.unlink)
         # A replica keeps its room, so that it can start as soon as it is handed over.
         if self.claimed and not (self.vm or self.desired.replica):
             self.claimed = None
@@ -246,6 +301,8 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             await asyncio.to_thread(vm.discard_snapshot_files)
         if not self.record.pending_setup:
             vm.readers.take_over(expected_back=True)
+            if command := self.runner.last_command:
+                self.last_words.follow(command)
             await self._follow_command()
 
     async def _follow_command(self) -> None:

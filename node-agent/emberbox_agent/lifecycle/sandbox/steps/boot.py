@@ -11,7 +11,7 @@ from emberbox_agent.lifecycle.sandbox.steps import start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.network import namespace
 from emberbox_agent.store import disks
-from emberbox_agent.vmm import api, jail
+from emberbox_agent.vmm import api, ending, jail
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.network import RateLimits
 from emberbox_node.wire import Size
@@ -27,29 +27,33 @@ async def boot(sandbox: SandboxWorker) -> None:
         await disks.create(sandbox.disk, size.disk_mib, sandbox.store.layout.scratch)
     disk_mib = await asyncio.to_thread(disks.grow, sandbox.disk, size.disk_mib)
     size = size.model_copy(update={"disk_mib": disk_mib})
+    await asyncio.to_thread(ending.clear, sandbox.disk)
+    sandbox.last_words.forget()
     vm = await _boot_vm(sandbox, size)
     sandbox.own_vm(vm)
     pending_setup = plan.pending_setup(Start.FIRST_BOOT if is_first else Start.BOOT, desired, record)
     await sandbox.commit(record.booted(vm.record, size, pending_setup))
 
 
-async def _boot_vm(sandbox: SandboxWorker, size: Size) -> Vm:
+def verified_files(sandbox: SandboxWorker) -> dict[str, Path]:
+    """Those that a VMM needs for a boot."""
     deps, blobs = sandbox.deps, sandbox.store.blobs
+    for program in (deps.runtime.firecracker, deps.runtime.jailer):
+        blobs.verified_path(program)
+    return {
+        api.KERNEL: blobs.verified_path(deps.runtime.kernel),
+        api.INITRAMFS: deps.initramfs,
+        jail.IMAGE: blobs.verified_path(sandbox.machine.image.rootfs),
+    }
 
-    def verified_files() -> dict[str, Path]:
-        for program in (deps.runtime.firecracker, deps.runtime.jailer):
-            blobs.verified_path(program)
-        return {
-            api.KERNEL: blobs.verified_path(deps.runtime.kernel),
-            api.INITRAMFS: deps.initramfs,
-            jail.IMAGE: blobs.verified_path(sandbox.machine.image.rootfs),
-        }
 
+async def _boot_vm(sandbox: SandboxWorker, size: Size) -> Vm:
+    deps = sandbox.deps
     with metrics.stage("verify"):
-        files = await asyncio.to_thread(verified_files)
+        files = await asyncio.to_thread(verified_files, sandbox)
     egress = sandbox.limits.egress
     async with deps.launcher.starting(
-        sandbox.id, deps.runtime, size, sandbox.disk, files, egress, sandbox.credentials
+        sandbox.id, deps.runtime, size, sandbox.drives, files, egress, sandbox.credentials
     ) as vm:
         with metrics.stage("load"):
             await vm.api.boot(size)

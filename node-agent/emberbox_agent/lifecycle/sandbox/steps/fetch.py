@@ -4,9 +4,7 @@ import asyncio
 
 from emberbox_agent.lifecycle import copying
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.store import disks
-from emberbox_agent.store.checkpoint import DISK
-from emberbox_agent.store.manifest import CheckpointRef, Machine, Workload
+from emberbox_agent.store.manifest import Machine, Workload
 from emberbox_agent.workload import spec
 from emberbox_node.wire import Need
 
@@ -19,15 +17,6 @@ async def fetch(sandbox: SandboxWorker) -> None:
 async def allow_disk(sandbox: SandboxWorker) -> None:
     """Save the record as it is. After a crash, a disk with no record would look like a lost record."""
     await sandbox.commit(sandbox.record)
-
-
-async def clone_disk(sandbox: SandboxWorker, checkpoint: CheckpointRef) -> None:
-    def clone() -> None:
-        disks.replace_with_clone(
-            sandbox.disk, sandbox.store.checkpoints.open(checkpoint.id).verified_path(DISK)
-        )
-
-    await asyncio.to_thread(clone)
 
 
 async def _pull(sandbox: SandboxWorker, reference: str) -> None:
@@ -46,14 +35,15 @@ async def _copy(sandbox: SandboxWorker) -> None:
     source, quotas = copying.source_of(sandbox), sandbox.node.quotas
     # Claimed early too, so that a copy that cannot fit does not freeze its source at every retry.
     if isinstance(source, SandboxWorker) and source.record.machine:
-        quotas.claim_disk(sandbox, source.machine.size.disk_mib)
+        quotas.claim_disk(sandbox, source.machine.size.disk_mib, source.volume_mib)
     checkpoint, network = await copying.hold_content(sandbox, source)
     machine = (await asyncio.to_thread(sandbox.store.checkpoints.open, checkpoint.id)).manifest.machine
-    quotas.claim_disk(sandbox, machine.size.disk_mib)
+    machine = machine.with_volumes(each.as_private() for each in machine.volumes)
+    quotas.claim_disk(sandbox, machine.size.disk_mib, machine.volume_mib)
     inherited = machine.workload.model_copy(update={"network": network})
     if checkpoint.has_memory:
         await sandbox.commit(sandbox.record.copied(checkpoint, machine, inherited))
     else:
         await allow_disk(sandbox)
-        await clone_disk(sandbox, checkpoint)
+        await sandbox.clone_drives(checkpoint)
         await sandbox.commit(sandbox.record.prepared(machine, inherited))

@@ -38,7 +38,7 @@ async def arrive(sandbox: SandboxWorker) -> None:
         discards_memory = isinstance(incoming.ticket, BucketTicket) and incoming.ticket.discards_memory
         if desired.replica and manifest.compatibility and manifest.runtime:
             sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime, desired.any_class)
-        node.quotas.claim_disk(sandbox, manifest.machine.size.disk_mib)
+        node.quotas.claim_disk(sandbox, manifest.machine.size.disk_mib, manifest.machine.volume_mib)
         content = await sandbox.unless_deleted(remote.in_thread(lambda: remote.small_file(protocol.RECORD)))
         checkpoint = await sandbox.unless_deleted(incoming.hold(Purpose.PAUSE, is_urgent=desired.is_to_run))
     try:
@@ -49,7 +49,7 @@ async def arrive(sandbox: SandboxWorker) -> None:
     if discards_memory:
         record = record.memory_discarded()
     if record.stage is not Stage.COPIED:
-        await fetch.clone_disk(sandbox, checkpoint)
+        await sandbox.clone_drives(checkpoint)
     await sandbox.commit(record)
 
 
@@ -66,8 +66,8 @@ async def succeed(sandbox: SandboxWorker) -> None:
             raise AgentError(Reason.SOURCE_NOT_READY, f"Its predecessor must first be paused.{why}")
         if orphan.record.checkpoint:
             sandbox.store.checkpoints.hold(orphan.record.checkpoint, sandbox.uid)
-        if orphan.disk.exists():
-            await asyncio.to_thread(disks.replace_with_clone, sandbox.disk, orphan.disk)
+        for path in filter(Path.exists, orphan.drives.values()):
+            await asyncio.to_thread(disks.replace_with_clone, sandbox.directory / path.name, path)
         sandbox.claimed_disk_mib = orphan.claimed_disk_mib
         await sandbox.commit(sandbox.record.succeeding(orphan.record))
     await sandbox.node.delete_orphan(orphan.uid)

@@ -32,6 +32,7 @@ async def pause(sandbox: SandboxWorker) -> None:
     await sandbox.commit(sandbox.record.paused(checkpoint, before_ready))
     # Crash: the sandbox is paused. Its frozen VM is killed, and never runs past the checkpoint.
     await read_ahead(sandbox, checkpoint)
-    await sandbox.end_vm("the sandbox is moving" if sandbox.desired.leaving else "the sandbox is Paused")
+    state = "moving" if sandbox.desired.leaving else "being rewound" if sandbox.desired.rewind else "Paused"
+    await sandbox.end_vm(f"the sandbox is {state}")
     # Crash: the previous checkpoint is left over. It is removed, unless a copy or a Checkpoint holds it.
     await sandbox.release_checkpoints(keep=checkpoint)

@@ -8,11 +8,10 @@ from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError, UnusableCheckpointError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Stage, Start
-from emberbox_agent.lifecycle.sandbox.steps import fetch, start
+from emberbox_agent.lifecycle.sandbox.steps import start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.store import disks
-from emberbox_agent.store.checkpoint import DISK, MEMORY, STATE
-from emberbox_agent.store.manifest import Manifest
+from emberbox_agent.store.checkpoint import MEMORY, STATE, Checkpoint
+from emberbox_agent.store.manifest import CheckpointRef, Manifest
 from emberbox_agent.vmm import api, jail
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.network import RateLimits
@@ -49,31 +48,33 @@ async def restore(sandbox: SandboxWorker) -> None:
     return None
 
 
-async def _restore_vm(sandbox: SandboxWorker) -> Vm:
-    def verify_and_clone_disk() -> tuple[Manifest, dict[str, Path]]:
-        assert sandbox.record.checkpoint
-        checkpoint = sandbox.store.checkpoints.open(sandbox.record.checkpoint.id)
-        manifest = checkpoint.manifest
-        assert manifest.compatibility
-        assert manifest.runtime
+def verified_files(sandbox: SandboxWorker, ref: CheckpointRef) -> tuple[Checkpoint, dict[str, Path]]:
+    """Verify all of a checkpoint, and that this node can use it. Return the files that a VMM loads."""
+    checkpoint = sandbox.store.checkpoints.open(ref.id)
+    manifest = checkpoint.manifest
+    if manifest.compatibility and manifest.runtime:
         sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime, sandbox.desired.any_class)
-        checkpoint.verify()
-        disks.replace_with_clone(sandbox.disk, checkpoint.verified_path(DISK))
-        return manifest, {
-            api.STATE: checkpoint.verified_path(STATE),
-            api.MEMORY: checkpoint.verified_path(MEMORY),
-            jail.IMAGE: sandbox.store.blobs.path(manifest.machine.image.rootfs),
-        }
+    checkpoint.verify()
+    files = {api.STATE: checkpoint.directory / STATE, api.MEMORY: checkpoint.directory / MEMORY}
+    return checkpoint, files | {jail.IMAGE: sandbox.store.blobs.path(manifest.machine.image.rootfs)}
+
+
+async def _restore_vm(sandbox: SandboxWorker) -> Vm:
+    def verify_and_clone() -> tuple[Manifest, dict[str, Path]]:
+        assert sandbox.record.checkpoint
+        checkpoint, files = verified_files(sandbox, sandbox.record.checkpoint)
+        sandbox.replace_drives(checkpoint)
+        return checkpoint.manifest, files
 
     with metrics.stage("verify"):
-        manifest, files = await asyncio.to_thread(verify_and_clone_disk)
+        manifest, files = await asyncio.to_thread(verify_and_clone)
     assert manifest.runtime
     is_copy = manifest.sandbox_uid != sandbox.uid
     async with sandbox.deps.launcher.starting(
         sandbox.id,
         manifest.runtime,
         manifest.machine.size,
-        sandbox.disk,
+        sandbox.drives,
         files,
         sandbox.limits.egress,
         sandbox.credentials,
@@ -82,7 +83,7 @@ async def _restore_vm(sandbox: SandboxWorker) -> Vm:
             await vm.api.restore()
         vm.rate_limits, vm.index = None if manifest.throttled else RateLimits(), manifest.index
         await start.greet(sandbox, vm, is_new=is_copy)
-    if is_copy:
+    if is_copy or sandbox.record.is_rewound:
         vm.readers.take_over(expected_back=False)
     return vm
 
@@ -92,6 +93,6 @@ async def _discard_memory(sandbox: SandboxWorker, cause: AgentError) -> None:
     if sandbox.desired.on_memory_loss is not OnMemoryLoss.COLD_BOOT:
         raise StalledError(cause.reason, f"{cause}. {_ADVICE}") from cause
     log.warning("%s: discarding its memory: %s", sandbox, cause)
-    if sandbox.record.stage is Stage.COPIED and sandbox.record.checkpoint:
-        await fetch.clone_disk(sandbox, sandbox.record.checkpoint)
+    if sandbox.record.checkpoint and (sandbox.record.stage is Stage.COPIED or sandbox.record.is_rewound):
+        await sandbox.clone_drives(sandbox.record.checkpoint)
     await sandbox.commit(sandbox.record.memory_discarded())

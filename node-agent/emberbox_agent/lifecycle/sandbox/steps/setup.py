@@ -9,13 +9,17 @@ from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.workload import probes, provision, spec, trust
+from emberbox_agent.workload import drives, probes, provision, spec, trust
 from emberbox_api.status import Reason
 
 
 async def set_up(sandbox: SandboxWorker) -> None:
     """After a crash the hook may run twice. No command does, and no file is written after one has started."""
     with stalling_on_failure(advice="Fix the spec, and set spec.state to Stopped and then Running."):
+        for volume in sandbox.record.volumes:
+            if not volume.is_mounted:
+                await drives.mount(sandbox.running_vm, sandbox.runner, volume)
+                await sandbox.commit(sandbox.record.with_volume(volume.file, is_mounted=True))
         await write_files(sandbox)
         if plan.needs_trust_at(sandbox.record.pending_setup, sandbox.desired, sandbox.record):
             await trust_broker(sandbox)

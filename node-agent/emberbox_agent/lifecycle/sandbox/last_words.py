@@ -1,0 +1,69 @@
+"""The end of the command's output and the console, which are saved when a VM ends."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
+from emberbox_agent.guest.process import Process
+from emberbox_agent.guest.protocol import CHUNK_LIMIT, KEPT_OUTPUT, Until
+from emberbox_agent.store import durable
+
+_SHORTEST_REST, _LONGEST_REST = 0.02, 1.0
+
+
+class LastWords:
+    def __init__(self, directory: Path) -> None:
+        self._paths = {True: directory / "console.log", False: directory / "command.log"}
+        self._output, self._offset = bytearray(), 0
+        self._following: asyncio.Task[None] | None = None
+
+    def follow(self, command: Process) -> None:
+        """A guest that crashes cannot be asked afterwards."""
+        self._following = self._following or asyncio.create_task(self._follow(command))
+
+    async def catch_up(self, command: Process) -> None:
+        with suppress(GuestError):
+            for _ in range(KEPT_OUTPUT // CHUNK_LIMIT):
+                await self._read(command, Until.NOW)
+
+    async def save(self, console: bytes) -> None:
+        """Nothing waits for a flush, and a full disk only costs the logs."""
+        if self._following:
+            self._following.cancel()
+        contents = {True: console, False: bytes(self._output)}
+        self._output, self._offset, self._following = bytearray(), 0, None
+        for is_console, content in contents.items():
+            with suppress(OSError):
+                if content:
+                    await asyncio.to_thread(self._paths[is_console].write_bytes, content)
+
+    def saved(self, is_console: bool) -> bytes:
+        with suppress(FileNotFoundError):
+            return durable.read(self._paths[is_console])
+        return b""
+
+    def forget(self) -> None:
+        for path in filter(Path.exists, self._paths.values()):
+            path.unlink()
+
+    async def _follow(self, command: Process) -> None:
+        """A command that prints all the time is read once a second, and a quiet one at once."""
+        loop, rest = asyncio.get_running_loop(), _SHORTEST_REST
+        with suppress(GuestError):
+            while True:
+                asked_at = loop.time()
+                with suppress(GuestTimeoutError):
+                    if await self._read(command, Until.OUTPUT_OR_END):
+                        return
+                is_busy = loop.time() - asked_at < _LONGEST_REST
+                await asyncio.sleep(rest := min(2 * rest, _LONGEST_REST) if is_busy else _SHORTEST_REST)
+
+    async def _read(self, command: Process, until: Until) -> bool:
+        """Return whether that was all."""
+        output = await command.read(until, (self._offset, 0))
+        # Another read may have overtaken this one.
+        self._output += output.data[0][max(self._offset - output.offsets[0], 0) :]
+        self._offset = max(self._offset, output.offsets[0] + len(output.data[0]))
+        del self._output[:-KEPT_OUTPUT]
+        return bool(output.ended)
