@@ -89,7 +89,7 @@ def env() -> None:
     print(f"export KUBECONFIG={shlex.quote(str(cluster_dir.kubeconfig))}")
     print(f'export PATH={shlex.quote(str(cluster_dir.bin))}:"$PATH"')
     if plane.api_key_file.exists():
-        print(f"export E2B_API_URL={plane.public_url} E2B_SANDBOX_URL={plane.public_url}")
+        print("export", *(f"E2B_{each}_URL={plane.public_url}" for each in ("API", "SANDBOX", "VOLUME_API")))
         print(f"export E2B_API_KEY={plane.api_key_file.read_text()}")
 
 

@@ -63,7 +63,7 @@ def _bucket_options(arguments: argparse.Namespace) -> BucketOptions | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        prog="emberbox-operator", description="Reconciles Sandboxes, Checkpoints and SandboxSets."
+        prog="emberbox-operator", description="Reconciles Sandboxes and Emberbox's other kinds."
     )
     parser.add_argument(
         "--identity", type=Path, required=True, help="directory of tls.crt, tls.key and ca.crt"

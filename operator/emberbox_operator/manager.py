@@ -31,6 +31,7 @@ from emberbox_operator.controllers.node import unclaimed
 from emberbox_operator.controllers.orphan import reconciler as orphan
 from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
 from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
+from emberbox_operator.controllers.volume.reconciler import VolumeReconciler
 from emberbox_operator.options import Options
 from emberbox_operator.runtime import informer
 from emberbox_operator.runtime.cache import Cache
@@ -57,6 +58,7 @@ _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
     Kind.SANDBOX: SandboxReconciler.reconcile,
     Kind.CHECKPOINT: CheckpointReconciler.reconcile,
     Kind.SANDBOX_SET: SandboxSetReconciler.reconcile,
+    Kind.VOLUME: VolumeReconciler.reconcile,
     NODE: node.reconcile,
     UNCLAIMED: unclaimed.reconcile,
     ORPHAN_KIND: orphan.reconcile,

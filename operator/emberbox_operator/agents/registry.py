@@ -96,6 +96,9 @@ class NodeRegistry:
     def is_tracked(self, uid: str) -> bool:
         return uid in self._keys
 
+    def reported_names(self) -> list[Key]:
+        return list(self._named)
+
     def uids_named(self, key: Key) -> set[str]:
         return self._named.get(key, set())
 

@@ -75,6 +75,9 @@ class Catalog:
     def sound_head(self, uid: str) -> Head | None:
         return None if self.damage(uid) else self.head(uid)
 
+    def names(self) -> list[Key]:
+        return list(self._by_name)
+
     def uids_named(self, key: Key) -> set[str]:
         return set(self._by_name.get(key, ()))
 

@@ -7,13 +7,14 @@ from emberbox_api.kube import Json
 from emberbox_api.names import ORPHAN_KIND, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.sandbox_set import SandboxSet
+from emberbox_api.volume import SandboxVolume
 from emberbox_node.wire import Observed, ObservedSandbox
 
 NODE = "Node"
 NAMESPACE = "Namespace"
 UNCLAIMED = "Unclaimed"
 
-Resource = Sandbox | Checkpoint | SandboxSet
+Resource = Sandbox | Checkpoint | SandboxSet | SandboxVolume
 
 
 class Key(NamedTuple):

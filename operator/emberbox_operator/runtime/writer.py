@@ -48,12 +48,10 @@ class Writer:
 
     async def create(self, key: Key, owner: Resource, spec: Json, **metadata: Json) -> None:
         """Create an object that `owner` controls. If the name is taken, the watch will show by what."""
-        reference = {"apiVersion": API_VERSION, "kind": owner.kind, "controller": True}
-        reference |= {"name": owner.metadata.name, "uid": owner.metadata.uid, "blockOwnerDeletion": True}
         manifest = {
             "apiVersion": API_VERSION,
             "kind": key.kind,
-            "metadata": {"name": key.name, "ownerReferences": [reference], **metadata},
+            "metadata": {"name": key.name, "ownerReferences": [reference_to(owner)], **metadata},
             "spec": spec,
         }
         try:
@@ -75,6 +73,11 @@ class Writer:
     async def _set(self, obj: T, subresource: str, fields: Json) -> T:
         written = await self.patch(key_of(obj), obj.metadata.resource_version, fields, subresource)
         return cast(T, type(obj).model_validate(written))
+
+
+def reference_to(owner: Resource) -> Json:
+    reference = {"apiVersion": API_VERSION, "kind": owner.kind, "controller": True}
+    return reference | {"name": owner.metadata.name, "uid": owner.metadata.uid, "blockOwnerDeletion": True}
 
 
 def _path(key: Key) -> str:

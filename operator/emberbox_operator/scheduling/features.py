@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from emberbox_api.workload import GuestSpec
+from emberbox_api.sandbox import SandboxSpec
 from emberbox_node.wire import ClusterAddresses, Feature
 
 _PURPOSES = {
@@ -10,14 +10,20 @@ _PURPOSES = {
     Feature.TRAVEL: "move data between nodes, or capture a disk alone",
     Feature.BUCKET: "use the bucket, or has none in its settings",
     Feature.CREDENTIALS: "broker credentials",
+    Feature.HISTORY: "keep a history, or rewind",
+    Feature.VOLUMES: "mount volumes",
 }
 
 
-def needed(guest: GuestSpec, cluster: ClusterAddresses) -> list[Feature]:
+def needed(guest: SandboxSpec, cluster: ClusterAddresses) -> list[Feature]:
     """`guest` must include the rules and the credentials that the sandbox inherits."""
     egress = guest.network.egress if guest.network else None
     has_way_out = not egress or egress.allow_internet_access or egress.allow_out
-    needs = {Feature.CLUSTER_DENY: cluster.ranges and has_way_out, Feature.CREDENTIALS: guest.credentials}
+    needs: dict[Feature, object] = {
+        Feature.CLUSTER_DENY: cluster.ranges and has_way_out,
+        Feature.CREDENTIALS: guest.credentials,
+    }
+    needs |= {Feature.HISTORY: guest.history, Feature.VOLUMES: guest.volumes}
     return [feature for feature, is_needed in needs.items() if is_needed]
 
 

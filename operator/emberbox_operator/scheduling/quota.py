@@ -106,6 +106,9 @@ class Quotas:
             for body in self._cache.all_of(Kind.SANDBOX, namespace):
                 with suppress(ValidationError):
                     quota.recover(Sandbox.model_validate(body))
+            for body in self._cache.all_of(Kind.VOLUME, namespace):
+                if size := body["status"].get("size"):
+                    quota.disk.set(body["metadata"]["uid"], to_mib(size))
         return self._quotas[namespace]
 
     def release(self, namespace: str, uid: str) -> None:

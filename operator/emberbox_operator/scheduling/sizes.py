@@ -16,10 +16,13 @@ def requested_size(sandbox: Sandbox) -> RequestedSize:
 
 
 def largest_size(sandbox: Sandbox, resources: EffectiveResources | None) -> Size:
-    """For each resource, the larger of what the sandbox has and what it would have after a cold boot."""
+    """For each resource, the larger of what the sandbox has and what it would have after a cold boot or
+    the rewind that is under way."""
     present = None
     if has := resources:
         present = Size(cpu=has.cpu, memory_mib=to_mib(has.memory), disk_mib=to_mib(has.disk))
     at_boot = requested_size(sandbox).at_boot(present, from_image=bool(sandbox.spec.source.image))
     sizes = [at_boot, present or at_boot]
+    if sandbox.status.rewind and (target := sandbox.status.rewind.resources):
+        sizes.append(Size(cpu=target.cpu, memory_mib=to_mib(target.memory), disk_mib=to_mib(target.disk)))
     return Size(**{name: max(getattr(size, name) for size in sizes) for name in Size.model_fields})

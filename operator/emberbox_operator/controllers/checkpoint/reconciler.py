@@ -14,11 +14,12 @@ from emberbox_node.wire import Desired, Feature, ObservedCheckpoint, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.checkpoint import build, parking, replicas, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
-from emberbox_operator.controllers.common import source, transit, uploads
+from emberbox_operator.controllers.common import source, transit, uploads, versions
 from emberbox_operator.controllers.common.desired import common_state, source_of
 from emberbox_operator.controllers.common.objects import (
     builder_key,
     durability_of,
+    has_data,
     is_arriving,
     is_template,
     node_of,
@@ -47,6 +48,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
             return
         if (template := self.obj.spec.source.template) and not is_arriving(self.obj):
             await self.build(template)
+        await self.leave_lost_node()
         if not self.seen.node:
             await self.schedule()
         agent = await self.connect_and_check()
@@ -58,8 +60,18 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if not self.is_dispatched(agent):
             self.require_features(agent, [Feature.TRAVEL] if self.obj.spec.contents is Contents.DISK else [])
             await self.dispatch(agent)
+        if self.obj.point_cause and not has_data(self.obj) and (sandbox := source.key_of(self.obj)):
+            # A rewind waits for this pin, which need not show in the status.
+            self.ctx.queue.add(sandbox)
         await self.tend_replicas(agent)
         await self.tend_bucket(agent)
+
+    async def outlasts_deletion(self) -> bool:
+        name = self.obj.spec.volume
+        volume = versions.watch(self.ctx, self.key, name) if name else None
+        return bool(
+            volume and not volume.metadata.deletion_timestamp and self.key.name in versions.needed(volume)
+        )
 
     async def finalize(self) -> None:
         if is_template(self.obj):
@@ -113,6 +125,15 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
             await self.place(parking.parked(self.obj, head))
             raise WaitError
 
+    async def leave_lost_node(self) -> None:
+        """Go after a source that was recovered elsewhere before it could be captured."""
+        node, key = self.seen.node, source.key_of(self.obj)
+        if not (node and key) or has_data(self.obj) or is_arriving(self.obj) or is_template(self.obj):
+            return
+        body = self.ctx.watch(self.key, key)
+        if body and node_of(parse(body)) != node and await self.ctx.nodes.why_lost(node):
+            await self.place(self.obj.status.model_copy(update={"nodes": None}))
+
     async def follow_source(self, agent: AgentConnection) -> None:
         """Leave a node that the source has left before it could be captured."""
         observed, key = self.seen.observed, source.key_of(self.obj)
@@ -155,10 +176,13 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         await self.write_status(status.next_status(self.obj, self.seen, datetime.now(UTC)))
 
     def desired(self) -> Desired:
-        contents = self.obj.spec.contents or Contents.FULL
-        return common_state(self.obj, self._arrival or source_of(self.seen.parent)).model_copy(
-            update={"contents": contents}
-        )
+        spec = self.obj.spec
+        fields = {
+            "contents": spec.contents or Contents.FULL,
+            "point": self.obj.point_cause,
+            "volume": spec.volume,
+        }
+        return common_state(self.obj, self._arrival or source_of(self.seen.parent)).model_copy(update=fields)
 
     def find_in(self, inventory: Inventory) -> ObservedCheckpoint | None:
         return inventory.checkpoints.get(self.uid)

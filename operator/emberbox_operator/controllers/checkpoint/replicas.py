@@ -8,7 +8,7 @@ from emberbox_api.names import Kind
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.client import AgentCallError
 from emberbox_node.wire import Feature, ObservedCheckpoint, Problem, Source
-from emberbox_operator.controllers.common import conditions, transit
+from emberbox_operator.controllers.common import conditions, source, transit
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import common_state
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def best_home(
-    checkpoint: Checkpoint, pins: Mapping[str, ObservedCheckpoint], is_draining: Callable[[str], bool]
+    checkpoint: Checkpoint,
+    pins: Mapping[str, ObservedCheckpoint],
+    is_draining: Callable[[str], bool],
+    preferred: str | None = None,
 ) -> str | None:
     """Return the node that should have the original, of those that answer and have a sound copy."""
 
@@ -29,7 +32,7 @@ def best_home(
         cannot_restore, must_go = bool(pins[node].differences), is_draining(node)
         # A template can go to a node of another class, since it is then built again.
         first = (must_go, cannot_restore) if is_template(checkpoint) else (cannot_restore, must_go)
-        return *first, node != node_of(checkpoint)
+        return *first, node != preferred, node != node_of(checkpoint)
 
     return min((node for node, pin in pins.items() if _is_whole(checkpoint, pin)), key=rank, default=None)
 
@@ -42,7 +45,8 @@ def nodes_after_election(ctx: Context, checkpoint: Checkpoint) -> list[str] | No
     agent = ctx.nodes.connect(nodes[0])
     if agent and not (agent.up or agent.error):
         return nodes
-    home = best_home(checkpoint, transit.pins(ctx, uid_on_node(checkpoint)), ctx.is_draining)
+    pins = transit.pins(ctx, uid_on_node(checkpoint))
+    home = best_home(checkpoint, pins, ctx.is_draining, _node_of_its_sandbox(ctx, checkpoint))
     if not home and not agent:
         home = next((each for each in nodes if each in ctx.nodes.known), None)
     return [home, *(each for each in nodes if each != home)] if home else nodes
@@ -72,6 +76,9 @@ class Replicas:
         wanted = set()
         if prefetch := self._checkpoint.spec.prefetch:
             wanted = set(self._keepers(self._node_class(), prefetch.node_selector))
+        followed = _node_of_its_sandbox(ctx, self._checkpoint)
+        if followed and followed != self._home:
+            wanted |= {followed} & set(self._keepers(self._node_class()))
         if ctx.is_draining(self._home):
             successor, moving = self._successor()
             wanted |= {successor} if successor else set()
@@ -139,6 +146,13 @@ class Replicas:
         nodes = self._ctx.nodes
         self._ctx.cache.subscribe(key_of(self._checkpoint), to=ANY_NODE)
         return placement.keepers(nodes.known.values(), nodes.inventories(), node_class, selector)
+
+
+def _node_of_its_sandbox(ctx: Context, checkpoint: Checkpoint) -> str | None:
+    """A point of history follows its sandbox."""
+    key = source.key_of(checkpoint) if checkpoint.point_cause else None
+    body = ctx.watch(key_of(checkpoint), key) if key else None
+    return body["status"].get("nodeName") if body else None
 
 
 def _is_whole(checkpoint: Checkpoint, pin: ObservedCheckpoint) -> bool:

@@ -26,7 +26,7 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
         "nodes": [seen.node, *others] if seen.node else None,
         "build_failed": isinstance(seen.error, build.BuildFailedError) or before.build_failed,
     }
-    if seen.parent:
+    if seen.parent and not checkpoint.spec.volume:
         fields["credentials"] = seen.parent.credentials or None
     if observed and (stored := observed.stored):
         fields |= {

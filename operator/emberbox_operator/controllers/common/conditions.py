@@ -14,6 +14,9 @@ ConditionStatus = Literal["True", "False", "Unknown"]
 WARNING_REASONS = frozenset(Reason) - {
     Reason.PROBE_PENDING,
     Reason.EXPIRED,
+    Reason.POWERED_OFF,
+    Reason.REWINDING,
+    Reason.VOLUME_NOT_READY,
     Reason.BUILDING,
     Reason.CHILDREN_PENDING,
     Reason.TRANSFERRING,
@@ -70,7 +73,9 @@ def ready_events(before: Resource, after: Resource) -> Iterator[Event]:
     was, now = before.status.condition(ConditionType.READY), after.status.condition(ConditionType.READY)
     if not now or (was and (was.status, was.reason) == (now.status, now.reason)):
         return
-    if now.status == "True" and now.reason != Reason.EXPIRED:
+    if now.reason == Reason.POWERED_OFF:
+        yield Event("Normal", now.reason, now.message)
+    elif now.status == "True" and now.reason != Reason.EXPIRED:
         message = f"The {after.kind.lower()} is {now.reason.lower()}. {now.message}"
         yield Event("Normal", now.reason, message.strip())
     elif now.reason in WARNING_REASONS:

@@ -5,10 +5,11 @@ from typing import TypeGuard
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durability import Durability
+from emberbox_api.history import RewindStep
 from emberbox_api.kube import Json
 from emberbox_api.move import MoveStep
 from emberbox_api.names import Kind
-from emberbox_api.sandbox import Sandbox
+from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_operator.runtime.keys import Key
 
@@ -53,6 +54,23 @@ def epoch_of(obj: Placed) -> int:
 
 def is_leaving(sandbox: Sandbox) -> bool:
     return bool(sandbox.status.move and sandbox.status.move.step is MoveStep.HANDING_OVER)
+
+
+def is_rewinding(sandbox: Sandbox) -> bool:
+    return bool(sandbox.status.rewind and sandbox.status.rewind.step is RewindStep.REWINDING)
+
+
+def starts_from_point(obj: Placed) -> bool:
+    """Whether it has lost its node, and is made anew from a point of its history."""
+    return isinstance(obj, Sandbox) and is_rewinding(obj) and not has_data(obj)
+
+
+def is_to_stop(sandbox: Sandbox) -> bool:
+    """One that is being deleted gets a desired state only in order to save its volumes."""
+    hold = sandbox.status.hold
+    return State.STOPPED in (sandbox.spec.state, hold and hold.state) or bool(
+        sandbox.metadata.deletion_timestamp
+    )
 
 
 def transit_uid(sandbox: Sandbox) -> str | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durability import Durability
 from emberbox_api.machine import EffectiveResources
 from emberbox_api.sizes import from_mib
@@ -40,6 +41,9 @@ class Observation(Generic[Reported]):
     in_bucket: InBucket | None = None
     """None if the reconcile did not get as far as asking. The status then keeps what it says."""
 
+    notice: str = ""
+    """What the owner of a Ready object should still be told."""
+
     @property
     def problem(self) -> Problem | None:
         """The problem that the operator met. One that the agent met is in `observed`."""
@@ -50,7 +54,8 @@ class Observation(Generic[Reported]):
         status, fields = obj.status, dict[str, Any]()
         if self.observed and self.observed.has_content:
             fields["parked"] = None
-        if self.parent and not is_template(obj) and durability_of(self.parent) is Durability.NODE:
+        has_its_own = is_template(obj) or (isinstance(obj, Checkpoint) and obj.spec.volume)
+        if self.parent and not has_its_own and durability_of(self.parent) is Durability.NODE:
             fields["inherited_durability"] = Durability.NODE
         if self.in_bucket:
             condition, fields["durable_at"] = self.in_bucket

@@ -47,6 +47,10 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         """Take the steps that bring the object to its spec."""
 
     @abstractmethod
+    async def outlasts_deletion(self) -> bool:
+        """Whether a deleted object must go on as before for now, since a volume needs its data."""
+
+    @abstractmethod
     async def finalize(self) -> None:
         """Take the steps that must come before the finalizer is removed."""
 
@@ -69,7 +73,7 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             raise WaitError
         self.ctx.nodes.track(self.key, self.uid)
         try:
-            if not self.obj.metadata.deletion_timestamp:
+            if not self.obj.metadata.deletion_timestamp or await self.outlasts_deletion():
                 await self.converge()
                 await self.update_status()
             elif FINALIZER in (finalizers := self.obj.metadata.finalizers):
@@ -83,7 +87,8 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             raise
 
     async def add_finalizer(self) -> None:
-        if FINALIZER not in (finalizers := self.obj.metadata.finalizers):
+        finalizers = self.obj.metadata.finalizers
+        if FINALIZER not in finalizers and not self.obj.metadata.deletion_timestamp:
             self.obj = await self.ctx.writer.set_finalizers(self.obj, [*finalizers, FINALIZER])
 
     async def check_predecessor(self) -> None:

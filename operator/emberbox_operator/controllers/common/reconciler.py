@@ -1,4 +1,4 @@
-"""The base of the reconcilers of Sandbox, Checkpoint and SandboxSet."""
+"""The base of the reconcilers of Emberbox's kinds."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable

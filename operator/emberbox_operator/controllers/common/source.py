@@ -3,12 +3,20 @@
 from collections.abc import Iterator
 
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, Contents
+from emberbox_api.history import PointCause
 from emberbox_api.names import SOURCE_UID_ANNOTATION, Kind
 from emberbox_api.sandbox import COPIED_CREDENTIALS, Phase, Sandbox, State
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedCheckpoint
 from emberbox_operator.controllers.common.inheritance import has_network_pending
-from emberbox_operator.controllers.common.objects import Placed, builder_key, has_data, is_template
+from emberbox_operator.controllers.common.objects import (
+    Placed,
+    builder_key,
+    has_data,
+    is_template,
+    node_of,
+    starts_from_point,
+)
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
@@ -20,9 +28,11 @@ def key_of(obj: Placed) -> Key | None:
     """Return the key of the object's source. None for a sandbox that starts from an image."""
     if is_template(obj):
         return builder_key(obj)
+    if isinstance(obj, Sandbox) and obj.status.rewind and starts_from_point(obj):
+        return Key(Kind.CHECKPOINT, obj.metadata.namespace, obj.status.rewind.target)
     if obj.spec.source.sandbox:
         return Key(Kind.SANDBOX, obj.metadata.namespace, obj.spec.source.sandbox)
-    if isinstance(obj, Sandbox) and obj.spec.source.checkpoint:
+    if obj.spec.source.checkpoint:
         return Key(Kind.CHECKPOINT, obj.metadata.namespace, obj.spec.source.checkpoint)
     return None
 
@@ -34,13 +44,24 @@ def missing(key: Key) -> str:
 def require_ready(copy: Placed, key: Key, parent: Placed | None) -> Placed:
     """Return `parent` if its object shows that it can be copied."""
     name = f"{key.kind} {key.name}"
+    if parent and _is_up_to_the_node(copy, parent):
+        return parent
     if not parent or parent.metadata.deletion_timestamp:
         raise WaitError(Reason.SOURCE_NOT_FOUND, missing(key))
-    if copy.metadata.annotations.get(SOURCE_UID_ANNOTATION) not in (None, parent.metadata.uid):
+    meant = None if starts_from_point(copy) else copy.metadata.annotations.get(SOURCE_UID_ANNOTATION)
+    if meant not in (None, parent.metadata.uid):
         raise WaitError(
             Reason.SOURCE_NOT_FOUND,
             f"{name} was deleted, and another has its name."
             f" To copy that one, remove the annotation {SOURCE_UID_ANNOTATION}.",
+        )
+    if (
+        isinstance(parent, Checkpoint)
+        and parent.spec.volume
+        and not (isinstance(copy, Checkpoint) and copy.spec.volume)
+    ):
+        raise StallError(
+            Reason.VOLUME_UNUSABLE, f"{name} has only the volume {parent.spec.volume}. Mount that."
         )
     if parent.status.parked:
         ready = parent.status.condition(ConditionType.READY)
@@ -62,6 +83,12 @@ def require_restorable(template: Key, observed: ObservedCheckpoint | None) -> No
         raise WaitError(Reason.SOURCE_NOT_READY, f"Checkpoint {template.name} is about to be built again.")
 
 
+def _is_up_to_the_node(copy: Placed, parent: Placed) -> bool:
+    """A volume that is given back and the state before a rewind are taken when the source's node is ready."""
+    is_special = isinstance(copy, Checkpoint) and (copy.spec.volume or copy.point_cause is PointCause.REWIND)
+    return bool(is_special and isinstance(parent, Sandbox) and node_of(parent) and not parent.status.parked)
+
+
 def _awaited_phases(copy: Placed, parent: Placed) -> str | None:
     """Name the phases in which the copy can be made, unless its source is in one."""
     phase = parent.status.phase
@@ -77,5 +104,8 @@ def _awaited_phases(copy: Placed, parent: Placed) -> str | None:
 
 
 def copied_events(before: Placed, after: Placed) -> Iterator[Event]:
-    if has_data(after) and not has_data(before) and not is_template(after) and (key := key_of(after)):
+    is_ours = starts_from_point(before) or (
+        isinstance(after, Checkpoint) and (after.point_cause or after.spec.volume)
+    )
+    if has_data(after) and not (has_data(before) or is_ours or is_template(after)) and (key := key_of(after)):
         yield Event("Normal", "Copied", f"Copied from {key.kind} {key.name}. {COPIED_CREDENTIALS}")

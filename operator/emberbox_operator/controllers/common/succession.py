@@ -23,7 +23,7 @@ from emberbox_operator.controllers.common.objects import (
 )
 from emberbox_operator.controllers.common.remains import Remains
 from emberbox_operator.runtime.errors import StallError, WaitError
-from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, data_key, key_of, namespace_key, orphan_key
+from emberbox_operator.runtime.keys import ANY_NODE, BUCKET, Key, data_key, key_of, namespace_key, orphan_key
 
 _NEW_FOR = timedelta(minutes=5)
 
@@ -34,7 +34,7 @@ def next_status(ctx: Context, obj: Placed) -> PlacedStatus:
     is_rebuilt = uid != obj.metadata.uid
     if node_of(obj) or has_data(obj) or obj.status.recovered_from or is_rebuilt or is_builder(obj):
         return obj.status
-    _wait_until_known(ctx, obj)
+    wait_until_known(ctx, key, durability_of(obj))
     uids = ctx.nodes.uids_named(key) | (ctx.catalog.uids_named(key) if ctx.catalog else set())
     if remains.find(ctx, key.namespace, uid) or not (uids or key in ctx.listed_orphans):
         return obj.status
@@ -82,13 +82,14 @@ def take_over_head(ctx: Context, obj: Placed) -> None:
         raise StallError(Reason.SOURCE_NOT_FOUND, f"The data to recover is gone. Delete this {key.kind}.")
 
 
-def _wait_until_known(ctx: Context, obj: Placed) -> None:
-    key, catalog = key_of(obj), ctx.catalog
+def wait_until_known(ctx: Context, key: Key, durability: Durability | None) -> None:
+    """Wait until it can be told what the nodes and the bucket have."""
+    catalog = ctx.catalog
     if not ctx.nodes.has_heard_from_all():
         ctx.cache.subscribe(key, to=ANY_NODE)
         raise WaitError
-    _wait_for_first_reports(ctx, obj)
-    if not catalog or durability_of(obj) is Durability.NODE:
+    _wait_for_first_reports(ctx, key)
+    if not catalog or durability is Durability.NODE:
         return
     ctx.cache.subscribe(key, to=BUCKET)
     if not catalog.is_loaded and not catalog.problem:
@@ -104,7 +105,7 @@ def _wait_until_known(ctx: Context, obj: Placed) -> None:
             raise StallError(Reason.BUCKET_CORRUPT, message)
 
 
-def _wait_for_first_reports(ctx: Context, obj: Placed) -> None:
+def _wait_for_first_reports(ctx: Context, key: Key) -> None:
     """A new installation may have old nodes, whose agents start after the operator."""
     home = ctx.cache.get(namespace_key(ctx.options.namespace))
     installed_at = datetime.fromisoformat(home["metadata"]["creationTimestamp"]) if home else None
@@ -112,8 +113,8 @@ def _wait_for_first_reports(ctx: Context, obj: Placed) -> None:
         return
     for name, agent in ctx.nodes.agents.items():
         if not agent.has_reported and CLASS_LABEL not in ctx.nodes.known[name].labels:
-            ctx.cache.subscribe(key_of(obj), to=ANY_NODE)
-            ctx.queue.add_within(key_of(obj), left.total_seconds())
+            ctx.cache.subscribe(key, to=ANY_NODE)
+            ctx.queue.add_within(key, left.total_seconds())
             raise WaitError(
                 Reason.NODE_UNREACHABLE,
                 f"{name} has yet to answer, and may have data under this name. It is waited for until"

@@ -3,13 +3,14 @@
 from emberbox_api.checkpoint import Checkpoint, Contents
 from emberbox_api.durations import to_timedelta
 from emberbox_api.names import CANARY_ANNOTATION, INDEX_LABEL
-from emberbox_api.sandbox import Sandbox, State
+from emberbox_api.sandbox import OnMemoryLoss, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.workload import GuestSpec
 from emberbox_node.wire import DesiredSandbox, Leaving, RequestedSize, Size, Source
 from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.inheritance import desired_network
-from emberbox_operator.controllers.common.objects import epoch_of, is_leaving
+from emberbox_operator.controllers.common.objects import epoch_of, is_leaving, is_to_stop
+from emberbox_operator.controllers.sandbox import rewind_plan
 from emberbox_operator.scheduling.sizes import requested_size
 
 
@@ -21,17 +22,20 @@ def desired_state(sandbox: Sandbox, source: Source, built: Checkpoint | None) ->
     size = requested_size(sandbox)
     if capped_at := sandbox.status.disk_capped_at:
         size = size.model_copy(update={"disk_mib": to_mib(capped_at)})
-    must_stop = (hold and hold.state is State.STOPPED) or leaving is Leaving.WITHOUT_MEMORY
+    must_stop = is_to_stop(sandbox) or leaving is Leaving.WITHOUT_MEMORY
+    # Rewinding is the operator's business. A deletion must get to the volumes whatever is in the way.
+    is_deleted = bool(sandbox.metadata.deletion_timestamp)
+    may_cold_boot = is_deleted or spec.on_memory_loss is OnMemoryLoss.COLD_BOOT
     return DesiredSandbox(
         **dict(common_state(sandbox, source.model_copy(update={"image": spec.source.image}))),
         state=State.STOPPED if must_stop else spec.state,
         size=size,
-        on_memory_loss=spec.on_memory_loss,
+        on_memory_loss=OnMemoryLoss.COLD_BOOT if may_cold_boot else OnMemoryLoss.STALL,
         guest=GuestSpec(
             **guest | {"network": desired_network(sandbox), "credentials": sandbox.credentials or None}
         ),
         has_pull_secrets=bool(spec.image_pull_secrets),
-        hold=hold,
+        hold=None if is_deleted else hold,
         idle_seconds=to_timedelta(spec.ttl.idle).total_seconds() if spec.ttl and spec.ttl.idle else None,
         index=int(index) if index.isdecimal() else 0,
         setup=(template.setup or []) if template else None,
@@ -39,6 +43,9 @@ def desired_state(sandbox: Sandbox, source: Source, built: Checkpoint | None) ->
         flushes=bool(built and built.spec.contents is Contents.DISK),
         leaving=leaving,
         any_class=is_canary(sandbox),
+        point_seconds=to_timedelta(spec.history.every).total_seconds() if spec.history else None,
+        rewind=rewind_plan.desired(sandbox),
+        powered_off_at=sandbox.status.powered_off_at,
     )
 
 

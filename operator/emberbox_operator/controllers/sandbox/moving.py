@@ -19,6 +19,7 @@ from emberbox_operator.controllers.common.objects import (
     epoch_of,
     has_data,
     is_arriving,
+    is_rewinding,
     node_of,
     parse,
 )
@@ -48,7 +49,7 @@ class Mover:
     async def next_status(self) -> SandboxStatus:
         """Return the status to write before anything else is done, or the present one. Note the condition."""
         ctx, status, self._seen.moving = self._ctx, self._sandbox.status, None
-        if is_arriving(self._sandbox):
+        if is_arriving(self._sandbox) or is_rewinding(self._sandbox):
             return status
         if not (move := status.move) or not move.is_under_way:
             return self._begin_if_wanted()

@@ -15,8 +15,8 @@ from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.bucket.heads import Head
 from emberbox_operator.controllers.common import inheritance, parking
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.objects import epoch_of, has_data
-from emberbox_operator.controllers.sandbox import move_plan
+from emberbox_operator.controllers.common.objects import epoch_of, has_data, starts_from_point
+from emberbox_operator.controllers.sandbox import history, move_plan, rewind_plan
 from emberbox_operator.runtime.errors import StallError
 
 
@@ -40,7 +40,7 @@ def status_by_head(ctx: Context, sandbox: Sandbox, now: datetime) -> SandboxStat
     status = sandbox.status
     if not (head := ctx.catalog and ctx.catalog.head(sandbox.metadata.uid)):
         return status
-    if head.epoch <= epoch_of(sandbox) and (status.node_name or status.parked):
+    if head.epoch <= epoch_of(sandbox) and (status.node_name or status.parked or starts_from_point(sandbox)):
         return status
     if not head.node:
         return parked(sandbox, head, now).model_copy(update={"epoch": max(head.epoch, epoch_of(sandbox))})
@@ -90,16 +90,21 @@ async def status_after_loss(ctx: Context, sandbox: Sandbox, now: datetime) -> Sa
     if head and status.holds(ConditionType.DURABLE) and status.durable_at == head.rested_at:
         return parked(sandbox, head, now)
     is_asked = _is_asked(sandbox)
+    rewinds = sandbox.spec.on_memory_loss is OnMemoryLoss.REWIND
     if (former := _former_node(ctx, sandbox)) and status.move:
         moment = status.move.paused_at or status.move.started_at
-        if not is_asked:
+        if not (is_asked or rewinds):
             raise _stall(sandbox, f"{why}. {former} has it", moment, now)
         return unassigned(sandbox, now).model_copy(update={"node_name": former, "went_back_to": moment})
+    points = history.taken_by_interval(history.points_of(ctx, sandbox)) if rewinds else []
+    point = next((each for each in reversed(points) if each.status.durable_at), None)
+    if point and point.status.durable_at and not (head and head.rested_at > point.status.durable_at):
+        return rewind_plan.after_lost_node(unassigned(sandbox, now), point)
     if not head:
         return status
     if not is_asked and sandbox.spec.on_memory_loss is OnMemoryLoss.STALL:
         raise _stall(sandbox, f"{why}. The bucket has it", head.rested_at, now)
-    went_back = parked(sandbox, head, now, discards_memory=not is_asked)
+    went_back = parked(sandbox, head, now, discards_memory=not (is_asked or rewinds))
     return went_back.model_copy(update={"went_back_to": head.rested_at})
 
 
@@ -109,6 +114,8 @@ def can_stay_parked(sandbox: Sandbox, hold: Hold | None) -> bool:
     is_to_move = move_plan.cause_to_move(sandbox, None, False) is MoveCause.REQUEST
     if (
         is_to_move
+        or sandbox.metadata.deletion_timestamp
+        or (status.rewind and status.rewind.is_under_way)
         or (status.parked and status.parked.discards_memory)
         or inheritance.has_network_pending(sandbox)
     ):

@@ -8,10 +8,16 @@ from emberbox_api.checkpoint import Checkpoint, Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.wire import Desired, Feature, ObservedSandbox, Source
+from emberbox_node.wire import Desired, DesiredVolume, Feature, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source, uploads
-from emberbox_operator.controllers.common.objects import epoch_of, has_data, is_leaving
+from emberbox_operator.controllers.common.objects import (
+    epoch_of,
+    has_data,
+    is_leaving,
+    is_rewinding,
+    starts_from_point,
+)
 from emberbox_operator.controllers.common.parking import PARKING, head_to_park_at, must_return
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
@@ -19,8 +25,11 @@ from emberbox_operator.controllers.sandbox import (
     credentials,
     epochs,
     fetching,
+    history,
     moving,
     parking,
+    rewind_plan,
+    rewinding,
     run_policy,
     scheduling,
     secrets,
@@ -28,6 +37,7 @@ from emberbox_operator.controllers.sandbox import (
 )
 from emberbox_operator.controllers.sandbox.desired import desired_state
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
+from emberbox_operator.controllers.sandbox.volumes import Volumes
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, WaitError
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.runtime.keys import Key
@@ -41,13 +51,14 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     """What the agent is to copy, until it has."""
     _authority: str | None = None
     """The broker's certificate, if the guest needs it."""
+    _volumes: list[DesiredVolume] | None = None
 
     async def converge(self) -> None:
         # First, so that nothing else that stalls the sandbox can put off a revocation.
         unusable_credential = await self.bind_credentials()
-        if run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now()):
-            await self.delete_expired()
+        await self.apply_deadline()
         await self.add_finalizer()
+        await self.write_status(rewind_plan.with_request(self.obj))
         await self.check_predecessor()
         await self.locate()
         if not self.seen.node and not await self.schedule():
@@ -58,21 +69,35 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if not is_leaving(self.obj):
             await self.fetch_source(agent)
         await self.prepare_credentials()
+        await self.rewind(agent)
+        volumes = Volumes(self.ctx, self.obj, self.seen.observed)
+        self._volumes = await volumes.tend(agent.client.node)
         if not self.is_dispatched(agent):
             if (built := self._template()) and built.spec.contents is Contents.DISK:
                 self.require_features(agent, [Feature.TRAVEL])
             await self.commit_admission()
             await self.dispatch(agent)
         await self.send_secrets(agent)
+        await history.tend(self.ctx, self.obj, self.seen.observed)
+        if volumes.error:
+            raise volumes.error
         self.check_agent_features(agent)
         self.check_credentials(unusable_credential)
         await self.park()
+
+    async def outlasts_deletion(self) -> bool:
+        return await Volumes(self.ctx, self.obj, None).must_be_saved()
 
     async def finalize(self) -> None:
         self.ctx.move_turns.release(self.key)
         await self.delete_from_node()
         self.ctx.quotas.release(self.key.namespace, self.uid)
         self.delete_from_bucket()
+
+    async def apply_deadline(self) -> None:
+        is_due = run_policy.is_due_for_deletion(self.obj, admission.watch_limits(self.ctx, self.obj), _now())
+        if is_due and not self.obj.metadata.deletion_timestamp:
+            await self.delete_expired()
 
     async def bind_credentials(self) -> ReconcileError | None:
         agent = self.ctx.nodes.reachable(self.seen.node)
@@ -100,6 +125,10 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         await self.place(parking.status_by_head(self.ctx, self.obj, _now()))
         await self.place(await parking.status_after_loss(self.ctx, self.obj, _now()))
         await self.place(parking.status_while_parked(self.ctx, self.obj, _now()))
+        if starts_from_point(self.obj):
+            agent, points = self.ctx.nodes.reachable(self.seen.node), history.points_of(self.ctx, self.obj)
+            observed = self.find_in(agent.inventory) if agent else None
+            await self.write_status(rewind_plan.with_older_point(self.obj, observed, points))
 
     async def schedule(self) -> bool:
         """Choose a node and write it to the status, so that an operator that dies cannot choose a second.
@@ -135,7 +164,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     async def park(self) -> None:
         """Take the sandbox from a node that should drop it, once the bucket has all that it has."""
         seen, is_drained, move = self.seen, self.seen.moving is PARKING, self.obj.status.move
-        if not (observed := seen.observed) or (move and move.is_under_way):
+        if not (observed := seen.observed) or (move and move.is_under_way) or is_rewinding(self.obj):
             return
         if is_drained and not observed.has_content:
             await self.place(parking.unassigned(self.obj, _now()))
@@ -161,6 +190,13 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
                     self.obj.model_copy(update={"status": new}), self.seen, self._admit(), _now()
                 )
             # Each step is stored before any node hears of it, so that another operator can go on from there.
+            await self.write_status(new)
+
+    async def rewind(self, agent: AgentConnection) -> None:
+        """Take a rewind as far as it can go now. Each step is stored before the node hears of it."""
+        while (
+            new := await rewinding.next_status(self.ctx, self.obj, agent, self.seen.observed)
+        ) != self.obj.status:
             await self.write_status(new)
 
     async def fetch_source(self, agent: AgentConnection) -> None:
@@ -204,13 +240,16 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             raise unusable or WaitError
 
     async def update_status(self) -> None:
+        points = history.points_of(self.ctx, self.obj)
+        self.seen.notice = history.why_behind(points)
         new = status.next_status(self.obj, self.seen, self._admit(), _now())
+        new = new.model_copy(update={"history": history.listed(points)})
         if not status.can_be_deferred(self.obj.status, new):
             await self.write_status(new)
 
     def desired(self) -> Desired:
         return desired_state(self.obj, self._source, self._template()).model_copy(
-            update={"authority": self._authority}
+            update={"authority": self._authority, "volumes": self._volumes}
         )
 
     def find_in(self, inventory: Inventory) -> ObservedSandbox | None:

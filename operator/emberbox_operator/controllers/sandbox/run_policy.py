@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from emberbox_api.deadline import expiry
+from emberbox_api.deadline import annotations, expiry
 from emberbox_api.deadline.expiry import Clock
 from emberbox_api.names import MAINTENANCE_ANNOTATION, Maintenance
 from emberbox_api.sandbox import Hold, Phase, Sandbox, State
@@ -44,6 +44,9 @@ def decide(
     clock = expiry.advance(sandbox, limits, now, has_vm, is_idle=bool(observed and current and observed.idle))
     if sandbox.spec.state is State.STOPPED:
         return RunPolicy(clock)
+    if _stays_off(sandbox, observed):
+        message = "Its guest has powered off. `kubectl sandbox resume` boots it."
+        return RunPolicy(clock, Hold(reason=Reason.POWERED_OFF, state=State.STOPPED), message)
     action = expiry.action(sandbox)
     if clock.expired_at and action is not ExpiryAction.DELETE and maintenance is not Maintenance.STOP:
         # To stop a paused sandbox would take a start, which maintenance rules out.
@@ -59,6 +62,15 @@ def decide(
         message = f"Its node has the annotation {MAINTENANCE_ANNOTATION}. It goes on when that is removed."
         return RunPolicy(clock, hold, message + " Its disk is kept, and its memory is not." * stops)
     return RunPolicy(clock)
+
+
+def _stays_off(sandbox: Sandbox, observed: ObservedSandbox | None) -> bool:
+    status = sandbox.status
+    if observed and observed.powered_off_at not in (None, status.powered_off_at):
+        return True
+    return (
+        status.is_powered_off and not annotations.pending(sandbox.metadata.annotations, status.deadline).woken
+    )
 
 
 def requeue_at(sandbox: Sandbox, clock: Clock, now: datetime) -> datetime | None:

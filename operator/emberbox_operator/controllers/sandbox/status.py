@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from emberbox_api.deadline import expiry
+from emberbox_api.history import RewindStep
 from emberbox_api.network import ENTRY_LIMIT
 from emberbox_api.sandbox import Hold, Lineage, Phase, Sandbox, SandboxStatus, State
 from emberbox_api.sizes import from_mib, to_mib
@@ -12,7 +13,9 @@ from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedSandbox, Problem, sandbox_id
 from emberbox_operator.controllers.common import conditions, inheritance, parking, source
 from emberbox_operator.controllers.common.conditions import ConditionStatus, ConditionUpdate
+from emberbox_operator.controllers.common.objects import is_rewinding, starts_from_point
 from emberbox_operator.controllers.common.observation import Observation
+from emberbox_operator.controllers.sandbox import rewind_plan
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy, is_current
 from emberbox_operator.runtime.events import Event
 from emberbox_operator.scheduling.sizes import requested_size
@@ -25,6 +28,7 @@ _TOO_MANY_RULES = Problem(
     " entries. Shorten its own denyOut.",
     stalled=True,
 )
+_READY_HOLDS = (Reason.EXPIRED, Reason.POWERED_OFF)
 _IN_A_HANDOVER = (Phase.PAUSING, Phase.PAUSED, Phase.STOPPING, Phase.STOPPED)
 _PHASE_BY_REASON: dict[str, Phase] = {
     Reason.NODE_UNREACHABLE: Phase.UNKNOWN,
@@ -55,6 +59,7 @@ def next_status(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, now: dat
         }
     if policy:
         fields |= _policy_fields(sandbox, policy, now)
+        fields["powered_off_at"] = (observed and observed.powered_off_at) or sandbox.status.powered_off_at
     updates = [*_readiness(sandbox, seen, policy, phase), _running(observed, phase)]
     if observed.has_command if observed else sandbox.status.condition(ConditionType.COMPLETED):
         updates.append(_completed(observed.exit_code if observed else sandbox.status.exit_code))
@@ -87,7 +92,7 @@ def _is_in_bucket(sandbox: Sandbox, seen: Seen) -> bool:
 
 def can_be_deferred(before: SandboxStatus, after: SandboxStatus) -> bool:
     """Whether a change halfway through a creation can wait for the write at its end."""
-    urgent = ("conditions", "node_name", "expires_at", "deadline", "hold_changes", "lineage")
+    urgent = ("conditions", "node_name", "expires_at", "deadline", "hold_changes", "lineage", "history")
     return before.phase is Phase.CREATING and all(getattr(before, f) == getattr(after, f) for f in urgent)
 
 
@@ -97,6 +102,8 @@ def events(before: Sandbox, after: Sandbox) -> Iterator[Event]:
         yield Event("Warning", "MemoryLost", message)
     if after.status.went_back_to and after.status.went_back_to != before.status.went_back_to:
         yield Event("Warning", "WentBack", _went_back(after))
+    if (rewind := after.status.rewind) and is_rewinding(before) and rewind.step is RewindStep.DONE:
+        yield Event("Normal", "Rewound", f"It went back to {rewind.target}.")
     if after.status.parked and not before.status.parked:
         yield Event("Normal", "Parked", parking.PARKED)
     if after.status.exit_code and after.status.exit_code != before.status.exit_code:
@@ -128,6 +135,8 @@ def _is_meant_to_run(sandbox: Sandbox) -> bool:
 
 
 def _lineage(sandbox: Sandbox, seen: Seen) -> Lineage | None:
+    if starts_from_point(sandbox):
+        return sandbox.status.lineage
     if seen.parent:
         return inheritance.lineage_from(seen.parent)
     key = source.key_of(sandbox)
@@ -161,12 +170,14 @@ def _stopped_for_maintenance_at(sandbox: Sandbox, hold: Hold | None, now: dateti
 def _readiness(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, phase: Phase) -> list[ConditionUpdate]:
     if seen.problem:
         return conditions.not_ready(seen.problem)
+    if policy and (problem := rewind_plan.problem_of(sandbox)):
+        at_node = seen.observed.problem if seen.observed and is_rewinding(sandbox) else None
+        return conditions.not_ready(at_node if at_node and starts_from_point(sandbox) else problem)
     if sandbox.status.parked and policy and not seen.node:
-        has_expired = (
-            policy.hold and policy.hold.reason is Reason.EXPIRED and sandbox.spec.state.value != phase
-        )
-        notices = [policy.message if has_expired else "", parking.PARKED, _went_back(sandbox)]
-        return conditions.ready(Reason.EXPIRED if has_expired else phase, " ".join(filter(None, notices)))
+        hold = policy.hold if policy.hold and policy.hold.reason in _READY_HOLDS else None
+        reason = hold.reason if hold and sandbox.spec.state.value != phase else None
+        sentences = [policy.message if reason else "", parking.PARKED, _went_back(sandbox)]
+        return conditions.ready(reason or phase, " ".join(filter(None, sentences)))
     if not (observed := seen.observed):
         return conditions.reconciling(phase)
     if (move := sandbox.status.move) and move.is_between_nodes:
@@ -177,11 +188,14 @@ def _readiness(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, phase: Ph
         return conditions.not_ready(observed.problem or Problem(reason=phase, message=observed.progress))
     if phase is Phase.RUNNING and inheritance.has_too_many_rules(inheritance.own_egress(sandbox)):
         return conditions.not_ready(_TOO_MANY_RULES)
+    if observed.held_back and not policy.hold:
+        return conditions.reconciling("Updating")
+    notices = f"{_notices(sandbox, observed)} {seen.notice}".strip()
     # A hold matters only if the sandbox would be somewhere else without it.
     if not policy.hold or not (observed.held_back or policy.hold.state is State.STOPPED):
-        return conditions.ready(phase, _notices(sandbox, observed))
-    if policy.hold.reason is Reason.EXPIRED:
-        return conditions.ready(Reason.EXPIRED, f"{policy.message} {_notices(sandbox, observed)}".strip())
+        return conditions.ready(phase, notices)
+    if policy.hold.reason in _READY_HOLDS:
+        return conditions.ready(policy.hold.reason, f"{policy.message} {notices}".strip())
     return conditions.reconciling(policy.hold.reason, policy.message)
 
 
