@@ -20,11 +20,12 @@ from emberbox.errors import (
 )
 
 if TYPE_CHECKING:
-    from emberbox.blocking import Forwarding, Process, Sandbox
+    from emberbox.blocking import Forwarding, Process, Sandbox, Volume
     from emberbox.forwarding import AsyncForwarding
     from emberbox.output import Output, Result
     from emberbox.process import AsyncProcess
     from emberbox.sandbox import AsyncSandbox
+    from emberbox.volume import AsyncVolume
     from emberbox_api.streams import ProcessInfo, Stream
 else:
 
@@ -42,6 +43,7 @@ __all__ = [
     "AsyncForwarding",
     "AsyncProcess",
     "AsyncSandbox",
+    "AsyncVolume",
     "CommandError",
     "Config",
     "CopiedCredentialsWarning",
@@ -57,4 +59,5 @@ __all__ = [
     "Stream",
     "StreamError",
     "TransferError",
+    "Volume",
 ]

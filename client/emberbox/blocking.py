@@ -8,7 +8,7 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from emberbox.config import Config
@@ -19,6 +19,7 @@ from emberbox.process import AsyncProcess
 from emberbox.resources.copies import ForkOptions
 from emberbox.resources.manifests import SandboxOptions
 from emberbox.sandbox import AsyncSandbox
+from emberbox.volume import AsyncVolume
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -164,6 +165,8 @@ class Sandbox:
     refresh = _blocking(AsyncSandbox.refresh)
     stop = _blocking(AsyncSandbox.stop)
     move = _blocking(AsyncSandbox.move)
+    history = _blocking(AsyncSandbox.history)
+    rewind = _blocking(AsyncSandbox.rewind)
     delete = _blocking(AsyncSandbox.delete)
     checkpoint = _blocking(AsyncSandbox.checkpoint)
     run = _blocking(AsyncSandbox.run)
@@ -189,3 +192,38 @@ class Sandbox:
         sandbox = cls(twin.name, twin.config)
         sandbox._twin = twin
         return sandbox
+
+
+class Volume:
+    """A handle to a volume. `Sandbox.create(volumes={PATH: NAME})` mounts one."""
+
+    def __init__(self, name: str, config: Config | None = None) -> None:
+        self._twin = AsyncVolume(name, config)
+        self.name = name
+        self.config = self._twin.config
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    @classmethod
+    def create(
+        cls,
+        name: str | None = None,
+        *,
+        size: str,
+        source: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        config: Config | None = None,
+    ) -> Self:
+        """Create an empty volume or a clone of `source`, and wait until it is Ready."""
+        twin = _wait_for(AsyncVolume.create(name, size=size, source=source, labels=labels, config=config))
+        return cls(twin.name, twin.config)
+
+    @classmethod
+    def find(cls, selector: str | None = None, *, config: Config | None = None) -> list[Self]:
+        """Return the namespace's volumes whose labels match, as `kubectl get -l` does."""
+        return [cls(each.name, each.config) for each in _wait_for(AsyncVolume.find(selector, config=config))]
+
+    status = _blocking(AsyncVolume.status)
+    grow = _blocking(AsyncVolume.grow)
+    delete = _blocking(AsyncVolume.delete)

@@ -196,6 +196,18 @@ class _Tools:
         """Save a sandbox's memory and disk, credentials included, for create_sandbox to start from."""
         return Copies(names=[await self._sandbox(sandbox).checkpoint(name)])
 
+    async def rewind_sandbox(
+        self,
+        sandbox: _Name,
+        to: Annotated[
+            str | None, Field(description="A checkpoint, which may be a point of its history.")
+        ] = None,
+        undo: Annotated[bool, Field(description="Go to the state before the last rewind.")] = False,
+    ) -> str:
+        """Take a sandbox back to a checkpoint, with its files and its processes. It keeps its name."""
+        await self._sandbox(sandbox).rewind(to, undo=undo)
+        return "Rewound."
+
     async def list_sandboxes(self) -> list[ListEntry]:
         """List the sandboxes and the checkpoints."""
         client = await ResourceClient.connect(self._config)
@@ -256,7 +268,7 @@ def _page(content: bytes, offset: int) -> str:
 def _tool(method: Callable[..., Awaitable[Any]]) -> Tool:
     hints = ToolAnnotations(
         read_only_hint=method.__name__.startswith(("read", "list")),
-        destructive_hint=method.__name__.startswith(("run", "write", "delete")),
+        destructive_hint=method.__name__.startswith(("run", "write", "rewind", "delete")),
     )
     tool = Tool.from_function(_with_tool_errors(method), annotations=hints)
     # The library drops an argument that it does not know, and a model would believe that it had worked.

@@ -28,18 +28,19 @@ from emberbox.errors import (
 from emberbox.forwarding import AsyncForwarding
 from emberbox.output import Result, printable
 from emberbox.process import OUTPUT_LIMIT, AsyncProcess, RunOptions
-from emberbox.resources import copies, deadlines, manifests, moves
+from emberbox.resources import copies, deadlines, manifests, moves, rewinds
 from emberbox.resources.client import ResourceClient, require_same_uid
 from emberbox.resources.copies import ForkOptions
 from emberbox.resources.manifests import Command, SandboxOptions
 from emberbox.streams import transfer
 from emberbox.streams.connection import Connect, Connection, open_request
 from emberbox.streams.tree import Count
+from emberbox_api.history import Point
 from emberbox_api.ingress import Admission
 from emberbox_api.kube import Json, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.sandbox import COPIED_CREDENTIALS, SandboxStatus, State
-from emberbox_api.streams import MESSAGE_LIMIT, ProcessInfo, Subresource
+from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, ProcessInfo, Subresource
 
 log = logging.getLogger("emberbox")
 
@@ -122,6 +123,17 @@ class AsyncSandbox:
         """Move the sandbox to another node, by default the best one. If that fails, it stays as it was."""
         client = await self._client()
         await moves.move(client, await self._read(client), to)
+
+    async def history(self) -> list[Point]:
+        """Return the points that it can be rewound to, the oldest first."""
+        return (await self.status()).history or []
+
+    async def rewind(self, to: str | None = None, *, undo: bool = False) -> None:
+        """Take the sandbox back to a Checkpoint or a point, or to before its last rewind.
+
+        If that fails, it stays as it was."""
+        client = await self._client()
+        await rewinds.rewind(client, await self._read(client), to, undo)
 
     async def delete(self) -> None:
         """Delete the sandbox and wait until it is gone. It is no error if it has gone already."""
@@ -337,14 +349,15 @@ class AsyncSandbox:
             self._connect, Subresource.FILES, owned=True, **{direction: {"path": path, "user": user}}
         )
 
-    def _path(self, client: ResourceClient, subresource: str) -> str:
+    def _path(self, client: ResourceClient, subresource: str, at_rest: bool = False) -> str:
         path = f"{resource_path(Kind.SANDBOX, client.namespace, self.name, CONNECT_GROUP)}/{subresource}"
-        return f"{path}?{urlencode({'uid': self._uid})}" if self._uid else path
+        query = manifests.without_empty(**{"uid": self._uid, AT_REST: "true" if at_rest else None})
+        return f"{path}?{urlencode(query)}" if query else path
 
-    async def _dial(self, subresource: Subresource) -> ClientWebSocketResponse:
+    async def _dial(self, subresource: Subresource, at_rest: bool) -> ClientWebSocketResponse:
         client = await self._client()
         with sdk_errors():
-            return await client.kube.websocket(self._path(client, subresource), MESSAGE_LIMIT)
+            return await client.kube.websocket(self._path(client, subresource, at_rest), MESSAGE_LIMIT)
 
     async def _connect(self, subresource: Subresource, **fields: Any) -> Connection:
         request = open_request(**fields)
@@ -352,7 +365,14 @@ class AsyncSandbox:
             # The answers to these do not name their sandbox.
             await self._probe(subresource)
         request = request.model_copy(update={"uid": self._uid})
-        connection = Connection(partial(self._dial, subresource), request, self.config.wait, self._warn)
+
+        async def dial() -> ClientWebSocketResponse:
+            # A stream that a pause has cut goes on only in the guest itself.
+            return await self._dial(
+                subresource, bool(request.download or request.log) and not connection.opened
+            )
+
+        connection: Connection = Connection(dial, request, self.config.wait, self._warn)
         if opened := (await connection.start()).opened:
             self._uid = self._uid or opened.uid
         return connection

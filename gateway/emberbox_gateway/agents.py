@@ -61,6 +61,13 @@ class Agents:
         code = HTTPStatus.LOCKED if status.phase in _PAUSE_PHASES else HTTPStatus.CONFLICT
         raise HttpError(code, message.strip())
 
+    async def that_stores(self, sandbox: Sandbox) -> AgentClient:
+        if (node := sandbox.status.node_name) and not sandbox.status.parked:
+            return await self.on(node)
+        name = sandbox.metadata.name
+        message = f"Sandbox {name} is on no node. `kubectl sandbox move {name}` brings it to one, as it is."
+        raise HttpError(HTTPStatus.CONFLICT, message)
+
     async def guest(self, sandbox: Sandbox) -> "Guest":
         return Guest(self, await self.of(sandbox), sandbox)
 

@@ -14,9 +14,9 @@ from emberbox_api.ingress import Admission
 from emberbox_api.kube import Kube, resource_path
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
-from emberbox_api.sandbox import Sandbox
+from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.status import ConditionType
-from emberbox_api.streams import MESSAGE_LIMIT, Subresource
+from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
 from emberbox_gateway import auth, deadline, errors, metrics, relay
 from emberbox_gateway.agents import Agents
 from emberbox_gateway.context import PublicContext
@@ -147,8 +147,13 @@ class ApiService:
         require_uid(sandbox, request.query.get("uid"))
         if is_use:
             sandbox = await self._waker.wake(sandbox, ConditionType.RUNNING)
-        agent = await self._agents.of(sandbox)
-        async with await agent.stream(sandbox.metadata.uid, Subresource(subresource)) as upstream:
+        at_rest = AT_REST in request.query and sandbox.status.phase in (
+            Phase.PAUSED,
+            Phase.STOPPED,
+            Phase.FAILED,
+        )
+        agent = await (self._agents.that_stores if at_rest else self._agents.of)(sandbox)
+        async with await agent.stream(sandbox.metadata.uid, Subresource(subresource), at_rest) as upstream:
             client = web.WebSocketResponse(
                 max_msg_size=MESSAGE_LIMIT, compress=False, heartbeat=STREAM_HEARTBEAT_SECONDS
             )
@@ -159,7 +164,7 @@ class ApiService:
             log.info("%r opens %s of %s/%s", user["user"], subresource, namespace, name)
             with (
                 metrics.STREAMS.track_inprogress(),
-                self._renewer.in_use(sandbox) if is_use else nullcontext(),
+                self._renewer.in_use(sandbox) if is_use and not at_rest else nullcontext(),
             ):
                 await relay.join(client, upstream)
             await client.close()

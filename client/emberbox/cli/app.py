@@ -4,7 +4,17 @@ import atexit
 import gc
 import sys
 
-from emberbox.cli import keys, listing, maintenance, processes, recovering, starting, states, transfers  # noqa: F401
+from emberbox.cli import (  # noqa: F401
+    keys,
+    listing,
+    maintenance,
+    processes,
+    recovering,
+    rewinding,
+    starting,
+    states,
+    transfers,
+)
 from emberbox.cli.options import app
 from emberbox.errors import EmberboxError
 

@@ -124,9 +124,9 @@ def print_stderr(message: str) -> None:
     print(message, file=sys.stderr, end="\r\n" if sys.stderr.isatty() else "\n")
 
 
-def pairs(flag: str, given: list[str] | None) -> dict[str, str]:
+def pairs(flag: str, given: list[str] | None, form: str = "NAME=VALUE") -> dict[str, str]:
     if any("=" not in each for each in given or ()):
-        raise EmberboxError(f"each {flag} needs the form NAME=VALUE")
+        raise EmberboxError(f"each {flag} needs the form {form}")
     return dict(each.partition("=")[::2] for each in given or ())
 
 

@@ -51,6 +51,9 @@ async def start(
     env: Env = None,
     credential: options.Credentials = None,
     no_credentials: options.NoCredentials = False,
+    volume: Annotated[
+        list[str] | None, typer.Option(metavar="PATH=NAME[:ro]", help="Mount a SandboxVolume.")
+    ] = None,
     user: User = None,
     workdir: Workdir = None,
     ttl: Ttl = None,
@@ -78,6 +81,7 @@ async def start(
             "command": main,
             "env": pairs("--env", env),
             "credentials": options.credentials(credential, no_credentials),
+            "volumes": pairs("--volume", volume, "PATH=NAME"),
             "user": user,
             "working_dir": workdir,
             "ttl": DEFAULT_TTL if ttl is None else ttl,

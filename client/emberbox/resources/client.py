@@ -1,4 +1,4 @@
-"""Creating, changing and waiting for the Sandboxes and Checkpoints of one namespace."""
+"""Creating, changing and waiting for the objects of one namespace."""
 
 import asyncio
 import math
@@ -17,6 +17,7 @@ from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.status import Condition, ConditionType, PlacedStatus, Reason, Status
 from emberbox_api.ttl import Deadline
 
+_AT_REST = (Reason.EXPIRED, Reason.POWERED_OFF)
 _RETRY_SECONDS = 75
 """Within this time, a step that has failed is tried again."""
 
@@ -55,9 +56,9 @@ class ResourceClient:
             path = self._path(Kind(manifest["kind"])) + self._write_options(dry_run)
             return await self.kube.request("POST", path, manifest)
 
-    async def patch(self, name: str, patch: Json, dry_run: bool = False) -> Json:
+    async def patch(self, name: str, patch: Json, dry_run: bool = False, kind: Kind = Kind.SANDBOX) -> Json:
         with sdk_errors():
-            path = self._path(Kind.SANDBOX, name) + self._write_options(dry_run)
+            path = self._path(kind, name) + self._write_options(dry_run)
             return await self.kube.request("PATCH", path, patch, MERGE_PATCH)
 
     async def patch_spec(
@@ -92,7 +93,7 @@ class ResourceClient:
             status, ready = Status.model_validate(body["status"]), _ready_condition(body)
             if not ready or status.holds(condition):
                 return bool(ready)
-            if status.holds(ConditionType.STALLED) or ready.reason in (*self.fatal_reasons, Reason.EXPIRED):
+            if status.holds(ConditionType.STALLED) or ready.reason in (*self.fatal_reasons, *_AT_REST):
                 raise NotReadyError(ready.reason, f"{kind} {name}: {ready.reason}: {ready.message}")
             return False
 

@@ -19,7 +19,7 @@ from emberbox_api.durations import to_timedelta
 from emberbox_api.kube import Json
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, State
-from emberbox_api.status import ConditionType
+from emberbox_api.status import ConditionType, Reason
 from emberbox_api.ttl import ExpiryAction
 
 
@@ -51,7 +51,9 @@ async def wake(client: ResourceClient, sandbox: Json, ttl: float | None, at_leas
         sandbox = await client.patch_spec(metadata["name"], metadata["uid"], state=State.RUNNING)
     if ttl:
         sandbox = await _move(client, sandbox, wakeForSeconds=ttl, isDefault=isinstance(ttl, DefaultSeconds))
-    elif was_expired and not is_at_rest:
+    elif (was_expired and not is_at_rest) or sandbox["status"].get("hold", {}).get(
+        "reason"
+    ) == Reason.POWERED_OFF:
         sandbox = await _move(client, sandbox, wake=True)
     sandbox = await client.wait_until_ready(sandbox, ConditionType.RUNNING)
     # A sandbox that had expired must not run for ever now. Only the operator knows the namespace's default.

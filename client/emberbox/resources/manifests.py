@@ -34,6 +34,8 @@ class SandboxOptions(TypedDict, total=False):
     ttl: float | None
     """Seconds from each start until it is paused, even while in use. With 0 or None it never is.
     If this is left out, it is paused once it has not been used for 300 s."""
+    volumes: Mapping[str, str] | None
+    """The name of a SandboxVolume for each path. After `:ro`, it is read-only."""
     labels: Mapping[str, str] | None
     spec: Json | None
     """Any other fields, as a manifest has them."""
@@ -66,6 +68,10 @@ def sandbox(name: str | None, options: SandboxOptions) -> Json:
         user=options.get("user"),
         workingDir=options.get("working_dir"),
         ttl=ttl(options.get("ttl", DEFAULT_TTL)),
+        volumes=[
+            without_empty(name=volume.removesuffix(":ro"), path=path, readOnly=volume.endswith(":ro") or None)
+            for path, volume in (options.get("volumes") or {}).items()
+        ],
     )
     spec |= credentials(options.get("credentials"))
     return manifest(Kind.SANDBOX, name, "sandbox", spec | (options.get("spec") or {}), options.get("labels"))

@@ -96,7 +96,9 @@ async def _find(client: ResourceClient, kind: Kind, name: str) -> Json | None:
 def _manifest(found: Recoverable, token: str, creates_owned: bool) -> Json:
     if not (original := found.original):
         raise EmberboxError(f"the spec of {found} was not kept. Apply its manifest, and then recover it")
-    if original.owner and not creates_owned:
+    # A point of history becomes an ordinary Checkpoint, and a volume takes its own over.
+    is_made_again = original.owner and not original.owner.startswith((f"{Kind.SANDBOX}/", f"{Kind.VOLUME}/"))
+    if is_made_again and not creates_owned:
         raise EmberboxError(f"{found} belonged to {original.owner}. Apply that, or recover this one by name")
     manifest = manifests.manifest(found.kind, found.name, found.name, original.spec, original.labels)
     manifest["metadata"]["annotations"] = (original.annotations or {}) | {RECOVER_ANNOTATION: token}

@@ -165,9 +165,9 @@ class Connection:
             try:
                 await self._run_first_socket()
             except _BrokenError as broken:
-                if not self.opened:
+                if not self.opened or self.opened.is_at_rest:
                     raise StreamError(str(broken)) from None
-                await self._reconnect(str(broken), self.opened.uid)
+                await self._reconnect(str(broken), self.opened)
         except EmberboxError as error:
             self._failure = error
         except ValueError as error:
@@ -186,7 +186,7 @@ class Connection:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
-    async def _reconnect(self, why: str, uid: str) -> None:
+    async def _reconnect(self, why: str, first: Opened) -> None:
         """Attach again until it works or time runs out. The request is not repeated: nothing runs twice."""
         request, deadline, backoff, last = self._request, 0.0, 0.0, None
         while not (self.ended or self._leaving):
@@ -203,7 +203,12 @@ class Connection:
             try:
                 await self._run_socket(
                     open_request(
-                        id=request.id, uid=uid, owned=request.owned, log=request.log, offsets=self._received
+                        id=request.id,
+                        uid=first.uid,
+                        rewinds=first.rewinds,
+                        owned=request.owned,
+                        log=request.log,
+                        offsets=self._received,
                     )
                 )
                 return

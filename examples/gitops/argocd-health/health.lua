@@ -1,4 +1,4 @@
--- Argo CD's health of a Sandbox, a Checkpoint or a SandboxSet.
+-- Argo CD's health of a Sandbox, a Checkpoint, a SandboxSet or a SandboxVolume.
 -- A pause or an expiry is Healthy, because Suspended would hold up later sync waves.
 
 local status = obj.status or {}

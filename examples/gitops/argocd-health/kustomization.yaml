@@ -8,3 +8,4 @@ configMapGenerator:
   - resource.customizations.health.emberbox.dev_Sandbox=health.lua
   - resource.customizations.health.emberbox.dev_Checkpoint=health.lua
   - resource.customizations.health.emberbox.dev_SandboxSet=health.lua
+  - resource.customizations.health.emberbox.dev_SandboxVolume=health.lua

@@ -1,4 +1,4 @@
-"""The HTTP API: sandboxes, and snapshots of them. It also routes to `secrets.py`."""
+"""The HTTP API: sandboxes, and snapshots of them. It also routes to `secrets.py` and `volumes.py`."""
 
 import asyncio
 import hashlib
@@ -33,6 +33,7 @@ from emberbox_gateway.e2b.listing import SandboxQuery, SnapshotQuery
 from emberbox_gateway.e2b.pausing import Pauser
 from emberbox_gateway.e2b.session import GuestSession
 from emberbox_gateway.e2b.tenants import Keys, Tenant
+from emberbox_gateway.e2b.volumes import Volumes, make_way
 from emberbox_gateway.errors import HttpError
 from emberbox_node.wire import sandbox_id
 
@@ -43,7 +44,7 @@ BASE_TEMPLATE = "base"
 _DELETION_SECONDS = 20
 _USAGE = ("cpuUsedPct", "memTotal", "memUsed", "memCache", "diskTotal", "diskUsed")
 
-_Route = Callable[[web.Request, Tenant], Awaitable[web.Response]]
+_Route = Callable[[web.Request, Tenant], Awaitable[web.StreamResponse]]
 
 
 class Api:
@@ -54,7 +55,8 @@ class Api:
         self._pauser = Pauser()
 
     def routes(self) -> list[web.RouteDef]:
-        one = "/sandboxes/{id}"
+        one, content = "/sandboxes/{id}", "/volumecontent/{volume}"
+        volumes = Volumes(self._context, self._base_image)
         table: list[tuple[str, str, _Route]] = [
             ("POST", "/sandboxes", self._create),
             ("POST", "/sandboxes-cold", self._create_cold),
@@ -77,6 +79,17 @@ class Api:
             ("GET", "/secrets/{secret}", secrets.get),
             ("POST", "/secrets/{secret}", secrets.update),
             ("DELETE", "/secrets/{secret}", secrets.destroy),
+            ("POST", "/volumes", volumes.create),
+            ("GET", "/volumes", volumes.list_all),
+            ("GET", "/volumes/{volume}", volumes.get),
+            ("DELETE", "/volumes/{volume}", volumes.destroy),
+            ("GET", f"{content}/path", volumes.describe),
+            ("PATCH", f"{content}/path", volumes.set_attributes),
+            ("DELETE", f"{content}/path", volumes.remove),
+            ("GET", f"{content}/dir", volumes.list_directory),
+            ("POST", f"{content}/dir", volumes.make_directory),
+            ("GET", f"{content}/file", volumes.read),
+            ("PUT", f"{content}/file", volumes.write),
         ]
         return [
             web.route(method, version + path, self._authenticated(route))
@@ -85,7 +98,7 @@ class Api:
         ]
 
     def _authenticated(self, route: _Route) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
+        async def handle(request: web.Request) -> web.StreamResponse:
             try:
                 tenant = await self._keys.tenant(request)
                 if request.method != "GET":
@@ -137,6 +150,8 @@ class Api:
         self, request: web.Request, tenant: Tenant, new: requests.NewSandbox, spec: Json
     ) -> web.Response:
         name, metadata = None, new.metadata
+        for mount in new.volume_mounts or ():
+            await make_way(tenant, mount.name)
         if credentials := await rules.credentials_for(tenant, new.network.rules):
             spec = spec | {"credentials": credentials}
         if key := request.headers.get("Idempotency-Key"):

@@ -24,6 +24,7 @@ _BY_ERRNO: dict[int | None, HTTPStatus] = {
 }
 _BY_REASON: dict[str | None, HTTPStatus] = {
     Reason.QUOTA_EXCEEDED: HTTPStatus.TOO_MANY_REQUESTS,
+    Reason.VOLUME_IN_USE: HTTPStatus.CONFLICT,
     Reason.UNSCHEDULABLE: HTTPStatus.SERVICE_UNAVAILABLE,
 }
 _CODES = {

@@ -20,8 +20,10 @@ _HEADERS = {"Content-Type": "application/octet-stream", "X-Content-Type-Options"
 _FILE_LIMIT = 10_000
 
 
-async def download(session: GuestSession, request: web.Request) -> web.StreamResponse:
-    path = request.query.get("path", "")
+async def download(
+    session: GuestSession, request: web.Request, path: str | None = None
+) -> web.StreamResponse:
+    path = path or request.query.get("path", "")
     async with await session.files("download", path=path) as connection:
         pieces = await transfer.read_file(connection, path, lambda _: None)
         response = web.StreamResponse(headers=_HEADERS)
@@ -44,18 +46,18 @@ async def upload(session: GuestSession, request: web.Request) -> web.StreamRespo
     try:
         if not is_form:
             pieces = request.content.iter_chunked(tree.PIECE_LIMIT)
-            return web.json_response([await _write(session, path, _unzipped(pieces) if encoding else pieces)])
+            return web.json_response([await write(session, path, _unzipped(pieces) if encoding else pieces)])
         written: list[Json] = []
         async for part in await request.multipart():
             if not isinstance(part, BodyPartReader) or len(written) >= (1 if path else _FILE_LIMIT):
                 raise ValueError(f"give one file with a path, or up to {_FILE_LIMIT} without")
-            written.append(await _write(session, path or _name_of(part), _pieces_of(part)))
+            written.append(await write(session, path or _name_of(part), _pieces_of(part)))
         return web.json_response(written)
     except (ValueError, zlib.error, HttpProcessingError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"The upload is malformed: {error}") from error
 
 
-async def _write(session: GuestSession, path: str, pieces: AsyncIterator[bytes]) -> Json:
+async def write(session: GuestSession, path: str, pieces: AsyncIterator[bytes]) -> Json:
     async with await session.files("upload", path=path) as connection:
         await connection.write(transfer.file_header())
         async for piece in pieces:

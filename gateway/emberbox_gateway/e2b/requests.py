@@ -83,8 +83,22 @@ class _AutoResume(Request):
     enabled: bool
 
 
+class NewVolume(Request):
+    name: str
+
+
+class _VolumeMount(NewVolume):
+    path: str
+
+
+class VolumeAttributes(Request):
+    uid: int = -1
+    gid: int = -1
+    mode: int = -1
+
+
 class NewSandbox(Request):
-    unsupported = ("mcp", "iam", "volumeMounts", "pausedRetentionSeconds")
+    unsupported = ("mcp", "iam", "pausedRetentionSeconds")
 
     timeout: _Timeout = _DEFAULT_TIMEOUT
     cpu_count: _Count | None = None
@@ -96,6 +110,7 @@ class NewSandbox(Request):
     network: _NewNetwork = Field(default_factory=_NewNetwork)
     metadata: dict[str, str] = Field(default_factory=dict)
     env_vars: dict[Text, Text] = Field(default_factory=dict)
+    volume_mounts: list[_VolumeMount] | None = None
     secure: bool = True
     """Ignored: every sandbox needs its token."""
 
@@ -142,6 +157,7 @@ class NewSandbox(Request):
                 "action": action if self.auto_pause else ExpiryAction.DELETE,
             },
             network=without_empty(egress=egress, ingress=ingress),
+            volumes=[{"name": each.name.lower(), "path": each.path} for each in self.volume_mounts or ()],
         )
 
 

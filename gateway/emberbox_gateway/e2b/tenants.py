@@ -34,7 +34,12 @@ class Tenant(ResourceClient):
 
     field_manager = GATEWAY
     # E2B's SDKs would time out on these, and never learn the cause.
-    fatal_reasons = (*ResourceClient.fatal_reasons, Reason.UNSCHEDULABLE, Reason.QUOTA_EXCEEDED)
+    fatal_reasons = (
+        *ResourceClient.fatal_reasons,
+        Reason.UNSCHEDULABLE,
+        Reason.QUOTA_EXCEEDED,
+        Reason.VOLUME_IN_USE,
+    )
 
     @property
     def vault(self) -> Vault:
@@ -85,7 +90,7 @@ class Keys(Informer):
 
     async def key_of(self, request: web.Request) -> api_keys.ApiKey | None:
         """Return the request's API key, if it has a valid one."""
-        if not (given := request.headers.get("X-API-Key")):
+        if not (given := given_key(request)):
             return None
         digest = api_keys.digest(given)
         entry = await self.get(name := api_keys.NAME_PREFIX + api_keys.id_of(digest))
@@ -113,6 +118,12 @@ class Keys(Informer):
             message = f"The key's namespace is gone, or has no RoleBinding {E2B_ROLE}."
             raise HttpError(HTTPStatus.FORBIDDEN, message) from error
         return str(found["metadata"]["uid"])
+
+
+def given_key(request: web.Request) -> str:
+    """A volume's token is the key itself, since it reaches into the sandbox that holds the volume."""
+    token = request.headers.get("Authorization", "") if request.path.startswith("/volumecontent/") else ""
+    return request.headers.get("X-API-Key") or token.removeprefix("Bearer ")
 
 
 def _entry(body: Json) -> tuple[str, str]:
