@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import broker, bucket, clients, machines, moves, report, scale
+from benchmarks import broker, bucket, clients, machines, moves, report, scale, undo
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -24,6 +24,7 @@ ON_THEIR_OWN = {
     "move": moves.measure,
     "bucket": bucket.measure,
     "broker": broker.measure,
+    "undo": undo.measure,
     "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
     "scale": lambda *arguments: asyncio.run(scale.scale(*arguments)),
 }

@@ -50,6 +50,16 @@ TARGETS = [
     ),
     Target("extra memory for the bucket, MiB", 64, "most extra agent memory, bucket MiB"),
     Target("a request, brokered - direct, s", 0.002, "brokered request s", less="direct request s"),
+    Target("rewind / pause and resume", 1.2, "rewind s", "local pause and resume s"),
+    *(
+        Target(
+            f"start with a volume of {size} / without",
+            1.5,
+            f"start with a volume of {size} s",
+            "start without a volume s",
+        )
+        for size in ("64Mi", "16Gi")
+    ),
     Target("exec, SDK - agent, s", 0.03, "exec by the SDK s", less="exec at the agent s"),
     Target("apply to Ready / floor", 2.5, "apply s", "floor apply s"),
     Target("burst of 1,000 / floor", 2.5, "burst s", "floor burst s"),

@@ -8,7 +8,7 @@ import pytest
 
 from emberbox.errors import EmberboxError
 from tests.support import nodes
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
 
@@ -95,11 +95,11 @@ class States:
         assert condition(booted, "Ready")["message"] == ""
 
     @pytest.mark.parametrize("way_out", ["Stopped", "ColdBoot"])
-    def test_a_guest_that_powers_off_fails_and_keeps_its_disk(self, cluster, tenant, source, way_out):
+    def test_a_guest_that_crashes_fails_and_keeps_its_disk(self, cluster, tenant, source, way_out):
         guest = tenant.sandbox("dev", source)
         guest.write("file", "kept")
         with pytest.raises(EmberboxError, match="the VM has ended"):
-            guest.run("poweroff", "-f")
+            guest.run(*CRASH)
         failed = tenant.wait("dev", "VMLost")
         assert (failed["status"]["phase"], condition(failed, "Stalled")["status"]) == ("Failed", "True")
         assert not condition(failed, "Reconciling")

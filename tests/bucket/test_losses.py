@@ -20,6 +20,7 @@ from tests.support.faults import fault
 from tests.support.moves import ask_to_move, cordoned, holdings, node_of
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
+from tests.support.undo import DATA, HISTORY, mark, marks, point_after_now, volume
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,10 @@ def run_on_from_a_pause(tenant, name, **spec):
 
 def listed(tenant):
     return [line.split()[:4] for line in plugin.run(tenant, "recover").splitlines()[1:]]
+
+
+def remove_orphans(tenant, node):
+    eventually(lambda: plugin.run(tenant, "gc", "--orphans") and holdings(node) == [])
 
 
 def create_namespace(tenant):
@@ -124,7 +129,7 @@ def test_a_target_that_is_lost_after_a_handover_leaves_the_source_s_newer_copy(c
     target.cut_power()
     target.wait_for_agent()
     assert (node_of(tenant, "dev"), tenant.guest("dev").recall("value")) == ("node-1", "newest")
-    eventually(lambda: plugin.run(tenant, "gc", "--orphans") and holdings(target) == [])
+    remove_orphans(tenant, target)
 
 
 def test_a_new_cluster_starts_no_blank_sandbox_and_recovers_all(cluster, tenant, bucket, restart_operator):
@@ -287,3 +292,50 @@ def test_a_later_release_runs_the_programs_of_an_earlier_one_and_no_others(
             restart_operator(f"--programs={release.programs}")
             tenant.wait("dev", "Running")
     assert values(tenant, "dev") == ("dev", "dev")
+
+
+def test_a_lost_node_gives_back_the_last_uploaded_point_and_the_last_version_of_a_volume(cluster, tenant):
+    volume(tenant)
+    volume(tenant, "other")
+    on_first_node(tenant, "writer", volumes=[{"name": "other", "path": "/data"}]).write("data/value", "saved")
+    tenant.sdk("writer").delete()
+    durable(tenant, "other", "sandboxvolume")
+    guest = on_first_node(tenant, "dev", "paused", history=HISTORY, onMemoryLoss="Rewind", volumes=DATA)
+    tenant.sdk("dev").pause(durable=True)
+    id = tenant.set_state("dev", "Running")["status"]["id"]
+    mark(guest, "uploaded")
+    guest.write("data/value", "uploaded")
+    point_after_now(tenant, "dev", durable=True)
+    with powered_off(cluster.nodes[0]), out_of_service(tenant, cluster.nodes[0]):
+        eventually(lambda: "wentBackTo" in tenant.get("dev")["status"])
+        status = tenant.wait("dev", "Running")["status"]
+        assert (status["id"], status["nodeName"], marks(guest)) == (id, "node-2", ["uploaded"] * 2)
+        tenant.sdk("dev").delete()
+        assert tenant.sandbox("heir", volumes=DATA).read("data/value") == "uploaded"
+        assert (
+            tenant.sandbox("last", volumes=[{"name": "other", "path": "/data"}]).read("data/value") == "saved"
+        )
+    tenant.clear()
+    remove_orphans(tenant, cluster.nodes[0])
+
+
+def test_a_volume_whose_last_version_is_lost_asks_before_it_goes_back(cluster, tenant, outage):
+    volume(tenant)
+    on_first_node(tenant, "first", volumes=DATA).write("data/value", "one")
+    tenant.sdk("first").delete()
+    durable(tenant, "data", "sandboxvolume")
+    on_first_node(tenant, "dev", volumes=DATA).write("data/value", "two")
+    with outage():
+        tenant.set_state("dev", "Stopped")
+        agents = ExitStack()
+        agents.enter_context(powered_off(cluster.nodes[0]))
+    with agents, out_of_service(tenant, cluster.nodes[0]):
+        message = condition(tenant.wait("data", "NodeLost", kind="sandboxvolume"), "Stalled")["message"]
+        tenant.kubectl(*message.partition(f"{tenant.namespace} ")[2].split())
+        assert tenant.sandbox("heir", volumes=DATA).read("data/value") == "one"
+    tenant.patch("dev", state="Running")
+    tenant.wait("dev", "VolumeInUse")
+    tenant.sdk("dev").delete()
+    assert tenant.guest("heir").read("data/value") == "one"
+    tenant.clear()
+    remove_orphans(tenant, cluster.nodes[0])

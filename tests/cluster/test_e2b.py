@@ -329,7 +329,7 @@ def test_what_cannot_be_done_is_refused_with_its_cause_and_leaves_nothing(cluste
         ({"network": {"exposeLocalhostPorts": False}}, 400, "loopback"),
         ({"allowInternetAccess": "false"}, 400, "allowInternetAccess"),
         ({"allowInternetAccess": True, "allow_internet_access": False}, 400, "allow_internet_access"),
-        ({"volumeMounts": [{"name": "v", "path": "/v"}]}, 400, "does not support volumeMounts"),
+        ({"volumeMounts": [{"name": "v", "path": "/v"}]}, 404, "no volume 'v'"),
         ({"timeout": -1}, 400, "timeout"),
         ({"metadata": {"long": "x" * 70_000}}, 400, "metadata has more than"),
         ({"memoryMB": 200_000}, 503, "Unschedulable"),
@@ -338,9 +338,9 @@ def test_what_cannot_be_done_is_refused_with_its_cause_and_leaves_nothing(cluste
         assert (answer[0], cause in answer[1]["message"]) == (status, True), answer
     assert [call("POST", "/sandboxes", body)[0] for body in (b"{", b"[]", b"[" * 100_000)] == [400] * 3
     assert [call("POST", "/sandboxes/x/fork", {"count": count})[0] for count in (0, 101)] == [400] * 2
-    assert call("GET", "/volumes") == (
+    assert call("GET", "/teams") == (
         501,
-        {"code": 501, "message": "Emberbox does not support GET /volumes."},
+        {"code": 501, "message": "Emberbox does not support GET /teams."},
     )
     with pytest.raises(SandboxException, match="no Checkpoint 'absent'"):
         Sandbox.create("absent")

@@ -14,7 +14,7 @@ import yaml
 from tests.doubles.node import write_script
 from tests.support import drift, tools
 from tests.support.nodes import agent_away
-from tests.support.tenant import BUSYBOX, SMALL, manifest, sandbox_set
+from tests.support.tenant import BUSYBOX, CRASH, SMALL, manifest, sandbox_set
 
 pytestmark = pytest.mark.slow
 
@@ -142,7 +142,7 @@ def test_argo_cd_s_health_of_statuses_that_the_operator_wrote(cluster, tenant, h
     assert health(tenant.wait("workers-1", "Expired")).startswith("Healthy Expired")
 
     tenant.sdk("workers-1").resume()
-    tenant.attempt("sandbox", "exec", "workers-1", "--", "poweroff", "-f")
+    tenant.attempt("sandbox", "exec", "workers-1", "--", *CRASH)
     assert health(tenant.wait("workers-1", "VMLost")).startswith("Degraded VMLost")
     assert health(tenant.wait("workers", "ChildrenFailed", "sandboxset")).startswith(
         "Degraded ChildrenFailed"

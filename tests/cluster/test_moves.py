@@ -18,7 +18,7 @@ from tests.support.moves import (
     set_cordon,
 )
 from tests.support.nodes import leftovers
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -98,7 +98,7 @@ def test_a_drain_empties_the_node_and_returns_only_then(cluster, tenant, first):
     tenant.set_state("dev-1", "Paused")
     first("never-booted", state="Stopped")
     first("failed")
-    tenant.attempt("sandbox", "exec", "failed", "--", "poweroff", "-f")
+    tenant.attempt("sandbox", "exec", "failed", "--", *CRASH)
     tenant.wait("failed", "VMLost")
     with cordoned(tenant, "node-2"):
         secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "absent", "key": "a"}}}

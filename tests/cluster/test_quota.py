@@ -3,7 +3,7 @@
 import pytest
 
 from emberbox_api.names import MAX_CPU_ANNOTATION, MAX_DISK_ANNOTATION
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -30,7 +30,7 @@ def test_a_cap_holds_for_forks_resumes_and_cold_boots(tenant):
 
     tenant.patch("dev", resources={"cpu": 4})
     tenant.wait("dev", "Running")
-    tenant.attempt("sandbox", "exec", "dev", "--", "poweroff", "-f")
+    tenant.attempt("sandbox", "exec", "dev", "--", *CRASH)
     tenant.wait("dev", "QuotaExceeded")
     tenant.wait("fork", "Running")
     cap(5)

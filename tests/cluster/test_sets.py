@@ -6,7 +6,7 @@ import json
 import pytest
 
 from emberbox_api.names import OPERATOR, SET_TEMPLATE_ANNOTATION
-from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
+from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest, sandbox_set
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -129,7 +129,7 @@ def test_children_fail_alone_and_each_failure_is_named(tenant):
     tenant.sandbox("workers-1", state="Stopped")
     tenant.apply(sandbox_set("workers", 3, source=BUSYBOX, resources=SMALL))
     eventually(lambda: wait(tenant, "ChildrenFailed")["readyReplicas"] == 2)
-    tenant.attempt("sandbox", "exec", "workers-2", "--", "poweroff", "-f")
+    tenant.attempt("sandbox", "exec", "workers-2", "--", *CRASH)
     eventually(lambda: wait(tenant, "ChildrenFailed")["failedReplicas"] == 2)
     group = tenant.get("workers", "sandboxset")
     failures = [(each["name"], each["reason"]) for each in group["status"]["failures"]]

@@ -101,6 +101,9 @@ class Machine:
             "/snapshot/load": self.load,
         }.get(route):
             return action(body)
+        if self.state != "Not started" and "path_on_host" in body:
+            self.config[path] |= body
+            return self.open_drives()
         if self.state != "Not started" and any(name.endswith("rate_limiter") for name in body):
             self.config[path] |= body
             return None
@@ -135,16 +138,18 @@ class Machine:
 
     def attach_devices(self):
         os.stat(self.config["/drives/image"]["path_on_host"])
-        disk = os.open(self.config["/drives/disk"]["path_on_host"], os.O_RDWR)
         self.page_count = self.config["/machine-config"]["mem_size_mib"] * 256
         self.ram = Slots(self.read_page, self.write_page, range(self.page_count))
-        # A stretch of the smallest disk that mkfs leaves empty.
-        self.disk = Slots(
-            lambda page: os.pread(disk, PAGE, page * PAGE),
-            lambda page, data: os.pwrite(disk, data, page * PAGE),
-            range(12288, 16000),
-        )
+        self.open_drives()
         serve(self.config["/vsock"]["uds_path"], self.serve_guest)
+
+    def open_drives(self):
+        """By their devices in the guest."""
+        drives = [each for path, each in self.config.items() if path.startswith("/drives/")]
+        self.drives = {
+            f"/dev/vd{letter}": os.open(each["path_on_host"], os.O_RDWR)
+            for letter, each in zip("bcdef", drives[1:], strict=False)
+        }
 
     def read_page(self, page):
         if page in self.private_pages:
@@ -252,7 +257,15 @@ class Machine:
         return 0, b""
 
     def place(self, path):
-        return self.ram if path.startswith(("/dev/shm/", "/proc/", "/run/")) else self.disk
+        if path.startswith(("/dev/shm/", "/proc/", "/run/")):
+            return self.ram
+        drive = self.drives[self.ram.get(f"mount {os.path.dirname(path)}") or "/dev/vdb"]
+        # A stretch of the smallest disk that mkfs leaves empty.
+        return Slots(
+            lambda page: os.pread(drive, PAGE, page * PAGE),
+            lambda page, data: os.pwrite(drive, data, page * PAGE),
+            range(12288, 16000),
+        )
 
     def run(self, command, env):
         words, place = command[2].split() if command[:2] == ["sh", "-c"] else command, self.place
@@ -260,6 +273,8 @@ class Machine:
             case ["cat", *paths]:
                 values = [place(path).get(path) for path in paths]
                 return int(None in values), "".join(filter(None, values)).encode()
+            case ["echo", "c", ">", "/proc/sysrq-trigger"]:
+                os._exit(0)
             case ["echo", value, ">", path]:
                 place(path).set(path, value + "\n")
             case ["echo", value, ">>", path]:
@@ -270,8 +285,14 @@ class Machine:
                 return int(status), f"{env[name]}\n".encode()
             case ["exit", status]:
                 return int(status), b""
-            case ["poweroff", "-f"]:
+            case ["poweroff" | "reboot" as how, *_]:
+                os.pwrite(self.drives["/dev/vdb"], f"emberbox {how}".encode(), 0)
                 os._exit(0)
+            case [_, "mount", device, size, path, _]:
+                self.ram.set(f"mount {path}", device)
+                return int(os.fstat(self.drives[device]).st_size != int(size)), b""
+            case [_, "activity"] | [_, "free-ranges", _, _]:
+                pass
             case ["hang"]:
                 self.ram.set("hung", "yes")
             case ["fill", mebibytes]:

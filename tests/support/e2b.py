@@ -6,6 +6,8 @@ import urllib.request
 
 from tests.support import plugin
 
+_URLS = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
+
 
 def new_key(tenant):
     return plugin.run(tenant, "api-key", "create").strip()
@@ -13,7 +15,7 @@ def new_key(tenant):
 
 def point_at(monkeypatch, cluster, key):
     url = cluster.control_plane.public_url
-    for name, value in {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": key}.items():
+    for name, value in {"E2B_API_KEY": key, **dict.fromkeys(_URLS, url)}.items():
         monkeypatch.setenv(name, value)
 
 

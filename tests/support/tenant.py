@@ -17,6 +17,7 @@ from emberbox_api.names import Kind
 from tests.support.guest import Guest
 from tests.support.waiting import eventually
 
+CRASH = ("sh", "-c", "echo c > /proc/sysrq-trigger")
 BUSYBOX = {"image": "emberbox.local/busybox"}
 SMALL = {"memory": "128Mi", "disk": "64Mi"}
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

@@ -32,7 +32,7 @@ def publish(store, holder):
     scratch = store.layout.scratch
     (scratch / "file").write_bytes(b"a disk, and a blob")
     staged = scratch / secrets.token_hex(4)
-    assembly.stage_disk(staged, scratch / "file")
+    assembly.stage_drives(staged, {"disk": scratch / "file"})
     blob = store.blobs.add(scratch / "file", "rootfs")
     image = SAMPLE.machine.image.model_copy(update={"rootfs": blob})
     changes = {
@@ -45,7 +45,7 @@ def publish(store, holder):
     with tempfile.TemporaryFile(buffering=0) as file:
         file.write(secrets.token_bytes(MIB))
         snapshot = assembly.Snapshot(file.fileno(), file.fileno(), is_diff=False)
-        ref = assembly.assemble(staged, snapshot, None, None, provenance)
+        ref = assembly.assemble(staged, snapshot, {}, provenance)
     asyncio.run(store.checkpoints.publish(staged, ref, holder))
     return ref
 

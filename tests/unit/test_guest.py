@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emberbox_agent.guest import accounts, machine, process
+from emberbox_agent.guest import accounts, machine, process, protocol, tools
 from emberbox_agent.guest.accounts import Account
 from emberbox_agent.guest.channel import Channel, GuestError
 from emberbox_agent.guest.process import Process
@@ -165,3 +165,8 @@ def test_a_fork_replaces_only_our_lines_of_the_hosts_file():
         "child",
         "mine",
     ]
+
+
+def test_the_tools_fit_into_the_one_request_that_sends_them():
+    path, content = tools._binary()
+    assert len(protocol.strings(path) + content) + protocol.WRITE_FILE.size <= protocol.PAYLOAD_LIMIT

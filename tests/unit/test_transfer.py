@@ -48,7 +48,7 @@ def publish(store, content, length=None):
         file.write(content)
         file.truncate(length)
     provenance = Provenance(**dict(SAMPLE) | {"runtime": None, "compatibility": None})
-    ref = assembly.assemble_disk(staged, None, provenance)
+    ref = assembly.assemble(staged, None, {}, provenance)
     asyncio.run(store.checkpoints.publish(staged, ref, "holder"))
     return store.checkpoints.open(ref.id)
 

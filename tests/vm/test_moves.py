@@ -28,6 +28,7 @@ from tests.support.moves import (
 )
 from tests.support.nodes import EMULATED_CONTROL, flip_byte, leftovers, reconfigure_emulated
 from tests.support.tenant import BUSYBOX, SMALL, Tenant, condition, manifest, sandbox_set
+from tests.support.undo import DATA, volume
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
 
@@ -125,6 +126,18 @@ def test_a_counter_survives_a_drain_and_a_move_back_and_no_client_notices(scene)
         before["id"],
         before["expiresAt"],
     ]
+
+
+def test_unflushed_writes_to_a_volume_reach_its_next_holder_on_another_node(scene):
+    tenant = scene[0]
+    volume(tenant)
+    tenant.sandbox("first", {"checkpoint": "base"}, volumes=DATA, **on("node-1")).write("data/value", "kept")
+    tenant.sdk("first").delete()
+    assert (
+        tenant.sandbox("next", {"checkpoint": "base"}, volumes=DATA, **on("node-2")).read("data/value")
+        == "kept"
+    )
+    tenant.kubectl("delete", "sandboxvolumes,sandboxes", "--all")
 
 
 def test_a_disk_alone_has_what_the_guest_had_not_flushed_and_boots_on_the_other_node(scene):

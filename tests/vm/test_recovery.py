@@ -5,9 +5,12 @@ import math
 import os
 import re
 import secrets
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -18,12 +21,13 @@ from emberbox_local.nodes import emulated
 from emberbox_node.bucket.client import Bucket, BucketSettings
 from tests.doubles.middleboxes import Unsteady, running
 from tests.support.buckets import durable, objects_of, parked, values
-from tests.support.clusters import drop_lease
+from tests.support.clusters import boot, drop_lease, running_cluster
 from tests.support.faults import fault
 from tests.support.moves import drain, set_cordon
 from tests.support.nodes import EMULATED_CONTROL, agent_pid
 from tests.support.supervised import under_supervisor
 from tests.support.tenant import Tenant, condition
+from tests.support.undo import HISTORY, mark, marks, point_after_now
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("recovery")
@@ -169,3 +173,23 @@ def test_the_agent_is_killed_on_the_way_to_the_bucket_and_back(local):
             tenant.set_state("dev", "Running")
         assert (values(tenant, "dev"), agent_pid(node) != before) == ((str(number),) * 2, True), step
     tenant.clear()
+
+
+@pytest.mark.long
+def test_history_mends_a_power_cut_and_a_lost_disk(workspace):
+    with (
+        mock.patch.object(system, "why_not_native", return_value="the test cuts the power"),
+        running_cluster(workspace / "history", bucket=True) as cluster,
+    ):
+        tenant, node = Tenant(cluster.dir, cluster.control_plane, 600), cluster.nodes[0]
+        guest, moment = tenant.sandbox("dev", history=HISTORY | {"every": "20s"}, onMemoryLoss="Rewind"), None
+        for loses_disk in (False, True):
+            mark(guest, loses_disk)
+            point_after_now(tenant, "dev", durable=True)
+            node.daemon.stop(signal.SIGKILL)
+            if loses_disk:
+                shutil.rmtree(node.directory)
+            boot(node)
+            eventually(lambda: tenant.get("dev")["status"].get("wentBackTo") != moment, 600)  # noqa: B023
+            moment = tenant.wait("dev", "Running")["status"]["wentBackTo"]
+            assert marks(guest) == [str(loses_disk)] * 2

@@ -5,10 +5,8 @@ import pytest
 from tests import scenarios
 
 
-def test_a_guest_that_powers_off_boots_again_from_its_disk(cluster, tenant, source):
-    scenarios.States().test_a_guest_that_powers_off_fails_and_keeps_its_disk(
-        cluster, tenant, source, "ColdBoot"
-    )
+def test_a_guest_that_crashes_boots_again_from_its_disk(cluster, tenant, source):
+    scenarios.States().test_a_guest_that_crashes_fails_and_keeps_its_disk(cluster, tenant, source, "ColdBoot")
 
 
 def test_a_deletion_during_a_pause_leaves_nothing(tenant, source, is_clean):
