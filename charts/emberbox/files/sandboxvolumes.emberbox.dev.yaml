@@ -1,0 +1,1 @@
+../../../crds/sandboxvolumes.emberbox.dev.yaml
