@@ -46,7 +46,7 @@ def test_kubernetes_own_roles_cover_sandboxes(tenant, role):
         return review["status"]["allowed"]
 
     ours, connect = "emberbox.dev", "connect.emberbox.dev"
-    reading = [("list", ours, each) for each in ("sandboxes", "checkpoints", "sandboxsets")]
+    reading = [("list", ours, each) for each in ("sandboxes", "checkpoints", "sandboxsets", "sandboxvolumes")]
     reading.append(("get", connect, "sandboxes/log"))
     writing = [
         ("create", connect, f"sandboxes/{each}") for each in ("exec", "files", "portforward", "deadline")

@@ -102,6 +102,7 @@ def test_each_vmm_has_its_own_user_namespaces_and_limits(node):
             "disk.ext4",
             "firecracker",
             "firecracker.pid",
+            "no-volume",
             "run",
             "vsock.sock",
         }
