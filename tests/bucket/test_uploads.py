@@ -9,6 +9,7 @@ from tests.support import plugin
 from tests.support.buckets import durable, no_nodes, objects_of, on_first_node, parked, size_of, values
 from tests.support.doctor import problems
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
+from tests.support.undo import DATA, volume
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -59,6 +60,22 @@ def test_what_opts_out_stays_out_and_so_do_its_copies(tenant, bucket):
     durable(tenant, "child")
     tenant.patch("child", durability="Node")
     eventually(lambda: "durableAt" not in tenant.get("child")["status"])
+
+
+def test_a_volume_s_own_durability_decides_whoever_holds_it(tenant, bucket):
+    volume(tenant, durability="Node")
+    on_first_node(tenant, "dev", volumes=DATA)
+    tenant.checkpoint("kept", "dev")
+    with pytest.raises(NotReadyError, match="only on its node"):
+        tenant.sdk("dev").pause(durable=True)
+    tenant.sdk("dev").stop()
+    tenant.apply(manifest("SandboxVolume", "clone", size="64Mi", source={"volume": "data"}))
+    tenant.wait("clone", "VolumeUnusable", kind="sandboxvolume")
+    assert objects_of(bucket, tenant) == []
+    volume(tenant, "usual")
+    on_first_node(tenant, "private", durability="Node", volumes=[{"name": "usual", "path": "/data"}])
+    tenant.sdk("private").stop()
+    durable(tenant, "usual", "sandboxvolume")
 
 
 def test_an_outage_blocks_nothing_that_has_its_data_and_shows(tenant, outage, restart_operator, front):

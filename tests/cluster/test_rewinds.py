@@ -33,7 +33,7 @@ def test_a_request_counts_once_and_can_be_undone(tenant):
     status = tenant.wait("dev", "Running")["status"]
     assert (marks(guest), status["network"]["egress"]["allowInternetAccess"]) == (["good"] * 2, False)
     plugin.run(tenant, "rewind", "dev", "--undo")
-    assert marks(guest) == ["bad"] * 2
+    assert (marks(guest), "rewind" in tenant.get("dev")["spec"]) == (["bad"] * 2, False)
 
     # As a GitOps tool would put it back.
     tenant.patch("dev", rewind=wanted)
@@ -137,6 +137,26 @@ def test_history_skips_an_idle_guest_follows_a_move_and_mends_a_power_cut(cluste
         in condition(tenant.wait("dev", "Running"), "Ready")["message"]
     )
     assert marks(guest) == ["three"] * 2
+
+
+def test_a_crash_does_not_undo_a_rewind_and_reboots_flush_no_history(tenant):
+    def newest_point(before):
+        return eventually(lambda: {each["id"] for each in points(tenant, "dev")} - before)
+
+    guest = damaged_after_a_checkpoint(tenant)
+    tenant.patch("dev", history={"every": "1h", "keep": 2}, onMemoryLoss="Rewind")
+    seen = newest_point(set())
+    (first,) = seen
+    tenant.sdk("dev").rewind("good")
+    for ending in (CRASH, ["reboot"], ["reboot"]):
+        seen |= newest_point(seen)
+        with pytest.raises(EmberboxError):
+            guest.run(*ending)
+        newest_point(seen)
+        tenant.wait("dev", "Running")
+        assert guest.read("value") == "good"
+    eventually(lambda: len(points(tenant, "dev")) == 2)
+    assert points(tenant, "dev")[0]["id"] == first
 
 
 def test_history_says_when_a_hook_would_leave_the_sandbox_without_its_keys(tenant):

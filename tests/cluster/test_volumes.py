@@ -89,6 +89,17 @@ def test_forks_and_clones_go_their_own_ways_and_count_against_the_cap(tenant):
         clone.grow("64Mi")
 
 
+def test_a_clone_that_waits_keeps_its_source_from_going(tenant):
+    volume(tenant)
+    tenant.sandbox("dev", volumes=DATA).write("data/value", "kept")
+    tenant.apply(manifest("SandboxVolume", "clone", size="64Mi", source={"volume": "data"}))
+    tenant.wait("clone", "VolumeInUse", kind="sandboxvolume")
+    tenant.kubectl("delete", "sandboxvolume", "data", "--wait=false")
+    tenant.sdk("dev").delete()
+    assert tenant.sandbox("heir", volumes=[{"name": "clone", "path": "/data"}]).read("data/value") == "kept"
+    eventually(lambda: len(tenant.list("sandboxvolume")) == 1)
+
+
 def test_a_volume_that_is_attached_anew_has_its_content(cluster, tenant):
     volume(tenant)
     tenant.sandbox("plain")

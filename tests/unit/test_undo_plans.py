@@ -2,6 +2,7 @@
 
 import pytest
 
+from emberbox_agent.errors import StalledError
 from emberbox_agent.lifecycle.sandbox import plan, volume_plan
 from emberbox_agent.lifecycle.sandbox.plan import Step
 from emberbox_agent.lifecycle.sandbox.record import SandboxRecord, Stage
@@ -57,3 +58,8 @@ def test_one_that_starts_from_a_point_never_pulls_its_image(is_fenced, step):
 
 def test_a_target_s_other_volumes_become_private_clones():
     assert volume_plan.after_rewind(desired(), stopped(), [mount("1-a")], True) == [mount(None)]
+
+
+def test_a_target_s_private_clone_cannot_take_the_place_of_a_volume():
+    with pytest.raises(StalledError, match="a private clone at /data"):
+        volume_plan.after_rewind(desired(volumes=wanted(None)), stopped(), [mount(None)], False)

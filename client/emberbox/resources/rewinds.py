@@ -13,7 +13,7 @@ from emberbox_api.status import Reason
 
 
 async def rewind(client: ResourceClient, sandbox: Json, to: str | None, undo: bool) -> Json:
-    """Return the Sandbox once it is again what its spec says. A request that fails is withdrawn."""
+    """Return the Sandbox once it is again what its spec says. A request that has ended is withdrawn."""
     name, uid = sandbox["metadata"]["name"], sandbox["metadata"]["uid"]
     status, request = SandboxStatus.model_validate(sandbox["status"]), ONE_TIME_PREFIX + secrets.token_hex(8)
     if bool(to) == undo:
@@ -48,6 +48,8 @@ async def rewind(client: ResourceClient, sandbox: Json, to: str | None, undo: bo
     except NotReadyError:
         await _withdraw(client, name, request)
         raise
+    # Or a manifest's own request would be merged with this one.
+    await _withdraw(client, name, request)
     return await client.wait_until_ready(rewound)
 
 

@@ -47,7 +47,7 @@ async def capture_live(sandbox: SandboxWorker, occasion: Occasion) -> Content:
     await reserve_room(sandbox, Purpose.DEPARTURE if occasion is Occasion.MOVE else Purpose.COPY)
     gives_back = occasion is not Occasion.COPY and drops and restores and not sandbox.record.pending_setup
     async with _between_hooks(sandbox) if gives_back else nullcontext():
-        await prepare_guest(sandbox, must_go_on=occasion is Occasion.MOVE)
+        await prepare_guest(sandbox, occasion)
         return await _capture_and_thaw(sandbox, began)
 
 
@@ -97,7 +97,7 @@ async def reserve_room(sandbox: SandboxWorker, purpose: Purpose) -> None:
         )
 
 
-async def prepare_guest(sandbox: SandboxWorker, must_go_on: bool = False) -> None:
+async def prepare_guest(sandbox: SandboxWorker, occasion: Occasion | None = None) -> None:
     """Run the hook `beforeCapture`, and note any disk errors, which the checkpoint inherits."""
     vm, spec = sandbox.running_vm, sandbox.workload.hooks
     if sandbox.frozen_by_deadline:
@@ -110,7 +110,8 @@ async def prepare_guest(sandbox: SandboxWorker, must_go_on: bool = False) -> Non
             with sandbox.progress.waiting_for("hooks.beforeCapture"):
                 await sandbox.unless_deleted(hook)
     except AgentError as error:
-        if not (must_go_on or plan.must_rest(sandbox.desired, sandbox.node.suspended)):
+        must_go_on = occasion is Occasion.MOVE or plan.must_rest(sandbox.desired, sandbox.node.suspended)
+        if occasion is Occasion.POINT or not must_go_on:
             raise
         log.warning("%s: capturing it all the same: %s", sandbox, error)
     if sandbox.desired.flushes and not (sandbox.record.pending_setup or vm.frozen_for_space):

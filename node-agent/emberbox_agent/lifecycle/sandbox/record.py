@@ -142,7 +142,6 @@ class SandboxRecord(Record):
             applied=manifest.applied or self.applied,
             files_written=is_own,
             restarts=self.restarts,
-            point_taken_at=self.point_taken_at,
             powered_off_at=self.powered_off_at,
             rewind=RewindOutcome(request=request),
             rewinds=self.rewinds + 1,

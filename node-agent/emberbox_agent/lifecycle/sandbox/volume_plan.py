@@ -62,7 +62,22 @@ def after_rewind(
                 f"The target's memory needs the volume {each.name} as it was then, and that has been given"
                 " back since. Start a new sandbox from the target, which gets a private clone.",
             )
+    _require_room(desired, kept)
     return kept
+
+
+def _require_room(desired: DesiredSandbox, kept: list[Mount]) -> None:
+    private, own = (
+        {each.path for each in kept if not each.lease},
+        {each.path for each in desired.volumes or ()},
+    )
+    if shared := private & own:
+        why = f"a private clone at {min(shared)}, where the sandbox has a volume"
+    elif len(private | own) > VOLUME_LIMIT:
+        why = f"private clones, with which the sandbox would have more than {VOLUME_LIMIT} volumes"
+    else:
+        return
+    raise StalledError(Reason.VOLUME_UNUSABLE, f"The target has {why}. Start a new sandbox from it.")
 
 
 def _leases(desired: DesiredSandbox) -> dict[str, str | None]:

@@ -15,6 +15,16 @@ def watch(ctx: Context, subscriber: Key, name: str) -> SandboxVolume | None:
     return SandboxVolume.model_validate(body) if body else None
 
 
+def waiting_clone(ctx: Context, subscriber: Key, volume: SandboxVolume) -> str | None:
+    """The name of a volume that has yet to get its content from this one."""
+    for each in map(SandboxVolume.model_validate, ctx.cache.all_of(Kind.VOLUME, volume.metadata.namespace)):
+        is_clone = each.spec.source and each.spec.source.volume == volume.metadata.name
+        if is_clone and volume.status.size and not (each.status.size or each.metadata.deletion_timestamp):
+            ctx.cache.subscribe(subscriber, to=key_of(each))
+            return each.metadata.name
+    return None
+
+
 def name_of(volume: SandboxVolume, version: int, salt: str) -> str:
     return f"{_prefix(volume)}{version}-{digest({volume.metadata.uid: salt})[:6]}"
 

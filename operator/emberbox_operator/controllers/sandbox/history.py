@@ -1,13 +1,14 @@
 """A sandbox's points: making one when its node says that one is due, listing them, and deleting old ones."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durability import Durability
+from emberbox_api.durations import to_timedelta
 from emberbox_api.history import Point, PointCause, RewindStep
 from emberbox_api.kube import Json
 from emberbox_api.names import POINT_LABEL, Kind
-from emberbox_api.sandbox import Sandbox
+from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import ObservedSandbox
@@ -17,6 +18,8 @@ from emberbox_operator.controllers.common.desired import digest
 from emberbox_operator.runtime.keys import Key, key_of
 
 _NOT_YET = datetime.max.replace(tzinfo=UTC)
+_NEARLY = 0.75
+"""Of an interval, since the moments of points are rounded to seconds."""
 
 
 def points_of(ctx: Context, sandbox: Sandbox) -> list[Checkpoint]:
@@ -71,9 +74,11 @@ def surplus(sandbox: Sandbox, points: list[Checkpoint], has_vm: bool) -> list[Ch
     if history:
         conditions = (each.status.condition(ConditionType.READY) for each in _pending(points))
         lacks_room = any(each and each.reason == Reason.QUOTA_EXCEEDED for each in conditions)
-        count = max(min(history.keep, len(taken) - lacks_room), 1)
+        spaced = _spaced(taken, to_timedelta(history.every))
+        count = max(min(history.keep, len(spaced) - lacks_room), 1)
         kept = [
-            *taken[-count:],
+            *spaced[-count:],
+            *taken[-1:],
             *[each for each in taken if each.status.durable_at][-1:],
             *_pending(points) * has_vm,
         ]
@@ -101,7 +106,10 @@ async def tend(ctx: Context, sandbox: Sandbox, observed: ObservedSandbox | None)
 async def create(ctx: Context, sandbox: Sandbox, name: str, cause: PointCause) -> None:
     key = Key(Kind.CHECKPOINT, sandbox.metadata.namespace, name)
     spec: Json = {"source": {"sandbox": sandbox.metadata.name}}
-    if cause is PointCause.REWIND and sandbox.status.rewind and sandbox.status.rewind.after_loss:
+    status = sandbox.status
+    if cause is PointCause.REWIND and (
+        status.phase is Phase.FAILED or (status.rewind and status.rewind.after_loss)
+    ):
         # No hook could drop anything from a disk that a crash has left.
         spec["durability"] = Durability.NODE
     await ctx.writer.create(key, sandbox, spec, labels={POINT_LABEL: cause})
@@ -111,3 +119,13 @@ def _pending(points: list[Checkpoint]) -> list[Checkpoint]:
     return [
         each for each in points if each.point_cause is PointCause.INTERVAL and not each.status.captured_at
     ]
+
+
+def _spaced(taken: list[Checkpoint], every: timedelta) -> list[Checkpoint]:
+    """Leave out the early points that boots and rewinds cause, so that a guest cannot flush its history."""
+    spaced, due = [], datetime.min.replace(tzinfo=UTC)
+    for each in taken:
+        if (moment := each.status.captured_at) and moment >= due:
+            spaced.append(each)
+            due = moment + every * _NEARLY
+    return spaced

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
 from emberbox_api.checkpoint import Checkpoint, Contents
+from emberbox_api.durability import Durability
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
@@ -72,6 +73,11 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         await self.rewind(agent)
         volumes = Volumes(self.ctx, self.obj, self.seen.observed)
         self._volumes = await volumes.tend(agent.client.node)
+        if volumes.has_one_for_node_only():
+            # Each capture of a sandbox has its volumes.
+            await self.write_status(
+                self.obj.status.model_copy(update={"inherited_durability": Durability.NODE})
+            )
         if not self.is_dispatched(agent):
             if (built := self._template()) and built.spec.contents is Contents.DISK:
                 self.require_features(agent, [Feature.TRAVEL])

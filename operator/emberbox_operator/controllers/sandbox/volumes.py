@@ -6,6 +6,7 @@ file of its own, which becomes the volume by one more write to that status. So t
 
 import secrets
 
+from emberbox_api.durability import Durability
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.sizes import to_mib
@@ -40,13 +41,17 @@ class Volumes:
             self.error = self.error or error
         return [await self._desired(each, node) for each in self._mounts] or None
 
+    def has_one_for_node_only(self) -> bool:
+        volumes = (self._volume(each) for each in self._mounts)
+        return any(each and each.spec.durability is Durability.NODE for each in volumes)
+
     async def must_be_saved(self) -> bool:
-        """For a sandbox that is being deleted. Not if its data is lost, or the volume is deleted too."""
+        """For a sandbox that is being deleted. Not if its data is lost, or nobody will read the volume."""
         sandbox, status = self._sandbox, self._sandbox.status
         volumes = (
             versions.watch(self._ctx, self._key, each.name) for each in self._mounts if not each.read_only
         )
-        if not any(each and self._holder(each) and not each.metadata.deletion_timestamp for each in volumes):
+        if not any(each and self._holder(each) and self._has_a_future(each) for each in volumes):
             return False
         if not has_data(sandbox) or not (node := status.node_name):
             return bool(status.parked)
@@ -54,6 +59,11 @@ class Volumes:
         is_missing = agent and not (agent.inventory.get(uid) or uid in agent.inventory.unreadable)
         is_lost = is_missing or await self._ctx.nodes.why_lost(node)
         return not is_lost or bool(status.parked) or status.holds(ConditionType.DURABLE)
+
+    def _has_a_future(self, volume: SandboxVolume) -> bool:
+        return not volume.metadata.deletion_timestamp or bool(
+            versions.waiting_clone(self._ctx, self._key, volume)
+        )
 
     async def _acquire(self) -> None:
         """All or none, and in order of name, so that two sandboxes never wait for each other."""

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 from emberbox_api.checkpoint import Checkpoint
+from emberbox_api.durability import Durability
 from emberbox_api.names import FINALIZER, RECOVER_ANNOTATION, Kind
 from emberbox_api.sizes import to_mib
 from emberbox_api.status import ConditionType, Reason
@@ -51,6 +52,8 @@ class VolumeReconciler(Reconciler[SandboxVolume]):
             raise WaitError(
                 Reason.VOLUME_IN_USE, f"It is deleted once Sandbox {holders[0].name} has let it go."
             )
+        if clone := versions.waiting_clone(self.ctx, self.key, self.obj):
+            raise WaitError(Reason.VOLUME_IN_USE, f"It is deleted once SandboxVolume {clone} has cloned it.")
         for each in (owned := self._versions()):
             await self._delete(each)
         if not owned and FINALIZER in (finalizers := self.obj.metadata.finalizers):
@@ -169,6 +172,8 @@ class VolumeReconciler(Reconciler[SandboxVolume]):
             raise WaitError(Reason.SOURCE_NOT_READY, f"SandboxVolume {name} is not Ready.")
         if to_mib(size) > to_mib(self.obj.spec.size):
             raise StallError(Reason.VOLUME_UNUSABLE, f"Give it at least its source's size, which is {size}.")
+        if source.spec.durability is Durability.NODE and not self.obj.spec.durability:
+            raise StallError(Reason.VOLUME_UNUSABLE, "Give it a durability, since its source has Node.")
         if content := source.status.checkpoint:
             own = versions.name_of(self.obj, 1, content)
             if begun := versions.find(self.ctx, self.key, self.obj, own):
