@@ -83,6 +83,8 @@ def test_what_does_not_start_is_explained_and_not_left_behind(tenant):
 
 
 USES = {
+    "rewind": ("good",),
+    "history": (),
     "status": (),
     "resume": (),
     "set_timeout": (900,),
