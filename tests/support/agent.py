@@ -23,8 +23,8 @@ class _DirectSandbox(AsyncSandbox):
         super().__init__(uid, Config(wait=0))
         self._gateway = gateway
 
-    async def _dial(self, subresource):
-        return await self._gateway.stream(self.name, subresource)
+    async def _dial(self, subresource, at_rest):
+        return await self._gateway.stream(self.name, subresource, at_rest)
 
 
 class Agent:
