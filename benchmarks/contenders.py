@@ -38,8 +38,8 @@ class Direct(AsyncSandbox):
         super().__init__(uid)
         self._agent = agent
 
-    async def _dial(self, subresource: Subresource) -> ClientWebSocketResponse:
-        return await self._agent.stream(self.name, subresource)
+    async def _dial(self, subresource: Subresource, at_rest: bool) -> ClientWebSocketResponse:
+        return await self._agent.stream(self.name, subresource, at_rest)
 
 
 class Agent:

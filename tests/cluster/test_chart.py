@@ -50,7 +50,7 @@ def test_it_renders_the_same_each_time_and_the_api_server_takes_it(render, tenan
     (settings,) = [each["data"]["agent.json"] for each in objects if "agent.json" in each.get("data", {})]
     assert Settings.model_validate_json(settings).capacity.cpu == 2
     kept = [each for each in objects if each["kind"] == "CustomResourceDefinition"]
-    assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 4
+    assert [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in kept] == ["keep"] * 5
 
 
 def containers(rendered):
