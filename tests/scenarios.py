@@ -98,6 +98,7 @@ class States:
     def test_a_guest_that_crashes_fails_and_keeps_its_disk(self, cluster, tenant, source, way_out):
         guest = tenant.sandbox("dev", source)
         guest.write("file", "kept")
+        guest.run("sync")
         with pytest.raises(EmberboxError, match="the VM has ended"):
             guest.run(*CRASH)
         failed = tenant.wait("dev", "VMLost")
