@@ -22,8 +22,9 @@ def needed(guest: SandboxSpec, cluster: ClusterAddresses) -> list[Feature]:
     needs: dict[Feature, object] = {
         Feature.CLUSTER_DENY: cluster.ranges and has_way_out,
         Feature.CREDENTIALS: guest.credentials,
+        Feature.HISTORY: guest.history,
+        Feature.VOLUMES: guest.volumes,
     }
-    needs |= {Feature.HISTORY: guest.history, Feature.VOLUMES: guest.volumes}
     return [feature for feature, is_needed in needs.items() if is_needed]
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from emberbox_api.names import MAINTENANCE_ANNOTATION, NODE_LABEL
 from emberbox_api.network import CLOSED, OPEN, Egress, Network
-from emberbox_api.workload import GuestSpec
+from emberbox_api.sandbox import SandboxSpec
 from emberbox_node.wire import ClusterAddresses, Feature, Report
 from emberbox_operator.scheduling import features, placement
 from emberbox_operator.scheduling.inventory import Inventory
@@ -185,7 +185,7 @@ def test_what_keeps_a_copy_off_its_source_s_node(source_node, spec, cause):
     ],
 )
 def test_only_a_way_out_to_a_public_cluster_needs_a_newer_agent(egress, public, needs):
-    guest = GuestSpec(network=Network(egress=egress))
+    guest = SandboxSpec(source={"image": "busybox"}, network=Network(egress=egress))
     assert features.needed(guest, ClusterAddresses(ranges=public)) == [Feature.CLUSTER_DENY] * needs
 
 
