@@ -204,7 +204,7 @@ def test_one_that_is_leaving_only_comes_to_rest_and_a_replica_only_arrives(
 def test_an_arriving_record_keeps_all_that_is_not_about_its_node():
     theirs = SAMPLE.model_copy(update={"stage": Stage.PAUSED})
     arrived = NEW.arrived(theirs, CHECKPOINT, theirs.machine)
-    local = {"vm", "maps_checkpoint", "baseline_known", "reserved_bytes"}
+    local = {"vm", "maps_checkpoint", "baseline_known", "reserved_bytes", "lacks_after_restore"}
     assert (arrived.model_dump(exclude=local), arrived.vm) == (theirs.model_dump(exclude=local), None)
     assert set(_PORTABLE) == SandboxRecord.model_fields.keys() - local - {"stage", "machine", "checkpoint"}
     with pytest.raises(ValueError, match="cannot arrive as Running"):
