@@ -94,7 +94,7 @@ class Upgrade:
     def install(self):
         cluster_dir = self.cluster.dir
         cluster_dir.create()
-        (cluster_dir.path / "agent-settings.json").write_text(json.dumps(NETWORK))
+        (cluster_dir.path / "agent-settings.json").write_text(json.dumps({"network": NETWORK["network"]}))
         leave_room_for_a_second_node(self.cluster)
         first, second = (cluster_dir.ports[peer_port_name(number)] for number in (1, 2))
         forwards = {first: DEFAULT_PEER_PORT}, {peer_address(2): second}
