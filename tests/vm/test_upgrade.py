@@ -24,7 +24,7 @@ from tests.support.clusters import NETWORK, leave_room_for_a_second_node, second
 from tests.support.moves import drain
 from tests.support.nodes import agent_pid, leftovers, reconfigure_emulated
 from tests.support.release import RELEASES
-from tests.support.tenant import BUSYBOX, KINDS, SMALL, Tenant, manifest, sandbox_set
+from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest, sandbox_set
 from tests.support.waiting import eventually
 from tests.support.world import World
 from tests.vm.conftest import TIMEOUT
@@ -206,7 +206,7 @@ def summary(tenant):
             "checkpoint": body["status"].get("checkpoint", {}) | {"id": None},
             **{field: body["status"].get(field) for field in kept},
         }
-        for kind in KINDS
+        for kind in ("sandbox", "checkpoint", "sandboxset")
         for body in tenant.list(kind)
     }
 
