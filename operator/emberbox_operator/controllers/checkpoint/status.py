@@ -35,7 +35,9 @@ def next_status(checkpoint: Checkpoint, seen: Seen, now: datetime) -> Checkpoint
             "compatibility": stored.compatibility,
             "resources": seen.resources(checkpoint),
             "network": observed.network,
-            "captured_at": before.captured_at or now.replace(microsecond=0),
+            # Points are ordered by this, and a rewind can cause two within a second.
+            "captured_at": before.captured_at
+            or (now if checkpoint.point_cause else now.replace(microsecond=0)),
         }
     progress = observed.progress if observed else parking.PARKED if before.parked and not seen.node else ""
     reason = Phase.TERMINATING if checkpoint.metadata.deletion_timestamp else phase

@@ -19,7 +19,7 @@ from emberbox_operator.runtime.keys import Key, key_of
 
 _NOT_YET = datetime.max.replace(tzinfo=UTC)
 _NEARLY = 0.75
-"""Of an interval, since the moments of points are rounded to seconds."""
+"""Of an interval, since one capture takes longer than another."""
 
 
 def points_of(ctx: Context, sandbox: Sandbox) -> list[Checkpoint]:
@@ -32,7 +32,10 @@ def points_of(ctx: Context, sandbox: Sandbox) -> list[Checkpoint]:
 def listed(points: list[Checkpoint]) -> list[Point] | None:
     return [
         Point(
-            id=each.metadata.name, cause=cause, taken_at=moment, durable=bool(each.status.durable_at) or None
+            id=each.metadata.name,
+            cause=cause,
+            taken_at=moment.replace(microsecond=0),
+            durable=bool(each.status.durable_at) or None,
         )
         for each in points
         if (cause := each.point_cause) and (moment := each.status.captured_at)

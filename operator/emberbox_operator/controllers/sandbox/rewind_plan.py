@@ -119,8 +119,8 @@ def with_outcome(
     if undo and not has_data(undo):
         return status
     target = next((each for each in points if each.metadata.uid == request.target), None)
-    if status.rewind.after_loss and target:
-        status = status.model_copy(update={"went_back_to": target.status.captured_at})
+    if status.rewind.after_loss and target and (moment := target.status.captured_at):
+        status = status.model_copy(update={"went_back_to": moment.replace(microsecond=0)})
     return _with(status, step=RewindStep.DONE, undo=undo and undo.metadata.name, **_NOT_SENT)
 
 
