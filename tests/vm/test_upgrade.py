@@ -193,10 +193,11 @@ def populate(tenant, guests):
 
 def summary(tenant):
     """What an upgrade must not change. A checkpoint's id does, and its digests do not."""
-    kept = ("phase", "id", "restarts", "rebuilds", "expiresAt", "capturedAt", "digests")
+    kept = ("phase", "restarts", "rebuilds", "expiresAt", "capturedAt", "digests")
     return {
         (kind, body["metadata"]["name"]): {
             "uid": body["metadata"]["uid"],
+            "id": body["status"]["id"] if kind == "sandbox" else None,
             "spec": body["spec"],
             "ready": [
                 (each["status"], each["reason"], each["message"])
