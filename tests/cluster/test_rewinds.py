@@ -206,6 +206,8 @@ def test_the_agent_is_broken_at_each_step_of_a_rewind(cluster, tenant, mode, str
             eventually(lambda: tenant.get("dev")["status"]["rewind"]["step"] in ("Done", "Failed"))
             tenant.patch("dev", rewind=None)
             is_done = tenant.wait("dev", "Running")["status"]["rewind"]["step"] == "Done"
+        # A kill can come after the sandbox is Ready, as the node tidies up.
+        cluster.nodes[0].wait_for_agent()
         assert is_done or mode != "kill"
         if is_done:
             assert state() == ["good"] * 3, number

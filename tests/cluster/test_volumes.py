@@ -197,6 +197,8 @@ def test_the_agent_is_broken_at_each_step_of_a_handover(cluster, tenant, mode, s
         with fault(cluster.nodes[0], mode, number) as steps:
             tenant.set_state(holder, "Stopped")
             tenant.wait(heir, "Running")
+        # A kill can come after the sandbox is Ready, as the node tidies up.
+        cluster.nodes[0].wait_for_agent()
         assert (tenant.guest(heir).read("data/value"), len(cluster.nodes[0].vmm_pids())) == (str(number), 1)
         if len(steps) < number:
             break

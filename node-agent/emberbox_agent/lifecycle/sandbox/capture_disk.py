@@ -51,11 +51,13 @@ async def capture_volume(sandbox: SandboxWorker, name: str) -> Content:
     await sandbox.node.quotas.reserve(sandbox, usage.allocated(path), Purpose.DEPARTURE)
 
     def add_empty_image() -> Blob:
-        durable.write_new(empty := store.layout.scratch / f"empty-{secrets.token_hex(8)}", bytes(1))
+        staged = store.layout.scratch / f"empty-{secrets.token_hex(8)}"
         try:
-            return store.blobs.add(empty, "rootfs")
+            staged.mkdir()
+            durable.write_new(staged / "rootfs", bytes(1))
+            return store.blobs.add(staged / "rootfs", "rootfs")
         finally:
-            empty.unlink(missing_ok=True)
+            durable.discard(staged)
 
     def assemble(staged: Path, image: Image) -> CheckpointRef:
         assembly.stage_drives(staged, {DISK: path})
