@@ -54,7 +54,7 @@ class Agents:
         if status.node_name and is_running(sandbox):
             return await self.on(status.node_name)
         ready = status.condition(ConditionType.READY)
-        explains = ready and (ready.status != "True" or ready.reason == Reason.EXPIRED)
+        explains = ready and (ready.status != "True" or ready.reason in (Reason.EXPIRED, Reason.POWERED_OFF))
         why = ready.message if ready and explains else "Set its spec.state to Running first."
         message = f"Sandbox {sandbox.metadata.name} is {status.phase or Phase.PENDING}, not Running. {why}"
         # An attached client keeps reconnecting after LOCKED, and gives up after CONFLICT.

@@ -176,6 +176,7 @@ def test_a_reboot_boots_and_a_poweroff_holds_until_a_resume(tenant):
             guest.run("poweroff")
         assert tenant.wait("dev", "PoweredOff")["status"]["phase"] == "Stopped"
         assert tenant.sdk("dev").logs().wait().stdout == "kept\n"
+        assert "`kubectl sandbox resume`" in tenant.attempt("sandbox", "exec", "dev", "--", "true").stderr
         tenant.sdk("dev").resume()
     assert (tenant.get("dev")["status"]["restarts"], "VMLost" in dict(tenant.events("dev"))) == (0, False)
     with pytest.raises(EmberboxError):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from emberbox import ApiError, NotReadyError, Sandbox, Volume
+from emberbox import ApiError, EmberboxError, NotReadyError, Sandbox, Volume
 from tests.cluster.test_recovery import lose_object, orphans
 from tests.support import plugin
 from tests.support.faults import fault
@@ -138,9 +138,13 @@ def test_a_rewind_never_undoes_what_was_given_back(tenant):
     guest.write("value", "new")
     dev.stop()
     dev.resume()
-    with pytest.raises(NotReadyError, match="Stop the sandbox first"):
+    with pytest.raises(NotReadyError, match="has been given back since"):
         dev.rewind("full")
+    with pytest.raises(NotReadyError, match="Stop the sandbox first"):
+        dev.rewind("disk")
     dev.stop()
+    with pytest.raises(EmberboxError, match="/data is the volume data, which the sandbox has given back"):
+        dev.read_file("/data/value")
     with pytest.raises(NotReadyError, match="has been given back since"):
         dev.rewind("full")
     dev.rewind("disk")

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any
 
 from aiohttp import WSMsgType, web
@@ -123,10 +124,24 @@ async def _serve_at_rest(
             saved = sandbox.last_words.saved(log.console)
             output = _lines(sandbox.credentials.audit.lines()) if log.network else saved
             return await _send_whole(socket, Opened(uid=sandbox.uid, is_at_rest=True), output, 0)
+        if opening.download:
+            _require_own(sandbox, opening.download.path)
         async with inspected(sandbox) as vm:
             await _Request(socket, sandbox, opening, vm).serve(subresource)
     except (AgentError, VmmError) as error:
         raise BadRequestError(f"the sandbox cannot be read: {error}") from error
+
+
+def _require_own(sandbox: SandboxWorker, path: str) -> None:
+    """Of a volume that it has given back, it has only the empty mount point."""
+    wanted = PurePosixPath(posixpath.normpath(posixpath.join(sandbox.workload.working_dir or "/", path)))
+    attached = {each.path for each in sandbox.record.volumes}
+    for each in sandbox.desired.volumes or ():
+        if each.path not in attached and wanted.is_relative_to(each.path):
+            raise BadRequestError(
+                f"{each.path} is the volume {each.name}, which the sandbox has given back. Read it in a"
+                " sandbox that runs"
+            )
 
 
 def _lines(lines: Iterable[str]) -> bytes:

@@ -1,14 +1,15 @@
 """Capturing a sandbox's drives without its memory. A crash leaves only garbage."""
 
 import asyncio
+import hashlib
 import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
 from emberbox_agent.admission.quotas import Purpose
-from emberbox_agent.errors import AgentError
+from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.lifecycle.sandbox.capture import drive_bases, prepare_guest, provenance_of
 from emberbox_agent.lifecycle.sandbox.record import Stage
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -22,6 +23,8 @@ from emberbox_agent.vmm.api import VmmError
 from emberbox_api.sizes import MIB
 from emberbox_api.status import Reason
 from emberbox_node.wire import Size
+
+_NO_IMAGE = Blob(name="rootfs", length=1, sha256=hashlib.sha256(bytes(1)).hexdigest())
 
 
 async def capture_disk(sandbox: SandboxWorker) -> Content:
@@ -51,6 +54,9 @@ async def capture_volume(sandbox: SandboxWorker, name: str) -> Content:
     await sandbox.node.quotas.reserve(sandbox, usage.allocated(path), Purpose.DEPARTURE)
 
     def add_empty_image() -> Blob:
+        with suppress(CorruptError):
+            store.blobs.verified_path(_NO_IMAGE)
+            return _NO_IMAGE
         staged = store.layout.scratch / f"empty-{secrets.token_hex(8)}"
         try:
             staged.mkdir()

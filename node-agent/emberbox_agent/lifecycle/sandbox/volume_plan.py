@@ -44,12 +44,6 @@ def after_rewind(
     if any(each.is_releasing for each in desired.volumes or ()):
         raise StalledError(Reason.VOLUME_NOT_READY, "It is saving a volume. Try again in a moment.")
     leases, their_leases = _leases(desired), {each.name: each.lease for each in theirs}
-    if own := next((e for e in record.volumes if e.is_writer and e.lease != their_leases.get(e.name)), None):
-        raise StalledError(
-            Reason.VOLUME_IN_USE,
-            f"The target is not from its present use of the volume {own.name}. Stop the sandbox first, which"
-            " saves the volume, and then rewind it.",
-        )
     kept = []
     for each in theirs:
         if not each.lease or each.name not in leases:
@@ -63,6 +57,13 @@ def after_rewind(
                 " back since. Start a new sandbox from the target, which gets a private clone.",
             )
     _require_room(desired, kept)
+    # Last, since a stop costs the memory, and mends none of the above.
+    if own := next((e for e in record.volumes if e.is_writer and e.lease != their_leases.get(e.name)), None):
+        raise StalledError(
+            Reason.VOLUME_IN_USE,
+            f"The target is not from its present use of the volume {own.name}. Stop the sandbox first, which"
+            " saves the volume, and then rewind it.",
+        )
     return kept
 
 
