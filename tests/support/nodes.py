@@ -71,7 +71,7 @@ def reconfigure_emulated(node, host=None, **settings):
     files = {path: json.loads(node.run(f"cat {path}")) | settings, EMULATED_CONTROL / "host": host or {}}
     with agent_away(node):
         for name, content in files.items():
-            node.run(f"echo {shlex.quote(json.dumps(content))} > {name}")
+            node.run(f"printf %s {shlex.quote(json.dumps(content))} > {name}")
 
 
 @contextmanager
