@@ -222,8 +222,10 @@ def test_each_obstacle_is_named_and_the_source_runs_on(scene):
             tenant.sdk("dev").move()
         assert (first.vmm_pids(), guest.recall("value")) == (vmms, "kept")
 
-    def assert_held_up(words):
-        eventually(lambda: words in condition(tenant.get("dev"), "Moving").get("message", ""), TIMEOUT)
+    def assert_held_up(pattern):
+        eventually(
+            lambda: re.search(pattern, condition(tenant.get("dev"), "Moving").get("message", "")), TIMEOUT
+        )
         assert (first.vmm_pids(), guest.recall("value")) == (vmms, "kept")
 
     reconfigure_emulated(second, host={"cpu": "other"})
@@ -245,10 +247,12 @@ def test_each_obstacle_is_named_and_the_source_runs_on(scene):
     assert_held_up("the ticket has expired")
     rule = "type filter hook input priority -9; tcp dport 7448 reject with tcp reset;"
     first.run(f"nft 'add table inet cut; add chain inet cut in {{ {rule} }}'")
-    reconfigure_emulated(first, transfers={})
-    eventually(lambda: "expired" not in condition(tenant.get("dev"), "Moving")["message"], TIMEOUT)
-    assert_held_up("TransferFailed: The transfer from node-1")
-    first.run("nft delete table inet cut")
+    try:
+        reconfigure_emulated(first, transfers={})
+        tenant.wait("dev", "Running")
+        assert_held_up("TransferFailed: The transfer from node-1(?!.*expired)")
+    finally:
+        first.run("nft delete table inet cut")
     eventually(lambda: move_has_ended(tenant, "dev", 1), TIMEOUT)
     tenant.sdk("dev").move("node-2")
     assert guest.recall("value") == "kept"
