@@ -110,13 +110,13 @@ def _proxy(server_port: int) -> Iterator[tuple[int, brokers.Brokers]]:
     paths = dict.fromkeys(("data", "identity", "firecracker", "guestKernel"), Path())
     pool = brokers.Brokers(Settings.model_validate(paths | {"broker": provider.BROKER_SETTINGS}))
     resolver = mock.Mock(addresses=mock.AsyncMock(return_value=(["127.0.0.1"], 0)))
-    credentials = _credentials()
-    proxy = Proxy(lambda: Policy(OPEN, []), lambda: credentials, resolver, Refusals(), pool, new_socket)
 
-    def serve() -> None:
+    async def serve() -> None:
+        credentials = _credentials()
+        proxy = Proxy(lambda: Policy(OPEN, []), lambda: credentials, resolver, Refusals(), pool, new_socket)
         with listener.accept()[0] as guest:
             guest.setblocking(False)
-            asyncio.run(proxy.serve_dialled(guest, IPv4Address("127.0.0.1"), 443))
+            await proxy.serve_dialled(guest, IPv4Address("127.0.0.1"), 443)
 
     command = brokers.COMMAND if os.geteuid() == 0 else [sys.executable, "-c", _UNJAILED]
     with (
@@ -124,7 +124,7 @@ def _proxy(server_port: int) -> Iterator[tuple[int, brokers.Brokers]]:
         mock.patch.object(brokers, "COMMAND", command),
         closing(pool),
     ):
-        threading.Thread(target=serve, daemon=True).start()
+        threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
         yield listener.getsockname()[1], pool
 
 
