@@ -68,10 +68,8 @@ def after_rewind(
 
 
 def _require_room(desired: DesiredSandbox, kept: list[Mount]) -> None:
-    private, own = (
-        {each.path for each in kept if not each.lease},
-        {each.path for each in desired.volumes or ()},
-    )
+    private = {each.path for each in kept if not each.lease}
+    own = {each.path for each in desired.volumes or ()}
     if shared := private & own:
         why = f"a private clone at {min(shared)}, where the sandbox has a volume"
     elif len(private | own) > VOLUME_LIMIT:
