@@ -127,7 +127,7 @@ def test_a_deleted_volume_s_content_does_not_come_back_under_its_name(tenant):
     assert guest.read("data/value") is None
 
 
-def test_a_rewind_never_undoes_what_was_given_back(tenant):
+def test_a_rewind_never_undoes_what_was_given_back(tenant, tmp_path):
     volume(tenant)
     guest, dev = tenant.sandbox("dev", volumes=DATA), tenant.sdk("dev")
     guest.write("data/value", "old")
@@ -145,6 +145,8 @@ def test_a_rewind_never_undoes_what_was_given_back(tenant):
     dev.stop()
     with pytest.raises(EmberboxError, match="/data is the volume data, which the sandbox has given back"):
         dev.read_file("/data/value")
+    with pytest.raises(EmberboxError, match="/data is the volume data"):
+        dev.download("/", tmp_path / "all")
     with pytest.raises(NotReadyError, match="has been given back since"):
         dev.rewind("full")
     dev.rewind("disk")

@@ -137,7 +137,8 @@ def _require_own(sandbox: SandboxWorker, path: str) -> None:
     wanted = PurePosixPath(posixpath.normpath(posixpath.join(sandbox.workload.working_dir or "/", path)))
     attached = {each.path for each in sandbox.record.volumes}
     for each in sandbox.desired.volumes or ():
-        if each.path not in attached and wanted.is_relative_to(each.path):
+        overlaps = wanted.is_relative_to(each.path) or PurePosixPath(each.path).is_relative_to(wanted)
+        if overlaps and each.path not in attached:
             raise BadRequestError(
                 f"{each.path} is the volume {each.name}, which the sandbox has given back. Read it in a"
                 " sandbox that runs"
