@@ -291,7 +291,9 @@ class Machine:
             case [_, "mount", device, size, path, _]:
                 self.ram.set(f"mount {path}", device)
                 return int(os.fstat(self.drives[device]).st_size != int(size)), b""
-            case [_, "activity"] | [_, "free-ranges", _, _]:
+            case [_, "resolve", *paths]:
+                return 0, "".join(f"{path}\0" for path in paths).encode()
+            case [_, "activity" | "stop-others"] | [_, "free-ranges", _, _]:
                 pass
             case ["hang"]:
                 self.ram.set("hung", "yes")

@@ -1,5 +1,6 @@
 """Rewinds, history, volumes and post-mortems in real guests. `tests/cluster` has their many cases."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,20 @@ def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(te
     assert (dev.read_file("/value"), dev.logs().wait().stdout) == (b"unflushed\n", "unflushed\nlast words\n")
 
 
+def test_a_paused_sandbox_s_processes_change_nothing_while_it_is_read(tenant, source, tmp_path):
+    guest, dev = tenant.sandbox("dev", source), tenant.sdk("dev")
+    guest.sh("mkdir /work; echo before > /work/b; head -c 6000000 /dev/zero > /work/a; cp /work/a /work/c")
+    # It acts once the download has begun, and the large files give it the time.
+    watcher = "until grep -qa 'pac[k].\\/work' /proc/*/cmdline; do usleep 10000; done; rm /work/*; : > /done"
+    guest.sh(f"echo {shlex.quote(watcher)} > /watch; setsid sh /watch < /dev/null > /dev/null 2>&1 &")
+    dev.pause()
+    copy = dev.download("/work", tmp_path)
+    assert ((copy / "b").read_text(), len(list(copy.iterdir()))) == ("before\n", 3)
+    dev.resume()
+    dev.download("/work", tmp_path / "live")
+    assert guest.run("test", "-e", "/done").exit_code == 0
+
+
 def test_deleted_files_free_their_room_on_the_node(node, tenant, source):
     def mib():
         return int(node.run(f"du -m {node.store}/sandboxes/*/disk.ext4").split()[0])
@@ -104,6 +119,10 @@ def test_a_volume_grows_outlasts_a_reboot_and_can_be_read_only(tenant, source):
         TIMEOUT,
     )
     assert (marks(guest), "VMLost" in dict(tenant.events("dev"))) == ([], False)
+    guest.run("ln", "-s", "/data", "/link", user="0", check=True)
+    tenant.sdk("dev").stop()
+    with pytest.raises(EmberboxError, match="/data is the volume data"):
+        tenant.sdk("dev").read_file("/link/file")
     tenant.sdk("dev").delete()
     volume(tenant, size="256Mi")
     reader = tenant.sandbox("reader", source, volumes=READ_ONLY)

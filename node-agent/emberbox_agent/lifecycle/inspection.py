@@ -1,15 +1,16 @@
 """A throwaway VM on clones of a sandbox's drives, for reading one that is not running.
 
 The node never mounts what a guest has written. A paused sandbox has some of that only in memory, so its copy
-is restored. Any other is booted, and starts no command. Neither has a network.
+is restored, and its processes are stopped. Any other is booted, and starts no command. Neither has a network.
 """
 
 import asyncio
+import os
 import secrets
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest.protocol import Op
@@ -27,6 +28,7 @@ from emberbox_api.status import Reason
 from emberbox_node.wire import Size
 
 _FOR_A_BOOT = Size(cpu=1, memory_mib=128, disk_mib=0)
+_TOOL_SECONDS = 60
 
 
 @dataclass(eq=False)
@@ -54,6 +56,23 @@ async def inspected(sandbox: SandboxWorker) -> AsyncIterator[Vm]:
         yield vm
 
 
+async def require_no_volume_given_back(sandbox: SandboxWorker, vm: Vm, path: str) -> None:
+    """Of such a volume it has only the empty mount point, so a download would silently lack the content."""
+    attached = {each.path for each in sandbox.record.volumes}
+    if not (absent := [each for each in sandbox.desired.volumes or () if each.path not in attached]):
+        return
+    paths = [path, *(each.path for each in absent)]
+    answer = await sandbox.runner_in(vm).tool_output(_TOOL_SECONDS, "resolve", *paths)
+    wanted, *mount_points = (PurePosixPath(os.fsdecode(each)) for each in answer.split(b"\0"))
+    for volume, mount_point in zip(absent, mount_points, strict=False):
+        if wanted.is_relative_to(mount_point) or mount_point.is_relative_to(wanted):
+            raise AgentError(
+                Reason.VOLUME_NOT_READY,
+                f"{volume.path} is the volume {volume.name}, which the sandbox has given back. Read it in a"
+                " sandbox that runs",
+            )
+
+
 async def _start(sandbox: SandboxWorker, claim: _Claim, staged: Path) -> Vm:
     record, deps = sandbox.record, sandbox.deps
     ref = record.checkpoint if record.stage in (Stage.PAUSED, Stage.COPIED) else None
@@ -77,4 +96,6 @@ async def _start(sandbox: SandboxWorker, claim: _Claim, staged: Path) -> Vm:
     async with deps.launcher.starting(sandbox.id, runtime, size, clones, files, CLOSED, no_credentials) as vm:
         await (vm.api.restore() if ref else vm.api.boot(size))
         await vm.channel.call(Op.HELLO, timeout=deps.settings.timeouts.boot)
+        if ref:
+            await sandbox.runner_in(vm).tool_output(_TOOL_SECONDS, "stop-others")
     return vm

@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
 from aiohttp import WSMsgType, web
@@ -18,7 +17,7 @@ from emberbox_agent.guest.process import Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import PROCESS_LIMIT, SpawnFlag
 from emberbox_agent.guest.readers import Reader
-from emberbox_agent.lifecycle.inspection import inspected
+from emberbox_agent.lifecycle.inspection import inspected, require_no_volume_given_back
 from emberbox_agent.lifecycle.node import Node
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, Stage, Start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -124,25 +123,13 @@ async def _serve_at_rest(
             saved = sandbox.last_words.saved(log.console)
             output = _lines(sandbox.credentials.audit.lines()) if log.network else saved
             return await _send_whole(socket, Opened(uid=sandbox.uid, is_at_rest=True), output, 0)
-        if opening.download:
-            _require_own(sandbox, opening.download.path)
         async with inspected(sandbox) as vm:
-            await _Request(socket, sandbox, opening, vm).serve(subresource)
+            request = _Request(socket, sandbox, opening, vm)
+            if opening.download:
+                await require_no_volume_given_back(sandbox, vm, (await request.locate(opening.download))[0])
+            await request.serve(subresource)
     except (AgentError, VmmError) as error:
         raise BadRequestError(f"the sandbox cannot be read: {error}") from error
-
-
-def _require_own(sandbox: SandboxWorker, path: str) -> None:
-    """Of a volume that it has given back, it has only the empty mount point."""
-    wanted = PurePosixPath(posixpath.normpath(posixpath.join(sandbox.workload.working_dir or "/", path)))
-    attached = {each.path for each in sandbox.record.volumes}
-    for each in sandbox.desired.volumes or ():
-        overlaps = wanted.is_relative_to(each.path) or PurePosixPath(each.path).is_relative_to(wanted)
-        if overlaps and each.path not in attached:
-            raise BadRequestError(
-                f"{each.path} is the volume {each.name}, which the sandbox has given back. Read it in a"
-                " sandbox that runs"
-            )
 
 
 def _lines(lines: Iterable[str]) -> bytes:
@@ -261,10 +248,10 @@ class _Request:
         if opening.run:
             return await self._command(opening.run)
         if opening.upload:
-            path, owner = await self._locate(opening.upload)
+            path, owner = await self.locate(opening.upload)
             return await tools.program(channel, "unpack", path, owner.uid, owner.gid)
         if opening.download:
-            return await tools.program(channel, "pack", (await self._locate(opening.download))[0])
+            return await tools.program(channel, "pack", (await self.locate(opening.download))[0])
         if opening.file_op:
             return await self._file_op(opening.file_op)
         if opening.port:
@@ -289,12 +276,12 @@ class _Request:
     async def _file_op(self, op: FileOp) -> Program:
         other = op.watcher or " ".join(map(str, op.attributes or ()))
         if op.destination:
-            other = (await self._locate(op.model_copy(update={"path": op.destination})))[0]
-        path, owner = await self._locate(op)
+            other = (await self.locate(op.model_copy(update={"path": op.destination})))[0]
+        path, owner = await self.locate(op)
         path, other = (each.rstrip("/") or each for each in (path, other))
         return await tools.program(self._vm.channel, op.verb, path, other, op.depth, owner.uid, owner.gid)
 
-    async def _locate(self, transfer: Transfer) -> tuple[str, accounts.Account]:
+    async def locate(self, transfer: Transfer) -> tuple[str, accounts.Account]:
         account = await accounts.look_up(self._vm.channel, transfer.user or self._workload.user)
         start = account.home if transfer.user else self._workload.working_dir
         path = posixpath.join("/", start, _expanded(transfer.path, account, transfer.expand_home))

@@ -123,3 +123,15 @@ void remove_path(const char *path)
     require(nftw(path, remove_one, 64, FTW_DEPTH | FTW_PHYS) == 0 || errno == ENOENT);
     flush_parent_later(path);
 }
+
+/* Prints each path with no symlink in it. What follows the last part that exists stays as it is. */
+void put_resolved(char **paths)
+{
+    for (; *paths; paths++) {
+        char known[PATH_MAX], resolved[PATH_MAX] = "";
+        snprintf(known, sizeof known, "%s", *paths);
+        for (char *slash; !realpath(known, resolved) && (slash = strrchr(known, '/')); *resolved = '\0')
+            *slash = '\0';
+        printf("%s%s%c", resolved, *paths + strlen(known), 0);
+    }
+}

@@ -3,6 +3,7 @@
  * The agent sends this program when it first needs it. So unlike init, it is frozen into no checkpoint,
  * and can change from one release to the next.
  */
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,6 +51,10 @@ int main(int count, char **arguments)
     umask(022);
     if (count == 2 && !strcmp(verb, "sync"))
         sync();
+    else if (count == 2 && !strcmp(verb, "stop-others"))
+        kill(-1, SIGSTOP);
+    else if (count > 2 && !strcmp(verb, "resolve"))
+        put_resolved(arguments + 2);
     else if (count == 2 && !strcmp(verb, "activity"))
         put_activity();
     else if (count == 4 && !strcmp(verb, "free-ranges"))
@@ -70,6 +75,7 @@ int main(int count, char **arguments)
     else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
         fputs("usage: sync | pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
+              "     | stop-others | resolve PATH...\n"
               "     | activity | free-ranges DEVICE THRESHOLD | mount DEVICE BYTES PATH READ_ONLY\n"
               "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;

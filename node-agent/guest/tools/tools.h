@@ -56,6 +56,7 @@ void change_attributes(const char *path, const char *attributes, int depth);
 void make_directory(char *path, uid_t, gid_t);
 void move_path(const char *path, char *destination, uid_t, gid_t);
 void remove_path(const char *path);
+void put_resolved(char **paths);
 void put_usage(void);
 void put_activity(void);
 void mount_volume(const char *device, uint64_t bytes, char *path, bool read_only);

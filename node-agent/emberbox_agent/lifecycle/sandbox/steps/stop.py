@@ -9,7 +9,8 @@ from emberbox_node.wire import Leaving
 
 _LOST = (
     "The VM ended: the guest crashed, or the node restarted. The disk is kept. To boot from it,"
-    " set spec.state to Stopped and then Running, or set spec.onMemoryLoss to ColdBoot."
+    " set spec.state to Stopped and then Running, or set spec.onMemoryLoss to ColdBoot. You can also"
+    " download its files, read its logs, or rewind it."
 )
 
 
