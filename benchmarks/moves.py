@@ -14,7 +14,8 @@ from emberbox_local.downloads import debian
 from emberbox_local.nodes import emulated
 from emberbox_local.nodes.node import Node, peer_port_name
 from emberbox_node import tls
-from emberbox_node.wire import Desired, Leaving, Ticket
+from emberbox_node.tickets import Ticket
+from emberbox_node.wire import Desired, Leaving
 
 ROUNDS = 3
 _SPARE_NODE = 3

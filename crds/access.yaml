@@ -28,6 +28,7 @@ rules:
   - connect.emberbox.dev
   resources:
   - sandboxes/log
+  - checkpoints/log
   verbs:
   - get
 ---
@@ -83,6 +84,13 @@ rules:
 - apiGroups:
   - connect.emberbox.dev
   resources:
+  - contexts
+  verbs:
+  - get
+  - create
+- apiGroups:
+  - connect.emberbox.dev
+  resources:
   - sandboxes/deadline
   - sandboxes/token
   verbs:
@@ -105,6 +113,12 @@ rules:
   - create
   - delete
   - fork
+- apiGroups:
+  - emberbox.dev
+  resources:
+  - checkpoints
+  verbs:
+  - patch
 - apiGroups:
   - emberbox.dev
   resources:
@@ -163,10 +177,18 @@ spec:
       || authorizer.group('emberbox.dev').resource('sandboxes').namespace(request.namespace).check('create').allowed()
     message: without the RoleBinding emberbox-e2b, the gateway may only move a deadline
     reason: Forbidden
-  - expression: 'oldObject == null ? !has(object.spec.files) && !has(object.spec.imagePullSecrets) && !has(object.spec.source.template)
-      && object.spec.?env.orValue([]).all(each, !has(each.valueFrom)) : object.spec.?env == oldObject.spec.?env
-      && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets'
+  - expression: 'oldObject == null ? !has(object.spec.files) && !has(object.spec.imagePullSecrets) && object.spec.?env.orValue([]).all(each,
+      !has(each.valueFrom)) : object.spec.?env == oldObject.spec.?env && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets'
     message: the gateway may write nothing that reads a Secret
+    reason: Forbidden
+  - expression: oldObject != null || !has(object.spec.source.template) || (object.spec.source.template.?steps.orValue([]).all(each,
+      !has(each.secrets)) && !has(object.spec.source.template.runEntrypoint) && !has(object.spec.source.template.env)
+      && !has(object.spec.source.template.credentials) && !has(object.spec.source.template.files) && !has(object.spec.source.template.user)
+      && !has(object.spec.source.template.workingDir) && !has(object.spec.source.template.readinessProbe) && !has(object.spec.source.template.network)
+      && !has(object.spec.source.template.rateLimits) && !has(object.spec.source.template.imagePullSecrets) && !has(object.spec.source.template.nodeSelector)
+      && !has(object.spec.source.template.tolerations) && !has(object.spec.source.template.stages) && !has(object.spec.source.template.setup)
+      && !has(object.spec.source.template.setupEgress))
+    message: the gateway may write a template only of an image, steps with no secrets, and a command
     reason: Forbidden
   - expression: object.spec.?credentials.orValue([]).all(each, !has(each.secretKeyRef) || each.secretKeyRef.name
       == 'emberbox-e2b-secrets' || (oldObject != null && each in oldObject.spec.?credentials.orValue([])))

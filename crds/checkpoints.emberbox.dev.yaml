@@ -175,11 +175,11 @@ spec:
                         description: Usable in the guest, and never readable there. A change applies at once. A
                           fork or restore has its source's unless it gives a list, which may be empty.
                         items:
-                          required: &id007
+                          required: &id014
                           - name
                           - hosts
                           type: object
-                          x-kubernetes-validations: &id008
+                          x-kubernetes-validations: &id015
                           - message: give env or setTo, or the guest cannot use it
                             rule: has(self.env) || has(self.setTo)
                           - message: give secretKeyRef, and put $(VALUE) in any setTo. Only a constant setTo needs
@@ -231,7 +231,7 @@ spec:
                               maxLength: 64
                               pattern: ^[-_a-zA-Z0-9]+$
                               type: string
-                              x-kubernetes-validations: &id009
+                              x-kubernetes-validations: &id016
                               - message: HTTP itself needs this header
                                 rule: '!(self.lowerAscii().replace(''_'', ''-'') in [''accept-encoding'', ''connection'',
                                   ''content-encoding'', ''content-length'', ''content-type'', ''expect'', ''host'',
@@ -265,7 +265,7 @@ spec:
                                     maxLength: 256
                                     pattern: ^/[!-~]*$
                                     type: string
-                                    x-kubernetes-validations: &id010
+                                    x-kubernetes-validations: &id017
                                     - message: 'a prefix has no wildcard: /v1/ covers all below it'
                                       rule: '!self.contains(''*'')'
                               maxItems: 16
@@ -476,7 +476,7 @@ spec:
                               deny list, allowOut, denyOut, allowInternetAccess. A fork or restore inherits each
                               field that it leaves out.'
                             type: object
-                            x-kubernetes-validations: &id003
+                            x-kubernetes-validations: &id010
                             - fieldPath: .allowOut
                               message: 'domains restrict nothing while all else is allowed: set allowInternetAccess
                                 to false, or add 0.0.0.0/0 to denyOut'
@@ -496,7 +496,7 @@ spec:
                                 items:
                                   maxLength: 253
                                   type: string
-                                  x-kubernetes-validations: &id004
+                                  x-kubernetes-validations: &id011
                                   - message: give an IPv4 address, a range such as 192.0.2.0/24, or a domain such
                                       as example.com or *.example.com, with no scheme, port or path. IPv6 cannot
                                       be allowed
@@ -509,7 +509,7 @@ spec:
                                 items:
                                   maxLength: 253
                                   type: string
-                                  x-kubernetes-validations: &id005
+                                  x-kubernetes-validations: &id012
                                   - message: 'a domain cannot be denied, since its addresses would stay open: deny
                                       0.0.0.0/0, and list what is wanted in allowOut'
                                     rule: '!self.matches(''^([*][.])?([_a-zA-Z0-9]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?[.])*[a-zA-Z]([-_a-zA-Z0-9]{0,61}[a-zA-Z0-9])?$'')'
@@ -663,6 +663,407 @@ spec:
                         x-kubernetes-validations:
                         - message: give an image reference in lower case and with no scheme, such as python:3.12-slim
                           rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?([.][a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-.a-zA-Z0-9_]{0,127})?(@sha256:[a-f0-9]{64})?$')
+                      stages:
+                        description: Built first and in order, for `steps` to copy from.
+                        items:
+                          description: A guest that is built only so that later steps can copy from it.
+                          required:
+                          - name
+                          - image
+                          type: object
+                          properties:
+                            name:
+                              description: What those steps call it.
+                              maxLength: 63
+                              pattern: ^[a-z0-9][-._a-z0-9]*$
+                              type: string
+                            image:
+                              description: The OCI image that it starts from.
+                              maxLength: 512
+                              type: string
+                              x-kubernetes-validations:
+                              - message: give an image reference in lower case and with no scheme, such as python:3.12-slim
+                                rule: self.matches('^([a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?([.][a-zA-Z0-9]([-a-zA-Z0-9]*[a-zA-Z0-9])?)*(:[0-9]+)?/)?[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*(/[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*)*(:[a-zA-Z0-9_][-.a-zA-Z0-9_]{0,127})?(@sha256:[a-f0-9]{64})?$')
+                            steps:
+                              description: As the template's.
+                              items:
+                                description: One action, or `user` alone.
+                                type: object
+                                x-kubernetes-validations: &id004
+                                - message: give exactly one of run, copy, env, arg, workingDir, entrypoint, cmd
+                                    and user. Only run can have a user beside it
+                                  rule: '[has(self.run), has(self.copy), has(self.env), has(self.arg), has(self.workingDir),
+                                    has(self.entrypoint), has(self.cmd), has(self.user) && !has(self.run)].exists_one(given,
+                                    given)'
+                                - message: only a step with run can have a shell or secrets
+                                  rule: has(self.run) || !(has(self.shell) || has(self.secrets))
+                                properties:
+                                  run:
+                                    description: A script. What it leaves running is killed.
+                                    maxLength: 65536
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                  shell:
+                                    description: What the script is given to, as the last argument. The default
+                                      is `[/bin/sh, -c]`.
+                                    items:
+                                      pattern: ^[^\x00]*$
+                                      type: string
+                                    maxItems: 4096
+                                    type: array
+                                  secrets:
+                                    description: Values from Secrets, for this script alone.
+                                    items:
+                                      description: A value that only this step can read. It is in neither the result
+                                        nor the cache.
+                                      required: &id005
+                                      - secretKeyRef
+                                      type: object
+                                      x-kubernetes-validations: &id006
+                                      - message: give env, path or both
+                                        rule: has(self.env) || has(self.path)
+                                      properties:
+                                        secretKeyRef:
+                                          description: One key of an object in this namespace.
+                                          required: *id001
+                                          type: object
+                                          properties:
+                                            name:
+                                              description: The object's name.
+                                              maxLength: 253
+                                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                              type: string
+                                            key:
+                                              description: The key.
+                                              maxLength: 253
+                                              pattern: ^[-._a-zA-Z0-9]+$
+                                              type: string
+                                            optional:
+                                              description: If it is missing, leave it out and do not wait for it.
+                                              type: boolean
+                                        env:
+                                          description: The variable that has it.
+                                          maxLength: 253
+                                          pattern: ^[ -<>-~]+$
+                                          type: string
+                                        path:
+                                          description: The file that has it.
+                                          maxLength: 1024
+                                          pattern: ^/[^\x00]*[^/\x00]$
+                                          type: string
+                                    maxItems: 16
+                                    type: array
+                                  user:
+                                    description: With `run`, who runs that script. Alone, who runs the later steps
+                                      and the sandboxes' commands.
+                                    maxLength: 1024
+                                    minLength: 1
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                  copy:
+                                    description: Copy files into the guest. A directory's content is copied, and
+                                      not the directory itself.
+                                    required: &id007
+                                    - from
+                                    - to
+                                    type: object
+                                    x-kubernetes-validations: &id008
+                                    - message: give exactly one of context and stage
+                                      rule: '[has(self.context), has(self.stage)].exists_one(given, given)'
+                                    properties:
+                                      context:
+                                        description: An archive that `kubectl sandbox build` has uploaded.
+                                        maxLength: 71
+                                        pattern: ^(sha256|e2b):[0-9a-f]{64}$
+                                        type: string
+                                      stage:
+                                        description: An earlier stage.
+                                        maxLength: 63
+                                        pattern: ^[a-z0-9][-._a-z0-9]*$
+                                        type: string
+                                      from:
+                                        description: A path there, which may have wildcards.
+                                        maxLength: 1024
+                                        minLength: 1
+                                        pattern: ^[^\x00]*$
+                                        type: string
+                                      to:
+                                        description: The destination. A file goes into it if it is a directory,
+                                          or ends in a slash.
+                                        maxLength: 1024
+                                        minLength: 1
+                                        pattern: ^[^\x00]*$
+                                        type: string
+                                      owner:
+                                        description: NAME, UID or either with `:GROUP`. By default files keep the
+                                          owner that they have in the source.
+                                        maxLength: 1024
+                                        minLength: 1
+                                        pattern: ^[^\x00]*$
+                                        type: string
+                                      mode:
+                                        description: In octal, for all that is copied.
+                                        maxLength: 5
+                                        x-kubernetes-int-or-string: true
+                                        x-kubernetes-validations: &id009
+                                        - message: give an octal mode in quotes, such as "0644"
+                                          rule: 'type(self) == int ? (self >= 0 && self <= 511 && !(self in [400,
+                                            440, 444, 500])) : self.matches(''^0?[0-7]{3,4}$'')'
+                                      extract:
+                                        description: The source is a plain tar archive, whose content is to be copied.
+                                        type: boolean
+                                  env:
+                                    description: A variable for the later steps, and for the sandboxes.
+                                    required: &id003
+                                    - name
+                                    type: object
+                                    properties:
+                                      name:
+                                        description: Printable ASCII, without `=`.
+                                        maxLength: 253
+                                        pattern: ^[ -<>-~]+$
+                                        type: string
+                                      value:
+                                        description: Its value.
+                                        default: ''
+                                        maxLength: 32768
+                                        pattern: ^[^\x00]*$
+                                        type: string
+                                  arg:
+                                    description: A variable for the later steps alone.
+                                    required: *id003
+                                    type: object
+                                    properties:
+                                      name:
+                                        description: Printable ASCII, without `=`.
+                                        maxLength: 253
+                                        pattern: ^[ -<>-~]+$
+                                        type: string
+                                      value:
+                                        description: Its value.
+                                        default: ''
+                                        maxLength: 32768
+                                        pattern: ^[^\x00]*$
+                                        type: string
+                                  workingDir:
+                                    description: Where the later steps and the sandboxes' commands run. It is made
+                                      if it is missing.
+                                    maxLength: 1024
+                                    minLength: 1
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                  entrypoint:
+                                    description: In place of the image's, for `runEntrypoint`.
+                                    items:
+                                      pattern: ^[^\x00]*$
+                                      type: string
+                                    maxItems: 4096
+                                    type: array
+                                  cmd:
+                                    description: In place of the image's default arguments, for `runEntrypoint`.
+                                    items:
+                                      pattern: ^[^\x00]*$
+                                      type: string
+                                    maxItems: 4096
+                                    type: array
+                                  expand:
+                                    description: Read quotes and `$NAME` in values, paths and users as a Dockerfile
+                                      does. A script is left alone.
+                                    type: boolean
+                                  cache:
+                                    description: With false, this step and those after it run again.
+                                    type: boolean
+                                  name:
+                                    description: What the log and the status call it.
+                                    maxLength: 200
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                              maxItems: 256
+                              type: array
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      steps:
+                        description: Changes to the image, made in order and cached one by one. The guest then boots
+                          from the result.
+                        items:
+                          description: One action, or `user` alone.
+                          type: object
+                          x-kubernetes-validations: *id004
+                          properties:
+                            run:
+                              description: A script. What it leaves running is killed.
+                              maxLength: 65536
+                              pattern: ^[^\x00]*$
+                              type: string
+                            shell:
+                              description: What the script is given to, as the last argument. The default is `[/bin/sh,
+                                -c]`.
+                              items:
+                                pattern: ^[^\x00]*$
+                                type: string
+                              maxItems: 4096
+                              type: array
+                            secrets:
+                              description: Values from Secrets, for this script alone.
+                              items:
+                                description: A value that only this step can read. It is in neither the result nor
+                                  the cache.
+                                required: *id005
+                                type: object
+                                x-kubernetes-validations: *id006
+                                properties:
+                                  secretKeyRef:
+                                    description: One key of an object in this namespace.
+                                    required: *id001
+                                    type: object
+                                    properties:
+                                      name:
+                                        description: The object's name.
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                                        type: string
+                                      key:
+                                        description: The key.
+                                        maxLength: 253
+                                        pattern: ^[-._a-zA-Z0-9]+$
+                                        type: string
+                                      optional:
+                                        description: If it is missing, leave it out and do not wait for it.
+                                        type: boolean
+                                  env:
+                                    description: The variable that has it.
+                                    maxLength: 253
+                                    pattern: ^[ -<>-~]+$
+                                    type: string
+                                  path:
+                                    description: The file that has it.
+                                    maxLength: 1024
+                                    pattern: ^/[^\x00]*[^/\x00]$
+                                    type: string
+                              maxItems: 16
+                              type: array
+                            user:
+                              description: With `run`, who runs that script. Alone, who runs the later steps and
+                                the sandboxes' commands.
+                              maxLength: 1024
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            copy:
+                              description: Copy files into the guest. A directory's content is copied, and not the
+                                directory itself.
+                              required: *id007
+                              type: object
+                              x-kubernetes-validations: *id008
+                              properties:
+                                context:
+                                  description: An archive that `kubectl sandbox build` has uploaded.
+                                  maxLength: 71
+                                  pattern: ^(sha256|e2b):[0-9a-f]{64}$
+                                  type: string
+                                stage:
+                                  description: An earlier stage.
+                                  maxLength: 63
+                                  pattern: ^[a-z0-9][-._a-z0-9]*$
+                                  type: string
+                                from:
+                                  description: A path there, which may have wildcards.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                to:
+                                  description: The destination. A file goes into it if it is a directory, or ends
+                                    in a slash.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                owner:
+                                  description: NAME, UID or either with `:GROUP`. By default files keep the owner
+                                    that they have in the source.
+                                  maxLength: 1024
+                                  minLength: 1
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                                mode:
+                                  description: In octal, for all that is copied.
+                                  maxLength: 5
+                                  x-kubernetes-int-or-string: true
+                                  x-kubernetes-validations: *id009
+                                extract:
+                                  description: The source is a plain tar archive, whose content is to be copied.
+                                  type: boolean
+                            env:
+                              description: A variable for the later steps, and for the sandboxes.
+                              required: *id003
+                              type: object
+                              properties:
+                                name:
+                                  description: Printable ASCII, without `=`.
+                                  maxLength: 253
+                                  pattern: ^[ -<>-~]+$
+                                  type: string
+                                value:
+                                  description: Its value.
+                                  default: ''
+                                  maxLength: 32768
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                            arg:
+                              description: A variable for the later steps alone.
+                              required: *id003
+                              type: object
+                              properties:
+                                name:
+                                  description: Printable ASCII, without `=`.
+                                  maxLength: 253
+                                  pattern: ^[ -<>-~]+$
+                                  type: string
+                                value:
+                                  description: Its value.
+                                  default: ''
+                                  maxLength: 32768
+                                  pattern: ^[^\x00]*$
+                                  type: string
+                            workingDir:
+                              description: Where the later steps and the sandboxes' commands run. It is made if
+                                it is missing.
+                              maxLength: 1024
+                              minLength: 1
+                              pattern: ^[^\x00]*$
+                              type: string
+                            entrypoint:
+                              description: In place of the image's, for `runEntrypoint`.
+                              items:
+                                pattern: ^[^\x00]*$
+                                type: string
+                              maxItems: 4096
+                              type: array
+                            cmd:
+                              description: In place of the image's default arguments, for `runEntrypoint`.
+                              items:
+                                pattern: ^[^\x00]*$
+                                type: string
+                              maxItems: 4096
+                              type: array
+                            expand:
+                              description: Read quotes and `$NAME` in values, paths and users as a Dockerfile does.
+                                A script is left alone.
+                              type: boolean
+                            cache:
+                              description: With false, this step and those after it run again.
+                              type: boolean
+                            name:
+                              description: What the log and the status call it.
+                              maxLength: 200
+                              pattern: ^[^\x00]*$
+                              type: string
+                        maxItems: 256
+                        type: array
                       setup:
                         description: Scripts for `sh -c`, run in order as `user`, after `files` and before `command`.
                         items:
@@ -672,9 +1073,10 @@ spec:
                         maxItems: 64
                         type: array
                       setupEgress:
-                        description: What `setup` may reach, in place of `network.egress`. No sandbox inherits it.
+                        description: What `steps` and `setup` may reach, in place of `network.egress`. No sandbox
+                          inherits it.
                         type: object
-                        x-kubernetes-validations: *id003
+                        x-kubernetes-validations: *id010
                         x-kubernetes-preserve-unknown-fields: true
                         properties:
                           allowInternetAccess:
@@ -688,7 +1090,7 @@ spec:
                             items:
                               maxLength: 253
                               type: string
-                              x-kubernetes-validations: *id004
+                              x-kubernetes-validations: *id011
                             maxItems: 256
                             type: array
                           denyOut:
@@ -696,9 +1098,15 @@ spec:
                             items:
                               maxLength: 253
                               type: string
-                              x-kubernetes-validations: *id005
+                              x-kubernetes-validations: *id012
                             maxItems: 256
                             type: array
+                      waitFor:
+                        description: A script that is run each second once `command` has started. The capture waits
+                          until it succeeds.
+                        maxLength: 32768
+                        pattern: ^[^\x00]*$
+                        type: string
                       timeout:
                         description: The longest that the build may take, from the boot to the capture.
                         default: 1h
@@ -722,7 +1130,7 @@ spec:
               durability:
                 description: 'Bucket: it is uploaded. Node: it is not. By default it follows its source, and a template
                   has Bucket where the cluster has one.'
-                enum: &id006
+                enum: &id013
                 - Bucket
                 - Node
                 type: string
@@ -809,7 +1217,7 @@ spec:
               inheritedDurability:
                 description: Node if its source had that, so that a copy does not upload what its source kept out
                   of the bucket.
-                enum: *id006
+                enum: *id013
                 type: string
               parked:
                 description: Set while no node has the data. It is in the bucket, and comes back when it is needed.
@@ -936,7 +1344,7 @@ spec:
                       allowOut, denyOut, allowInternetAccess. A fork or restore inherits each field that it leaves
                       out.'
                     type: object
-                    x-kubernetes-validations: *id003
+                    x-kubernetes-validations: *id010
                     x-kubernetes-preserve-unknown-fields: true
                     properties:
                       allowInternetAccess:
@@ -950,7 +1358,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id004
+                          x-kubernetes-validations: *id011
                         maxItems: 256
                         type: array
                       denyOut:
@@ -958,7 +1366,7 @@ spec:
                         items:
                           maxLength: 253
                           type: string
-                          x-kubernetes-validations: *id005
+                          x-kubernetes-validations: *id012
                         maxItems: 256
                         type: array
                   ingress:
@@ -978,9 +1386,9 @@ spec:
               credentials:
                 description: Those that a sandbox made from it inherits.
                 items:
-                  required: *id007
+                  required: *id014
                   type: object
-                  x-kubernetes-validations: *id008
+                  x-kubernetes-validations: *id015
                   properties:
                     name:
                       description: What refusals and the audit trail call it.
@@ -1027,7 +1435,7 @@ spec:
                       maxLength: 64
                       pattern: ^[-_a-zA-Z0-9]+$
                       type: string
-                      x-kubernetes-validations: *id009
+                      x-kubernetes-validations: *id016
                     setTo:
                       description: Give every request the header with this text, such as `Bearer $(VALUE)`, whatever
                         the guest sends.
@@ -1055,7 +1463,7 @@ spec:
                             maxLength: 256
                             pattern: ^/[!-~]*$
                             type: string
-                            x-kubernetes-validations: *id010
+                            x-kubernetes-validations: *id017
                       maxItems: 16
                       type: array
                     models:
@@ -1075,6 +1483,9 @@ spec:
               capturedAt:
                 description: When it became Ready.
                 format: date-time
+                type: string
+              builtOn:
+                description: The node that has the log of a template's build.
                 type: string
               rebuilds:
                 description: How often a template has been built again, because its node was gone or had changed.

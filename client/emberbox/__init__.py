@@ -20,8 +20,10 @@ from emberbox.errors import (
 )
 
 if TYPE_CHECKING:
-    from emberbox.blocking import Forwarding, Process, Sandbox, Volume
+    from emberbox.blocking import Checkpoint, Forwarding, Process, Sandbox, Volume
+    from emberbox.checkpoint import AsyncCheckpoint
     from emberbox.forwarding import AsyncForwarding
+    from emberbox.interpreter.client import Execution
     from emberbox.output import Output, Result
     from emberbox.process import AsyncProcess
     from emberbox.sandbox import AsyncSandbox
@@ -40,15 +42,18 @@ else:
 
 __all__ = [
     "ApiError",
+    "AsyncCheckpoint",
     "AsyncForwarding",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncVolume",
+    "Checkpoint",
     "CommandError",
     "Config",
     "CopiedCredentialsWarning",
     "Credential",
     "EmberboxError",
+    "Execution",
     "Forwarding",
     "NotReadyError",
     "Output",

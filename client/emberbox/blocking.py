@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from emberbox.checkpoint import AsyncCheckpoint, BuildOptions
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
 from emberbox.forwarding import AsyncForwarding
@@ -170,6 +171,7 @@ class Sandbox:
     delete = _blocking(AsyncSandbox.delete)
     checkpoint = _blocking(AsyncSandbox.checkpoint)
     run = _blocking(AsyncSandbox.run)
+    run_code = _blocking(AsyncSandbox.run_code)
     exec = _blocking_as(Process, AsyncSandbox.exec)
     spawn = _blocking_as(Process, AsyncSandbox.spawn)
     processes = _blocking(AsyncSandbox.processes)
@@ -227,3 +229,38 @@ class Volume:
     status = _blocking(AsyncVolume.status)
     grow = _blocking(AsyncVolume.grow)
     delete = _blocking(AsyncVolume.delete)
+
+
+class Checkpoint:
+    """A handle to a Checkpoint. `Sandbox.create(checkpoint=NAME)` starts from one."""
+
+    def __init__(self, name: str, config: Config | None = None) -> None:
+        self._twin = AsyncCheckpoint(name, config)
+        self.name = name
+        self.config = self._twin.config
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    @classmethod
+    def build(
+        cls,
+        name: str,
+        directory: str | os.PathLike[str] = ".",
+        *,
+        config: Config | None = None,
+        **options: Unpack[BuildOptions],
+    ) -> Self:
+        """Build a Dockerfile into a warm template. If that succeeds, it replaces any of this name."""
+        return cls(name, _wait_for(AsyncCheckpoint.build(name, directory, config=config, **options)).config)
+
+    @classmethod
+    def find(cls, selector: str | None = None, *, config: Config | None = None) -> list[Self]:
+        """Return the namespace's Checkpoints whose labels match, as `kubectl get -l` does."""
+        return [
+            cls(each.name, each.config) for each in _wait_for(AsyncCheckpoint.find(selector, config=config))
+        ]
+
+    status = _blocking(AsyncCheckpoint.status)
+    logs = _blocking(AsyncCheckpoint.logs)
+    delete = _blocking(AsyncCheckpoint.delete)

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.tools import Tool
-from mcp.types import ToolAnnotations
+from mcp.types import ImageContent, TextContent, ToolAnnotations
 from pydantic import BaseModel, Field
 
 from emberbox.config import DEFAULT_TTL, Config
@@ -32,6 +32,7 @@ from emberbox_api.streams import Stream
 log = logging.getLogger(__name__)
 
 SHOWN_LIMIT = 32 << 10
+_PLOT_LIMIT, _PLOT_BYTES = 4, 2 << 20
 
 _INSTRUCTIONS = (
     "Each sandbox is a Linux virtual machine. It pauses by itself when its time is up and keeps its memory,"
@@ -45,7 +46,7 @@ _ENDS_IN_MORE = re.compile(re.escape(_MORE).replace(r"\{\}", r"\d+") + r"\s*\Z")
 _NOT_TEXT = "\n[Bytes that are not UTF-8 are shown as \ufffd. Writing this back would change them.]"
 
 _AT_REST = (HTTPStatus.CONFLICT, HTTPStatus.LOCKED)
-_IN_THE_GUEST = ("run_command", "read_file", "write_file")
+_IN_THE_GUEST = ("run_command", "run_code", "read_file", "write_file")
 
 _Name = Annotated[str, Field(description="The sandbox's name.")]
 _Ttl = Annotated[int, Field(ge=1, description="Seconds until it pauses by itself.")]
@@ -147,6 +148,27 @@ class _Tools:
         return CommandResult(
             exit_code=result.exit_code, stdout=stdout, stderr=stderr, timed_out=result.timed_out
         )
+
+    async def run_code(
+        self,
+        sandbox: _Name,
+        code: str,
+        timeout: Annotated[float, Field(gt=0, le=3600, description="Seconds until it is interrupted.")] = 60,
+    ) -> list[TextContent | ImageContent]:
+        """Run Python as a notebook's cell: variables stay, and plots come back. It needs ipykernel."""
+        async with deadlines.keep_awake(await ResourceClient.connect(self._config), sandbox, log.warning):
+            execution = await self._sandbox(sandbox).run_code(code, timeout=timeout)
+        error, shown = execution.error, _HeadAndTail()
+        texts = [execution.stdout, execution.stderr, *(each.text for each in execution.results)]
+        texts += [error.traceback or f"{error.name}: {error.value}"] if error else []
+        shown.add("\n".join(filter(None, texts)).encode(errors="replace"))
+        plots = [
+            each.formats["png"] for each in execution.results if each.png and len(each.png) <= _PLOT_BYTES
+        ]
+        images = [
+            ImageContent(type="image", data=each, mime_type="image/png") for each in plots[:_PLOT_LIMIT]
+        ]
+        return [TextContent(type="text", text=str(shown)), *images]
 
     async def read_file(
         self,

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import os
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,9 @@ from emberbox.errors import (
     TransferError,
 )
 from emberbox.forwarding import AsyncForwarding
+from emberbox.interpreter import client as interpreter
+from emberbox.interpreter import launch
+from emberbox.interpreter.client import Execution
 from emberbox.output import Result, printable
 from emberbox.process import OUTPUT_LIMIT, AsyncProcess, RunOptions
 from emberbox.resources import copies, deadlines, manifests, moves, rewinds
@@ -36,11 +40,11 @@ from emberbox.streams import transfer
 from emberbox.streams.connection import Connect, Connection, open_request
 from emberbox.streams.tree import Count
 from emberbox_api.history import Point
-from emberbox_api.ingress import Admission
+from emberbox_api.ingress import INTERPRETER_PORT, Admission
 from emberbox_api.kube import Json, resource_path
 from emberbox_api.names import CONNECT_GROUP, Kind
 from emberbox_api.sandbox import COPIED_CREDENTIALS, SandboxStatus, State
-from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, ProcessInfo, Subresource
+from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, ProcessInfo, Stream, Subresource
 
 log = logging.getLogger("emberbox")
 
@@ -209,6 +213,22 @@ class AsyncSandbox:
             raise CommandError(result, f"the command exited with {result.exit_code}\n{stderr}".strip())
         return result
 
+    async def run_code(
+        self,
+        code: str,
+        *,
+        context: str | None = None,
+        language: str = "python",
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = 300,
+        limit: int = OUTPUT_LIMIT,
+        on_output: Callable[[Stream, str], None] | None = None,
+    ) -> Execution:
+        """Run code in a Jupyter kernel, which keeps its variables. Each `context` is a kernel of its own."""
+        connect = partial(self._connect, Subresource.PORT_FORWARD, port=INTERPRETER_PORT, owned=True)
+        request = {"code": code, "name": context, "language": language, "env_vars": dict(env or {})}
+        return await interpreter.run(connect, self._start_interpreter, request, timeout, limit, on_output)
+
     async def exec(
         self, command: Command, *, stdin: bool = False, **options: Unpack[RunOptions]
     ) -> AsyncProcess:
@@ -325,6 +345,23 @@ class AsyncSandbox:
         with sdk_errors():
             answer = await client.kube.request("GET", self._path(client, subresource))
         self._bind(answer["details"]["uid"])
+
+    async def _start_interpreter(self) -> Callable[[], Awaitable[None]]:
+        server, deadline = (
+            await self.spawn(launch.command(INTERPRETER_PORT)),
+            time.monotonic() + self.config.wait,
+        )
+
+        async def require_no_failure() -> None:
+            if time.monotonic() > deadline:
+                raise EmberboxError(f"the server for run_code has not started within {self.config.wait:g} s")
+            if any(each.id == server.id and each.exit_code for each in await self.processes()):
+                cause = printable(((await server.wait()).stderr.splitlines() or [""])[-1][:_STDERR_LIMIT])
+                # Another client may have started one at the same moment.
+                if "Address already in use" not in cause:
+                    raise EmberboxError(f"run_code needs python3 with ipykernel in the sandbox: {cause}")
+
+        return require_no_failure
 
     async def _discard(self) -> None:
         with suppress(EmberboxError):

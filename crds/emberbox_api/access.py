@@ -6,6 +6,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from emberbox_api import names
+from emberbox_api.checkpoint import Template
 from emberbox_api.credentials import HOST_LIST_PATTERN, MODEL_LIST_PATTERN
 from emberbox_api.deadline import annotations as deadline_annotations
 from emberbox_api.durations import DURATION_ADVICE, MOMENT_PATTERN, cel_is_duration
@@ -20,6 +21,7 @@ _PLURALS = [kind.plural for kind in Kind]
 _WITH_GUESTS = [kind.plural for kind in Kind if kind is not Kind.VOLUME]
 _GUARDED_METADATA = ("labels", "finalizers", "ownerReferences")
 _NOT_IN_A_GUARD = ("env", "envFrom", "ports", "lifecycle", "livenessProbe", "readinessProbe", "startupProbe")
+_OPEN_TO_THE_GATEWAY = ("image", "steps", "resources", "command", "hooks", "wait_for", "timeout")
 _SCALE = f"{Kind.SANDBOX_SET.plural}/scale"
 
 
@@ -28,7 +30,7 @@ def objects() -> Iterator[Json]:
         "view",
         granting(GROUP, [*_PLURALS, names.ORPHANS], "get", "list", "watch"),
         granting(GROUP, [_SCALE], "get"),
-        granting(CONNECT_GROUP, ["sandboxes/log"], "get"),
+        granting(CONNECT_GROUP, ["sandboxes/log", "checkpoints/log"], "get"),
     )
     # Kubernetes adds `view` to `edit`, and `edit` to `admin`.
     yield _role(
@@ -40,6 +42,7 @@ def objects() -> Iterator[Json]:
         granting(
             CONNECT_GROUP, ["sandboxes/exec", "sandboxes/files", "sandboxes/portforward"], "get", "create"
         ),
+        granting(CONNECT_GROUP, ["contexts"], "get", "create"),
         granting(CONNECT_GROUP, ["sandboxes/deadline", "sandboxes/token"], "create"),
     )
     yield from _confined_gateway()
@@ -124,6 +127,7 @@ def _confined_gateway() -> Iterator[Json]:
         "metadata": {"name": names.E2B_ROLE},
         "rules": [
             granting(GROUP, copies, "get", "list", "watch", "create", "delete", FORK_VERB),
+            granting(GROUP, [Kind.CHECKPOINT.plural], "patch"),
             granting(GROUP, [Kind.VOLUME.plural], "get", "list", "watch", "create", "delete"),
             granting("", ["namespaces"], "get"),
             granting("", ["secrets"], "get", "create", "patch", "update")
@@ -146,11 +150,17 @@ def _confined_gateway() -> Iterator[Json]:
     }
     no_secrets = {
         "expression": "oldObject == null ? !has(object.spec.files) && !has(object.spec.imagePullSecrets)"
-        " && !has(object.spec.source.template)"
         " && object.spec.?env.orValue([]).all(each, !has(each.valueFrom))"
         " : object.spec.?env == oldObject.spec.?env"
         " && object.spec.?imagePullSecrets == oldObject.spec.?imagePullSecrets",
         "message": "the gateway may write nothing that reads a Secret",
+    }
+    closed = [to_camel(name) for name in Template.model_fields if name not in _OPEN_TO_THE_GATEWAY]
+    template = "object.spec.source.template"
+    only_steps = {
+        "expression": f"oldObject != null || !has({template}) || ({template}.?steps.orValue([])"
+        f".all(each, !has(each.secrets)){''.join(f' && !has({template}.{name})' for name in closed)})",
+        "message": "the gateway may write a template only of an image, steps with no secrets, and a command",
     }
     only_its_own = {
         "expression": "object.spec.?credentials.orValue([]).all(each, !has(each.secretKeyRef)"
@@ -159,7 +169,9 @@ def _confined_gateway() -> Iterator[Json]:
         "message": f"the gateway may bind no Secret but {names.E2B_SECRET}",
     }
     matching = _matching(GROUP, copies, "CREATE", "UPDATE")
-    yield from _policy_for(names.GATEWAY, "gateway", matching, [only_deadline, no_secrets, only_its_own])
+    yield from _policy_for(
+        names.GATEWAY, "gateway", matching, [only_deadline, no_secrets, only_steps, only_its_own]
+    )
     # Kubernetes would fill a Secret of another type with a service account's token.
     only_opaque = {"expression": "object.type == 'Opaque'", "message": "the gateway's Secret must be Opaque"}
     matching = _matching("", ["secrets"], "CREATE", "UPDATE")

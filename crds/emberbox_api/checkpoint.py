@@ -16,8 +16,13 @@ from emberbox_api.network import Egress, Network
 from emberbox_api.references import ObjectName
 from emberbox_api.schema import FIXED_SOURCE, Model, Text, exactly_one, rule, rules
 from emberbox_api.status import Metadata, PlacedStatus
+from emberbox_api.steps import Stages, Step, Steps
 from emberbox_api.stored import Compatibility, Digests
 from emberbox_api.workload import ONE_COMMAND
+
+TRY_AGAIN = "To try again, delete this Checkpoint and apply it again."
+
+_Script = Annotated[Text, Field(max_length=32768)]
 
 
 class CheckpointPhase(StrEnum):
@@ -39,12 +44,31 @@ class Template(MachineSpec):
 
     image: ImageReference
     """An OCI image to boot, such as `python:3.12-slim`."""
-    setup: Annotated[list[Annotated[Text, Field(max_length=32768)]], Field(max_length=64)] | None = None
+    stages: Stages | None = None
+    """Built first and in order, for `steps` to copy from."""
+    steps: Steps | None = None
+    """Changes to the image, made in order and cached one by one. The guest then boots from the result."""
+    setup: Annotated[list[_Script], Field(max_length=64)] | None = None
     """Scripts for `sh -c`, run in order as `user`, after `files` and before `command`."""
     setup_egress: Egress | None = None
-    """What `setup` may reach, in place of `network.egress`. No sandbox inherits it."""
+    """What `steps` and `setup` may reach, in place of `network.egress`. No sandbox inherits it."""
+    wait_for: _Script | None = None
+    """A script that is run each second once `command` has started. The capture waits until it succeeds."""
     timeout: Duration = "1h"
     """The longest that the build may take, from the boot to the capture."""
+
+    @property
+    def all_steps(self) -> list[Step]:
+        return [*(step for stage in self.stages or () for step in stage.steps or ()), *(self.steps or ())]
+
+    @property
+    def contexts(self) -> list[str]:
+        copies = (each.copy_files for each in self.all_steps)
+        return sorted({each.context for each in copies if each and each.context})
+
+    @property
+    def skips_cache(self) -> bool:
+        return any(each.cache is False for each in self.all_steps)
 
 
 class CheckpointSource(Model):
@@ -120,6 +144,8 @@ class CheckpointStatus(PlacedStatus):
     """Those that a sandbox made from it inherits."""
     captured_at: datetime | None = None
     """When it became Ready."""
+    built_on: str | None = None
+    """The node that has the log of a template's build."""
     rebuilds: int | None = None
     """How often a template has been built again, because its node was gone or had changed."""
     rebuilt_because: str | None = None

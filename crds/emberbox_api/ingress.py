@@ -9,11 +9,14 @@ from emberbox_api.schema import Model
 SANDBOX_HEADER = "Emberbox-Sandbox"
 PORT_HEADER = "Emberbox-Port"
 TOKEN_HEADER = "Emberbox-Token"
+CONTROL_TOKEN_HEADER = "X-Access-Token"
 ERROR_HEADER = "Emberbox-Error"
 TOKEN_PARAMETER = "emberbox-token"
 
 CONTROL_PORT = 49983
 """On this port of every sandbox the gateway itself answers, in the protocol of E2B's SDKs."""
+INTERPRETER_PORT = 49999
+"""Where the server for `run_code` listens. The gateway never treats this port as public."""
 
 
 class Admission(Model):

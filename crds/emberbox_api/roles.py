@@ -55,7 +55,8 @@ def rules() -> dict[str, dict[str, list[Json]]]:
         GATEWAY: {
             "ClusterRole": [
                 granting(GROUP, [Kind.SANDBOX.plural], "get", "list", "watch", "patch"),
-                granting("", ["nodes"], "get"),
+                granting(GROUP, [Kind.CHECKPOINT.plural], "get"),
+                granting("", ["nodes"], "get", "list"),
                 granting("authorization.k8s.io", ["subjectaccessreviews"], "create"),
             ],
             "Role": [granting("", ["configmaps"], "list", "watch")],

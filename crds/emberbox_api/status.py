@@ -74,6 +74,7 @@ class Reason(StrEnum):
     NODE_ERROR = "NodeError"
     BUILDING = "Building"
     REBUILDING = "Rebuilding"
+    CONTEXT_NOT_FOUND = "ContextNotFound"
     BUILD_TIMED_OUT = "BuildTimedOut"
     CHILDREN_PENDING = "ChildrenPending"
     CHILDREN_FAILED = "ChildrenFailed"

@@ -37,6 +37,7 @@ _Offset = Annotated[int, Field(ge=0, le=OFFSET_LIMIT)]
 _Cells = Annotated[int, Field(ge=0, le=0xFFFF)]
 _Path = Annotated[Text, Field(min_length=1, max_length=4095)]
 _Id = Annotated[int, Field(ge=-1, lt=1 << 31)]
+_MetadataName = Annotated[str, Field(max_length=246, pattern="^[!-<>-~]+$")]
 _Signal = Annotated[int, Field(ge=1, le=64)]
 
 
@@ -104,7 +105,8 @@ class Verb(StrEnum):
     MAKE_DIRECTORY = "make-directory"
     MOVE = "move"
     REMOVE = "remove"
-    USAGE = "usage"
+    SAMPLES = "samples"
+    SET_METADATA = "set-metadata"
     WATCH = "watch"
     START_WATCHER = "start-watcher"
     DRAIN_WATCHER = "drain-watcher"
@@ -118,6 +120,7 @@ class FileOp(Transfer):
     path: _Path = "/"
     destination: _Path | None = None
     watcher: ProcessId | None = None
+    metadata: dict[_MetadataName, Annotated[str, Field(pattern="^[ -~]*$")]] | None = None
     attributes: tuple[_Id, _Id, Annotated[int, Field(ge=-1, le=0o7777)]] | None = None
     """A uid, a gid and a mode. -1 leaves one as it is."""
     depth: Annotated[int, Field(ge=0, le=128)] = 0
@@ -183,6 +186,14 @@ class Ended(Model):
     timed_out: bool = False
 
 
+class Invocation(Model):
+    """How a process was asked for."""
+
+    command: list[str]
+    env: dict[str, str] = Field(default_factory=dict)
+    working_dir: str | None = None
+
+
 class ProcessInfo(Model):
     id: str
     pid: int
@@ -190,6 +201,8 @@ class ProcessInfo(Model):
     """The beginning of its command line."""
     terminal: bool
     exit_code: int | None = None
+    invocation: Invocation | None = None
+    """Only for one that was started with `tell_pid`, and only if `command` does not say it all."""
 
 
 class Notice(Model):

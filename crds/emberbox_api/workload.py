@@ -24,7 +24,7 @@ User = Annotated[
     ),
 ]
 # YAML reads 0644 as octal and 644 as decimal. The numbers refused here are all but sure to be that mistake.
-_Mode = Annotated[
+Mode = Annotated[
     str,
     Field(pattern=_MODE_PATTERN),
     BeforeValidator(lambda mode: f"{mode:04o}" if isinstance(mode, int) else mode),
@@ -81,7 +81,7 @@ class File(Model):
     content: Annotated[str, Field(max_length=250_000)] | None = None
     """Its text."""
     value_from: ValueFrom | None = None
-    mode: _Mode | None = None
+    mode: Mode | None = None
     """In octal. By default a file that exists keeps its mode, and a new one gets "0644"."""
 
 

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import signal
+import ssl
 import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -16,6 +17,7 @@ from emberbox_gateway import public
 from emberbox_gateway.agents import Agents
 from emberbox_gateway.api_service import ApiService
 from emberbox_gateway.auth import HEADER_LIMIT, FrontProxy
+from emberbox_gateway.builds import Builds
 from emberbox_gateway.context import PublicContext
 from emberbox_gateway.e2b.api import Api
 from emberbox_gateway.e2b.tenants import Keys
@@ -44,12 +46,14 @@ async def serve(arguments: argparse.Namespace) -> None:
         agents = Agents(kube, moves, await stack.enter_async_context(to_agents))
         front_proxy, renewer = await FrontProxy.discover(kube), Renewer(kube)
         waker = Waker(kube, renewer, moves, arguments.wake_timeout)
-        context = None
+        builds, context = Builds(kube, agents), None
         if url := arguments.public_url:
             tokens = Tokens(arguments.token_key)
-            context = PublicContext(url, kube, SandboxCache(kube), tokens, agents, waker, renewer)
+            context = PublicContext(
+                url, kube, SandboxCache(kube), tokens, agents, builds, waker, renewer, arguments.e2b_domain
+            )
             await _open_public_port(stack, context, arguments)
-        app = ApiService(kube, front_proxy, agents, waker, renewer, context).application()
+        app = ApiService(kube, front_proxy, agents, builds, waker, renewer, context).application()
         serving = tls.Renewing(arguments.serving, lambda: front_proxy.server_context(arguments.serving))
         await stack.enter_async_context(
             listening(app, arguments.address, arguments.port, serving, max_headers=HEADER_LIMIT)
@@ -67,10 +71,13 @@ async def _open_public_port(
         await informer.has_synced.wait()
     proxy = Proxy(context, await stack.enter_async_context(tunnels.session()), arguments.answer_timeout)
     app = public.application(context, proxy, keys, Api(context, keys, arguments.base_image))
+    secure = None
+    if directory := arguments.public_certificate:
+        secure = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        secure.load_cert_chain(directory / "tls.crt", directory / "tls.key")
+    options = {"also_plain": True, "cancel_on_hang_up": True, "auto_decompress": False}
     await stack.enter_async_context(
-        listening(
-            app, arguments.address, arguments.public_port, cancel_on_hang_up=True, auto_decompress=False
-        )
+        listening(app, arguments.address, arguments.public_port, secure, **options)
     )
 
 
@@ -93,7 +100,9 @@ def main() -> None:
     add("--public-port", type=int, default=8080, help="port for guests and the E2B API, in plain HTTP")
     add("--token-key", type=Path, help="file with the secret that sandboxes' tokens are derived from")
     add("--key-namespace", help="where the E2B API's keys are, if not in the gateway's own namespace")
-    add("--base-image", help="what the E2B template `base` boots, where no Checkpoint has that name")
+    add("--base-image", help="what E2B's default templates are built from")
+    add("--public-certificate", type=Path, help="directory of tls.crt and tls.key, to speak TLS there too")
+    add("--e2b-domain", help="another domain for sandboxes' hosts, which E2B's SDKs are given")
     add("--wake-timeout", type=float, default=120, help="seconds to hold a request while a sandbox starts")
     add("--answer-timeout", type=float, default=300, help="seconds for a guest to begin an HTTP answer")
     add("--shared-agent-certificate", action="store_true", help="all agents have one, which names no node")

@@ -2,23 +2,28 @@
 
 import asyncio
 import logging
+import re
 from contextlib import nullcontext
 from http import HTTPStatus
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from pydantic import NonNegativeInt, TypeAdapter
 
 from emberbox_api import telemetry
+from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.deadline.requests import DeadlineRequest
 from emberbox_api.ingress import Admission
 from emberbox_api.kube import Kube, resource_path
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
+from emberbox_api.references import ObjectName
 from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.status import ConditionType
 from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
 from emberbox_gateway import auth, deadline, errors, metrics, relay
 from emberbox_gateway.agents import Agents
+from emberbox_gateway.builds import Builds
 from emberbox_gateway.context import PublicContext
 from emberbox_gateway.errors import HttpError, require_uid
 from emberbox_gateway.renewal import Renewer
@@ -44,6 +49,8 @@ _DISCOVERY = {
             ("sandboxes/log", True, "Log", ["get"]),
             ("sandboxes/deadline", True, "Deadline", ["create"]),
             ("sandboxes/token", True, "Admission", ["create"]),
+            ("checkpoints/log", True, "LogPage", ["get"]),
+            ("contexts", True, "Context", ["create", "get"]),
             ("nodes/gc", False, "GcReport", ["create"]),
             ("nodes/preflight", False, "PreflightReport", ["get"]),
         )
@@ -53,7 +60,7 @@ _DISCOVERY = {
 
 @web.middleware
 async def _set_log_subject(request: web.Request, handler: Handler) -> web.StreamResponse:
-    if namespace := request.match_info.get("namespace"):
+    if "/sandboxes/" in request.path and (namespace := request.match_info.get("namespace")):
         telemetry.set_log_subject(Kind.SANDBOX, namespace, request.match_info["name"])
     return await handler(request)
 
@@ -64,10 +71,12 @@ class ApiService:
         kube: Kube,
         front_proxy: auth.FrontProxy,
         agents: Agents,
+        builds: Builds,
         waker: Waker,
         renewer: Renewer,
         context: PublicContext | None,
     ) -> None:
+        self._builds = builds
         self._waker = waker
         self._renewer = renewer
         self._context = context
@@ -81,6 +90,8 @@ class ApiService:
         app.router.add_get(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/{subresource}", self._stream)
         app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/deadline", self._move_deadline)
         app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/token", self._token)
+        app.router.add_get(_ROOT + "/namespaces/{namespace}/checkpoints/{name}/log", self._build_log)
+        app.router.add_get(_ROOT + "/namespaces/{namespace}/contexts/{name}", self._upload)
         app.router.add_post(_ROOT + "/nodes/{name}/gc", self._collect)
         app.router.add_get(_ROOT + "/nodes/{name}/preflight", self._preflight)
         return app
@@ -126,6 +137,25 @@ class ApiService:
         )
         return web.json_response(admission.to_json())
 
+    async def _build_log(self, request: web.Request) -> web.Response:
+        self._front_proxy.user_of(request)
+        path = resource_path(Kind.CHECKPOINT, request.match_info["namespace"], request.match_info["name"])
+        checkpoint = Checkpoint.model_validate(await self._kube.request("GET", path))
+        offset = TypeAdapter(NonNegativeInt).validate_python(request.query.get("offset", 0))
+        return web.json_response(
+            (await self._builds.log(checkpoint, offset, "wait" in request.query)).to_json()
+        )
+
+    async def _upload(self, request: web.Request) -> web.StreamResponse:
+        user = self._front_proxy.user_of(request)
+        namespace, name = request.match_info["namespace"], request.match_info["name"]
+        await auth.require_create(self._kube, user, namespace, name, "contexts")
+        if not re.fullmatch("sha256:[0-9a-f]{64}", name):
+            raise HttpError(HTTPStatus.BAD_REQUEST, "A context's name is sha256: and its digest.")
+        TypeAdapter(ObjectName).validate_python(namespace)
+        log.info("%r offers the context %s/%s", user["user"], namespace, name)
+        return await self._builds.receive(request, namespace, name)
+
     async def _sandbox(self, namespace: str, name: str) -> Sandbox:
         return Sandbox.model_validate(
             await self._kube.request("GET", resource_path(Kind.SANDBOX, namespace, name))
@@ -140,7 +170,7 @@ class ApiService:
         reading, is_use = asyncio.create_task(self._sandbox(namespace, name)), subresource != Subresource.LOG
         reading.add_done_callback(lambda _: reading.cancelled() or reading.exception())
         if is_use:
-            await auth.require_create(self._kube, user, namespace, name, subresource)
+            await auth.require_create(self._kube, user, namespace, name, f"sandboxes/{subresource}")
         if subresource not in list(Subresource):
             raise HttpError(HTTPStatus.NOT_FOUND, f"sandboxes have no subresource {subresource}")
         sandbox = await reading

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from emberbox_api.kube import Json, Kube, KubeError
-from emberbox_api.names import CONNECT_GROUP, VERSION, Kind
+from emberbox_api.names import CONNECT_GROUP, VERSION
 from emberbox_gateway.errors import HttpError
 from emberbox_node.tls import common_name
 
@@ -67,19 +67,15 @@ class FrontProxy:
         return {"user": user, "groups": groups, "extra": extra}
 
 
-async def require_create(kube: Kube, user: Json, namespace: str, name: str, subresource: str) -> None:
+async def require_create(kube: Kube, user: Json, namespace: str, name: str, resource: str) -> None:
     """Require the verb `create`. A WebSocket opens with GET, so the API server has checked only `get`."""
-    attributes = {
-        "group": CONNECT_GROUP,
-        "version": VERSION,
-        "resource": Kind.SANDBOX.plural,
-        "verb": "create",
-    }
+    plural, _, subresource = resource.partition("/")
+    attributes = {"group": CONNECT_GROUP, "version": VERSION, "resource": plural, "verb": "create"}
     attributes |= {"namespace": namespace, "name": name, "subresource": subresource}
     review = await kube.request("POST", _REVIEWS, {"spec": {**user, "resourceAttributes": attributes}})
     if not review["status"]["allowed"]:
         raise HttpError(
             HTTPStatus.FORBIDDEN,
-            f'User "{user["user"]}" cannot create resource "sandboxes/{subresource}"'
+            f'User "{user["user"]}" cannot create resource "{resource}"'
             f' in API group "{CONNECT_GROUP}" in the namespace "{namespace}"',
         )

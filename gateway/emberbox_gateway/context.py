@@ -10,6 +10,7 @@ from emberbox_api.kube import Kube
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType
 from emberbox_gateway.agents import Agents, is_running
+from emberbox_gateway.builds import Builds
 from emberbox_gateway.errors import HttpError
 from emberbox_gateway.renewal import Renewer
 from emberbox_gateway.sandbox_cache import SandboxCache
@@ -29,9 +30,16 @@ class PublicContext:
     sandboxes: SandboxCache
     tokens: Tokens
     agents: Agents
+    builds: Builds
     waker: Waker
     renewer: Renewer
+    e2b_domain: str | None
     _reads: TokenBucket = field(default_factory=lambda: TokenBucket(_READ_RATE, _READ_BURST), init=False)
+
+    @property
+    def domains(self) -> list[str]:
+        """Those of sandboxes' hosts. The last is for E2B's SDKs."""
+        return list(filter(None, (self.url.host, self.e2b_domain)))
 
     async def find(self, id: str, token: str, purpose: Purpose) -> Sandbox | None:
         """Look a sandbox up. The caller must still check the token, which here only earns a short wait."""

@@ -1,11 +1,13 @@
 """Serving an application on a port, with a bound on the errors that aiohttp answers by itself."""
 
 import asyncio
+import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, ClassVar
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -14,6 +16,8 @@ from emberbox_api.schema import shortened
 from emberbox_gateway.ingress.tunnels import LINE_LIMIT
 
 _CAUSE_LIMIT = 200
+_SILENCE_SECONDS = 60
+_TLS_HANDSHAKE = b"\x16"
 
 
 class _Connection(web.RequestHandler):
@@ -42,6 +46,33 @@ class _Connection(web.RequestHandler):
         return await super().finish_response(request, resp, start_time)
 
 
+class _EitherWay(asyncio.Protocol):
+    """Hands a connection on, with or without TLS, once its first byte shows which the client speaks."""
+
+    _tasks: ClassVar[set[asyncio.Task[None]]] = set()
+
+    def __init__(self, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext) -> None:
+        self._protocol, self._tls = protocol, tls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._tasks.add(task := asyncio.create_task(self._hand_on(transport.get_extra_info("socket").dup())))
+        task.add_done_callback(self._tasks.remove)
+        transport.close()
+
+    async def _hand_on(self, connection: socket.socket) -> None:
+        loop, has_spoken = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(connection, has_spoken.set)
+        try:
+            try:
+                await asyncio.wait_for(has_spoken.wait(), _SILENCE_SECONDS)
+            finally:
+                loop.remove_reader(connection)
+            is_tls = connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE
+            await loop.connect_accepted_socket(self._protocol, connection, ssl=self._tls if is_tls else None)
+        except OSError:
+            connection.close()
+
+
 @asynccontextmanager
 async def listening(
     app: web.Application,
@@ -49,6 +80,7 @@ async def listening(
     port: int,
     tls: ssl.SSLContext | None = None,
     cancel_on_hang_up: bool = False,
+    also_plain: bool = False,
     **options: Any,
 ) -> AsyncIterator[None]:
     """`options` are those of aiohttp's `RequestHandler`."""
@@ -58,9 +90,11 @@ async def listening(
     assert server
     options |= {"access_log": None, "max_line_size": LINE_LIMIT, "max_field_size": LINE_LIMIT}
     try:
-        listener = await loop.create_server(
-            lambda: _Connection(server, loop=loop, **options), address, port, ssl=tls, backlog=128
-        )
+        protocol = partial(_Connection, server, loop=loop, **options)
+        if tls and also_plain:
+            listener = await loop.create_server(lambda: _EitherWay(protocol, tls), address, port, backlog=128)
+        else:
+            listener = await loop.create_server(protocol, address, port, ssl=tls, backlog=128)
         with closing(listener):
             yield
     finally:

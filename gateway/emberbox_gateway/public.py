@@ -5,7 +5,7 @@ from http import HTTPStatus
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
-from emberbox_api.ingress import CONTROL_PORT, PORT_HEADER, SANDBOX_HEADER
+from emberbox_api.ingress import CONTROL_PORT, CONTROL_TOKEN_HEADER, PORT_HEADER, SANDBOX_HEADER
 from emberbox_gateway import metrics
 from emberbox_gateway.context import PublicContext
 from emberbox_gateway.e2b import envd, errors
@@ -35,17 +35,21 @@ class _Router:
 
     @web.middleware
     async def route(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        domain, target = self._context.url.host or "", None
+        domain, target = self._context.url.host, None
         try:
-            if target := Target.of(request, domain):
+            if target := Target.of(request, self._context.domains):
                 if target.port == CONTROL_PORT:
                     return await self._to_envd(request, target.id)
                 response = await self._proxy.serve(request, target)
                 metrics.REQUESTS.labels("Served").inc()
                 return response
+            if request.path == "/files" and "signature" in request.query:
+                return await self._to_envd(request, await self._envd.signer_of(request))
             if request.match_info.http_exception and "X-API-Key" not in request.headers:
                 message = f"Ask for the host PORT-ID.{domain}, or send {SANDBOX_HEADER} and {PORT_HEADER}."
                 raise IngressError(Cause.UNKNOWN, message)
+        except HttpError as error:
+            return _throttled() if await self._throttle.is_over_limit() else errors.response(error)
         except IngressError as error:
             return await self._refuse_ingress(request, target, error)
         return await self._to_api(request, handler)
@@ -65,7 +69,7 @@ class _Router:
 
     async def _to_envd(self, request: web.Request, id: str) -> web.StreamResponse:
         if not await self._context.is_anonymous(
-            id, request.headers.get("X-Access-Token", ""), Purpose.CONTROL
+            id, request.headers.get(CONTROL_TOKEN_HEADER, ""), Purpose.CONTROL
         ):
             return await self._envd.serve(request, id)
         if request.path == "/files":

@@ -3,7 +3,7 @@
 import json
 
 from emberbox_api.kube import Json, Kube, resource_path
-from emberbox_api.names import GROUP, TOKEN_VERSION_ANNOTATION, VERSION, Kind
+from emberbox_api.names import GROUP, MASKED_HOST_ANNOTATION, TOKEN_VERSION_ANNOTATION, VERSION, Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_gateway.informer import Informer
 from emberbox_node.wire import sandbox_id
@@ -17,6 +17,18 @@ class SandboxCache(Informer):
         """Return the cached Sandbox, which has only the fields that routing needs."""
         return Sandbox.model_validate_json(entry) if (entry := await self.get(id, is_expected)) else None
 
+    def token_versions(self) -> list[tuple[str, str]]:
+        """Each sandbox's id and the version of its tokens. Few have one, so few entries are parsed."""
+        return [
+            (
+                id,
+                json.loads(entry)["metadata"]["annotations"].get(TOKEN_VERSION_ANNOTATION, "")
+                if TOKEN_VERSION_ANNOTATION in entry
+                else "",
+            )
+            for id, entry in self._entries.items()
+        ]
+
     async def read_latest(self, sandbox: Sandbox) -> Sandbox | None:
         metadata = sandbox.metadata
         body = await self._kube.find(resource_path(Kind.SANDBOX, metadata.namespace, metadata.name))
@@ -25,7 +37,9 @@ class SandboxCache(Informer):
 
 def _entry(body: Json) -> tuple[str, str]:
     metadata = _only(body["metadata"], "name", "namespace", "uid", "generation", "deletionTimestamp")
-    metadata["annotations"] = _only(body["metadata"].get("annotations", {}), TOKEN_VERSION_ANNOTATION)
+    metadata["annotations"] = _only(
+        body["metadata"].get("annotations", {}), TOKEN_VERSION_ANNOTATION, MASKED_HOST_ANNOTATION
+    )
     spec = _only(body["spec"], "source", "state", "ttl")
     spec["network"] = _only(body["spec"].get("network", {}), "ingress")
     status = _only(body["status"], "phase", "nodeName", "conditions", "expiresAt", "deadline", "hold", "move")

@@ -26,16 +26,20 @@ class Tokens:
 
     def of(self, sandbox: Sandbox, purpose: Purpose) -> str:
         version = sandbox.metadata.annotations.get(TOKEN_VERSION_ANNOTATION, "")
-        return self._derive(sandbox_id(sandbox.metadata.uid), purpose, version)
+        return self.derive(sandbox_id(sandbox.metadata.uid), purpose, version)
 
     def is_valid(self, given: str, sandbox: Sandbox, purpose: Purpose) -> bool:
         return same(given, self.of(sandbox, purpose))
 
     def is_initial(self, given: str, id: str, purpose: Purpose) -> bool:
         """Whether it is the token that this id had before any rotation. This needs no Sandbox."""
-        return same(given, self._derive(id, purpose, ""))
+        return same(given, self.derive(id, purpose, ""))
 
-    def _derive(self, id: str, purpose: Purpose, version: str) -> str:
+    def sign(self, text: str) -> str:
+        """For a URL that must work with no key."""
+        return hmac.digest(self._key, f"v1 url {text}".encode(errors="replace"), "sha256").hex()[:40]
+
+    def derive(self, id: str, purpose: Purpose, version: str) -> str:
         return hmac.digest(self._key, f"v1 {purpose} {id} {version}".encode(), "sha256").hex()[:40]
 
 

@@ -1,6 +1,7 @@
 """The `emberbox` command."""
 
 import asyncio
+import os
 import shlex
 import signal
 import sys
@@ -19,6 +20,9 @@ from emberbox_local.doctor import Finding, check_cluster
 from emberbox_local.home import home, locked
 from emberbox_local.shell import LocalError, say
 from emberbox_node import requirements
+
+_SYSTEM_BUNDLE = Path("/etc/ssl/certs/ca-certificates.crt")
+_BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 
 app = typer.Typer(
     help="Run an Emberbox cluster on this machine. It lives in $EMBERBOX_HOME, or ~/.emberbox.",
@@ -62,9 +66,14 @@ def up(
     bucket: Annotated[
         bool, typer.Option("--bucket", help="Keep paused sandboxes in a local S3 server too, from now on.")
     ] = False,
+    no_e2b: Annotated[
+        bool, typer.Option("--no-e2b", help="Save the minutes that E2B's default templates take.")
+    ] = False,
 ) -> None:
     """Start the cluster, and resume the sandboxes that were running."""
-    _cluster().up(nodes, offline, bucket)
+    _cluster().up(nodes, offline, bucket, e2b=not no_e2b)
+    if not no_e2b:
+        _cluster().build_templates()
     say('To use it, run: eval "$(emberbox env)"')
 
 
@@ -91,6 +100,15 @@ def env() -> None:
     if plane.api_key_file.exists():
         print("export", *(f"E2B_{each}_URL={plane.public_url}" for each in ("API", "SANDBOX", "VOLUME_API")))
         print(f"export E2B_API_KEY={plane.api_key_file.read_text()}")
+    if plane.public_authority.exists():
+        # Outside the cluster's directory, since a shell goes on using it after `down --purge`.
+        (bundle := home() / "ca-bundle.crt").write_bytes(
+            _SYSTEM_BUNDLE.read_bytes() + plane.public_authority.read_bytes()
+        )
+        for name in _BUNDLE_VARIABLES:
+            # A bundle that the user has chosen stays.
+            if os.environ.get(name, "") in ("", str(_SYSTEM_BUNDLE)):
+                print(f"export {name}={shlex.quote(str(bundle))}")
 
 
 @app.command()

@@ -10,7 +10,7 @@ from pathlib import Path
 from emberbox_api.sandbox import Phase
 from emberbox_api.schema import Model
 from emberbox_api.status import ConditionType, PlacedStatus, Reason
-from emberbox_local import manifests, system
+from emberbox_local import manifests, system, templates
 from emberbox_local.bucket import LocalBucket
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
@@ -24,6 +24,7 @@ from emberbox_local.shell import SEARCH_PATH, LocalError, run_as_root, say, step
 from emberbox_node.client import AgentCallError
 
 _FORMAT = 1
+_BASE_IMAGE = "emberbox.local/base"
 _UPLOAD_SECONDS = 300
 _RESUME_SECONDS = 900
 
@@ -33,6 +34,7 @@ class ClusterConfig(Model):
     nodes: int
     native: bool
     offline: bool
+    has_base_image: bool = False
 
 
 class Cluster:
@@ -69,7 +71,9 @@ class Cluster:
     def environment(self) -> dict[str, str]:
         return {**self.control_plane.environment(), "PATH": f"{self.dir.bin}:{SEARCH_PATH}"}
 
-    def up(self, nodes: int | None = None, offline: bool = False, bucket: bool = False) -> None:
+    def up(
+        self, nodes: int | None = None, offline: bool = False, bucket: bool = False, e2b: bool = False
+    ) -> None:
         """Start the cluster, by default with as many nodes as before. A failure leaves nothing running."""
         with locked(self.dir.path):
             before = self.config
@@ -79,13 +83,22 @@ class Cluster:
                     f"this cluster has {before.nodes} nodes. For fewer, `emberbox down --purge` first"
                 )
             bucket = bucket or self.bucket.exists
-            if before and (before.nodes, before.offline) == (count, offline) and self._is_up(bucket):
+            e2b = e2b or bool(before and before.has_base_image)
+            wanted = (count, offline, e2b)
+            if (
+                before
+                and (before.nodes, before.offline, before.has_base_image) == wanted
+                and self._is_up(bucket)
+            ):
                 say("The cluster is already up.")
                 return
             system.require_tools()
             binaries = firecracker.find()
-            config = ClusterConfig(nodes=count, native=_choose_native(before, binaries), offline=offline)
+            config = ClusterConfig(
+                nodes=count, native=_choose_native(before, binaries), offline=offline, has_base_image=e2b
+            )
             programs, files, layouts = control_plane.programs(), debian.files(), images.layouts()
+            layouts |= {"base": images.base()} if e2b else {}
             s3_server = seaweedfs.program() if bucket else None
             self._stop(pause=True)
             self.dir.create()
@@ -99,6 +112,9 @@ class Cluster:
                     # A new cluster has no sandbox, and an old one's may have resumed already.
                     self._stop(pause=before is not None)
                 raise
+
+    def build_templates(self) -> None:
+        templates.build(self.dir.kubeconfig, _BASE_IMAGE)
 
     def down(self, purge: bool = False, force: bool = False, pause: bool = True) -> None:
         with locked(self.dir.path), uninterrupted():
@@ -119,7 +135,7 @@ class Cluster:
                 self.dir.ports.claim(peer_port_name(node.number))
             for node in nodes:
                 node.start(binaries.directory, files)
-            self.control_plane.start(programs)
+            self.control_plane.start(programs, *[f"--base-image={_BASE_IMAGE}"] * ("base" in layouts))
             self.control_plane.make_api_key()
             for name, layout in layouts.items():
                 self.registry.push(name, layout)

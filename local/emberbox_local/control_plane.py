@@ -3,6 +3,7 @@
 import json
 import secrets
 import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Iterable, Mapping
@@ -25,6 +26,8 @@ _START_SECONDS = 120
 _AGENT_TIMEOUT = "--agent-timeout=120"
 _CONTROLLERS = "garbagecollector,namespace,resourcequota,serviceaccount,clusterrole-aggregation"
 _FRONT_PROXY = "front-proxy"
+_E2B_DOMAIN = "e2b.localhost"
+"""No client accepts a certificate for `*.localhost`."""
 
 
 class ControlPlane:
@@ -37,12 +40,12 @@ class ControlPlane:
         self.operator = cluster_dir.daemon("operator")
         self.daemons = [self._etcd, self._api_server, self._controllers, self.gateway, self.operator]
 
-    def start(self, programs: Path) -> None:
+    def start(self, programs: Path, *gateway_options: str) -> None:
         """Start everything but the operator, which should start once the nodes answer."""
         self.start_kubernetes(programs)
         self.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
         self.kubectl("wait", "--for=condition=Established", "crd", "--all")
-        self.start_gateway()
+        self.start_gateway(*gateway_options)
         self.start_controllers(programs, f"--controllers={_CONTROLLERS}")
 
     def start_kubernetes(self, programs: Path, options: Mapping[str, object] | None = None) -> None:
@@ -74,6 +77,11 @@ class ControlPlane:
     @property
     def api_key_file(self) -> Path:
         return self._dir.path / "pki/api.key"
+
+    @property
+    def public_authority(self) -> Path:
+        """The certificate that vouches for the gateway's public port."""
+        return self._dir.path / "pki/public/ca.crt"
 
     def make_api_key(self) -> None:
         """Make an E2B key for the namespace `default`. It is made only once, so that a revocation lasts."""
@@ -207,6 +215,7 @@ class ControlPlane:
         public_port = self._dir.ports.claim("public")
         public = {"public-url": self.public_url, "public-port": public_port, "token-key": token_key}
         public |= {"key-namespace": manifests.NAMESPACE, "base-image": "emberbox.local/python"}
+        public |= {"e2b-domain": _E2B_DOMAIN, "public-certificate": self._public_certificate()}
         # An emulated node takes minutes to unpack that image.
         public |= {"wake-timeout": 600}
         options = _flags(
@@ -221,6 +230,15 @@ class ControlPlane:
         self.gateway.wait_until_ready(
             lambda: self._answers(f"/apis/{CONNECT_GROUP}/{VERSION}"), _START_SECONDS
         )
+
+    def _public_certificate(self) -> Path:
+        """Its authority's key is thrown away, so that whoever trusts that trusts nothing else."""
+        directory = self.public_authority.parent
+        if not (directory / "gateway/tls.crt").exists():
+            shutil.rmtree(directory, ignore_errors=True)
+            pki.Authority(directory).server("gateway", ["localhost", f"*.{_E2B_DOMAIN}"])
+        (directory / "ca.key").unlink(missing_ok=True)
+        return directory / "gateway"
 
     def _answers(self, path: str) -> bool:
         try:

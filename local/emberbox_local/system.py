@@ -43,6 +43,14 @@ def require_emulator() -> None:
     _require({QEMU: "qemu-system-x86"})
 
 
+def require_image_tools() -> None:
+    """Without root, mmdebstrap needs one of the last two to run packages' scripts."""
+    _require(
+        {"fakeroot": "fakeroot"}
+        | ({"newuidmap": "uidmap", "fakechroot": "fakechroot"} if os.geteuid() else {})
+    )
+
+
 def _require(packages: dict[str, str]) -> None:
     with locked(home() / "packages"):
         if missing := {need: package for need, package in packages.items() if not _is_present(need)}:

@@ -45,6 +45,7 @@ class _Section(Model):
 class Quotas(_Section):
     node_checkpoints: _Bytes = 64 << 30
     namespace_checkpoints: _Bytes = 16 << 30
+    namespace_builds: _Bytes = 16 << 30
     keep_free: _Bytes = 5 << 30
     writable_disks: _Bytes | None = None
 
@@ -64,6 +65,7 @@ class Images(_Section):
     internal_hosts: list[_Host] = Field(default_factory=list)
     proxy_resolves: list[_DomainPattern] = Field(default_factory=lambda: list(_WELL_KNOWN_REGISTRIES))
     max_size: Annotated[_Bytes, Field(gt=0)] = 32 << 30
+    preloaded: list[Path] = Field(default_factory=list)
     max_files: PositiveInt = 1_000_000
     keep_free: _Bytes = 3 << 30
 
@@ -111,6 +113,7 @@ class Upkeep(_Section):
 
     collect_every: PositiveFloat = 600
     grace: NonNegativeFloat = 3600
+    keep_builds: NonNegativeFloat = 7 * 86400
     scrub_every: PositiveFloat = 86400
     scrub_rate: Annotated[_Bytes, Field(gt=0)] = 16 << 20
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import datetime
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlencode
 
@@ -12,32 +13,35 @@ import aiohttp
 
 from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
 from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, PEER_ADDRESS_ANNOTATION, Kind
+from emberbox_api.steps import LogPage
 from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
+from emberbox_node.tickets import BucketTicket, Grant, Ticket, UploadTicket
 from emberbox_node.tls import agent_hostname
 from emberbox_node.wire import (
     DEFAULT_PEER_PORT,
     DEFAULT_PORT,
     NODE_HEADER,
     Bindings,
-    BucketTicket,
     ClusterAddresses,
     Desired,
     Details,
-    Grant,
     Report,
     Secrets,
-    Ticket,
-    UploadTicket,
 )
 
 _REPORT_LIMIT = 64 << 20
 STREAM_HEARTBEAT_SECONDS = 300
 _WARM_AFTER_SECONDS = 1
 _KEEPALIVE_SECONDS = 120
+_BULK_SECONDS = 3600
 
 
 class AgentCallError(Exception):
     """The agent refused a request or did not answer."""
+
+
+class ContextRefusedError(AgentCallError):
+    """No node would take this context."""
 
 
 def agent_address(node: Mapping[str, Any]) -> str | None:
@@ -118,6 +122,24 @@ class AgentClient:
         """Tell the agent that this UID's object is gone, and return whether the agent has its data."""
         return bool((await self._request("POST", f"/objects/{uid}/orphan"))["held"])
 
+    async def has_context(self, namespace: str, name: str) -> bool:
+        """One that is there counts as used, and so stays for the build that is about to need it."""
+        return bool((await self._request("GET", f"/namespaces/{namespace}/contexts/{name}"))["present"])
+
+    async def put_context(self, namespace: str, name: str, pieces: AsyncIterable[bytes]) -> None:
+        async with self._bulk("PUT", f"/namespaces/{namespace}/contexts/{name}/content", pieces):
+            return
+
+    async def read_context(self, namespace: str, name: str) -> AsyncGenerator[bytes]:
+        async with self._bulk("GET", f"/namespaces/{namespace}/contexts/{name}/content") as response:
+            async for piece in response.content.iter_any():
+                yield piece
+
+    async def build_log(self, namespace: str, uid: str, offset: int, wait: bool) -> LogPage:
+        """Return the entries from this one on. With `wait`, give the build a second to add any."""
+        path = f"/namespaces/{namespace}/logs/{uid}?offset={offset}" + "&wait" * wait
+        return LogPage.model_validate(await self._request("GET", path))
+
     async def collect(self, request: GcRequest) -> GcReport:
         return GcReport.model_validate(await self._request("POST", "/gc", request.to_json()))
 
@@ -182,6 +204,25 @@ class AgentClient:
                 if not response.ok:
                     raise AgentCallError(f"the node agent on {self.node} refused: {await response.text()}")
                 return await response.json()
+
+    @asynccontextmanager
+    async def _bulk(
+        self, method: str, path: str, pieces: AsyncIterable[bytes] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        with self._translated_errors():
+            async with self._session.request(
+                method,
+                self._url + path,
+                data=pieces,
+                server_hostname=agent_hostname(self.node),
+                headers=self._headers,
+                timeout=aiohttp.ClientTimeout(_BULK_SECONDS, connect=self._session.timeout.total),
+            ) as response:
+                if response.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+                    raise ContextRefusedError(await response.text())
+                if not response.ok:
+                    raise AgentCallError(f"the node agent on {self.node} refused: {await response.text()}")
+                yield response
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:

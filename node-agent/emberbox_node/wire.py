@@ -17,9 +17,11 @@ from emberbox_api.references import ObjectName
 from emberbox_api.sandbox import Hold, OnMemoryLoss, Phase, State
 from emberbox_api.schema import Model
 from emberbox_api.sizes import to_mib
+from emberbox_api.steps import ContextName, Stage, StepSecret
 from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.volume import VolumeMount
 from emberbox_api.workload import GuestSpec
+from emberbox_node.tickets import BucketCopy, Sha256, UploadTerms
 
 DEFAULT_PORT = 7447
 DEFAULT_PEER_PORT = 7448
@@ -29,8 +31,6 @@ SECRETS_LIMIT = 8 << 20
 UID_PATTERN = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 Uid = Annotated[str, Field(pattern=f"^{UID_PATTERN}$")]
-Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
-RandomName = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 def sandbox_id(uid: str) -> str:
@@ -55,6 +55,8 @@ class Feature(StrEnum):
     HISTORY = "history"
     """The agent takes points and rewinds."""
     VOLUMES = "volumes"
+    BUILDS = "builds"
+    """The agent takes `DesiredSandbox.build` and contexts."""
 
 
 class Size(Model):
@@ -130,6 +132,8 @@ class Desired(Model):
     """Only stored, so that the object can be created again if it is lost."""
     voucher: str | None = Field(default=None, repr=False)
     """Only stored and reported: the credentials that it has inherited, signed by the operator."""
+    contexts: list[ContextName] | None = None
+    """Those of a template. The node keeps them, since it may have to be built again."""
 
     @property
     def is_disposable(self) -> bool:
@@ -168,6 +172,18 @@ class DesiredVolume(VolumeMount):
         return bool(self.lease) and not self.is_releasing
 
 
+class Build(Model):
+    """The parts of a template that no Sandbox's spec has, apart from `setup`."""
+
+    log: Uid
+    """Whose log this is: the Checkpoint's UID."""
+    scope: str
+    """The namespace's UID. A later namespace of the same name must not hit this one's cache."""
+    stages: list[Stage] = Field(default_factory=list)
+    """The last is the template itself."""
+    wait_for: str | None = None
+
+
 class DesiredSandbox(Desired):
     state: State
     size: RequestedSize = Field(default_factory=RequestedSize)
@@ -182,6 +198,7 @@ class DesiredSandbox(Desired):
     setup: list[str] | None = None
     """Set, even if empty, when the sandbox exists only to build a template."""
     setup_egress: Egress | None = None
+    build: Build | None = Field(default=None, repr=False)
     flushes: bool = False
     """Flush the disk before each capture, since the template that it builds keeps no memory."""
     networked: bool = True
@@ -222,6 +239,7 @@ class Need(StrEnum):
     LOGINS = "imagePullSecrets"
     ENV = "env"
     FILES = "files"
+    STEPS = "steps"
 
 
 class Secrets(Model):
@@ -234,6 +252,12 @@ class Secrets(Model):
     logins: list[bytes] = Field(default_factory=list, repr=False)
     env: dict[str, bytes] = Field(default_factory=dict, repr=False)
     files: dict[str, bytes] = Field(default_factory=dict, repr=False)
+    steps: dict[str, bytes] = Field(default_factory=dict, repr=False)
+    """By `step_secret_key`."""
+
+
+def step_secret_key(secret: StepSecret) -> str:
+    return f"{secret.secret_key_ref.name}/{secret.secret_key_ref.key}"
 
 
 class Bindings(Model):
@@ -248,76 +272,6 @@ class Bindings(Model):
     identity: str = Field(repr=False)
     """A certificate for all the hosts, and its key."""
     expires_at: datetime
-
-
-class Grant(Model):
-    """A node's answer when the operator asks it to let a peer read an object's checkpoint."""
-
-    token: str = Field(repr=False)
-    checkpoint: Sha256
-
-
-class Ticket(Grant):
-    """What the operator gives a replica, for one attempt at its import."""
-
-    node: str
-    address: str
-    server_name: str
-    """The name in that node's certificate."""
-    epoch: int = 0
-    network: Network | None = None
-    """The rules that copies of a Checkpoint inherit."""
-
-
-class BucketCopy(Model):
-    """Where a checkpoint is in its namespace's part of the bucket. This is part of the bucket's format."""
-
-    checkpoint: Sha256
-    record: Sha256 | None = None
-    """The digest of a sandbox's record, which is stored with its checkpoint."""
-    index: RandomName
-    blobs: Annotated[dict[Sha256, RandomName], Field(max_length=16)]
-    """The index of each image and program that it needs, by that file's digest."""
-
-
-class _Keyed(Model):
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-
-    key: bytes = Field(repr=False)
-    """For one namespace's packs and indexes."""
-
-
-class BucketTicket(_Keyed):
-    """As a `Ticket`, for an import from the bucket."""
-
-    stored: BucketCopy
-    epoch: int = 0
-    network: Network | None = None
-    trusted_programs: list[str] = Field(default_factory=list)
-    """Those that an operator of this bucket was released with."""
-    discards_memory: bool = False
-
-    @property
-    def checkpoint(self) -> str:
-        return self.stored.checkpoint
-
-
-class UploadTerms(Model):
-    """What the agent repeats in its reports, so that any operator can commit the upload."""
-
-    rested_at: datetime
-    key_id: RandomName
-    issued_at: datetime
-
-
-class UploadTicket(UploadTerms, _Keyed):
-    """Asks for the upload of an object as it has been since `rested_at`."""
-
-    lifetime: float
-    """The seconds for which the collector spares all that the upload writes or builds on."""
-    bases: list[RandomName] = Field(default_factory=list)
-    """The indexes whose chunks it may share."""
-    blobs: dict[Sha256, RandomName] = Field(default_factory=dict)
 
 
 class Details(Model):
@@ -368,6 +322,7 @@ class Observed(Desired):
     """The desired state that the agent has stored, plus what it observes."""
 
     original: Original | None = Field(default=None, exclude=True)
+    lacks_contexts: list[str] = Field(default_factory=list)
     phase: str
     has_content: bool = False
     """True once the source has been pulled or copied."""

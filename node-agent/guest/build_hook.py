@@ -11,7 +11,11 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 _FLAGS = ["-std=gnu11", "-D_GNU_SOURCE", "-O2", "-static", "-s", "-fstack-protector-strong"]
 _WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
-_PROGRAMS = ("init", "tools")
+_PROGRAMS = {
+    "init": ["init/*.c"],
+    "tools": ["tools/*.c"],
+    "copier": ["copier/*.c", "tools/copy.c", "tools/errors.c"],
+}
 _OUTPUT = "node-agent/emberbox_agent/guest/bin"
 
 
@@ -24,8 +28,8 @@ class GuestProgramsHook(BuildHookInterface):  # type: ignore[type-arg]
             )
             return
         Path(self.root, _OUTPUT).mkdir(exist_ok=True)
-        for name in _PROGRAMS:
-            sources = sorted(Path(__file__).with_name(name).glob("*.c"))
+        for name, patterns in _PROGRAMS.items():
+            sources = sorted(path for each in patterns for path in Path(__file__).parent.glob(each))
             target = Path(self.root, _OUTPUT, name)
             subprocess.run([compiler, *_FLAGS, *_WARNINGS, "-o", target, *sources], check=True)
             build_data["artifacts"].append(f"/{_OUTPUT}/{name}")

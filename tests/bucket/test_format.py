@@ -22,7 +22,7 @@ from emberbox_agent.transfer.bucket_writer import BucketWriter
 from emberbox_agent.transfer.download import Download
 from emberbox_node.bucket.client import Bucket, BucketSettings, DamageError
 from emberbox_node.bucket.sealing import Sealer
-from emberbox_node.wire import BucketCopy
+from emberbox_node.tickets import BucketCopy
 from emberbox_operator.bucket import heads
 from emberbox_operator.bucket.collector import Collector
 from emberbox_operator.bucket.heads import Head, Tombstone

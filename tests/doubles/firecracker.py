@@ -268,7 +268,11 @@ class Machine:
         )
 
     def run(self, command, env):
-        words, place = command[2].split() if command[:2] == ["sh", "-c"] else command, self.place
+        if command[:2] == ["sh", "-c"] and command[3:4] == ["sh"]:
+            # One of the scripts that E2B's templates begin with.
+            return 0, b""
+        is_script, place = command[:2] in (["sh", "-c"], ["/bin/sh", "-c"]), self.place
+        words = command[-1].split() if is_script else command
         match words:
             case ["cat", *paths]:
                 values = [place(path).get(path) for path in paths]
@@ -293,8 +297,14 @@ class Machine:
                 return int(os.fstat(self.drives[device]).st_size != int(size)), b""
             case [_, "resolve", *paths]:
                 return 0, "".join(f"{path}\0" for path in paths).encode()
-            case [_, "activity" | "stop-others"] | [_, "free-ranges", _, _]:
+            case (
+                [_, "activity" | "stop-others" | "place"]
+                | [_, "lend" | "take-back" | "export", *_]
+                | [_, "free-ranges", _, _]
+            ):
                 pass
+            case ["random", ">", path]:
+                place(path).set(path, os.urandom(8).hex())
             case ["hang"]:
                 self.ram.set("hung", "yes")
             case ["fill", mebibytes]:

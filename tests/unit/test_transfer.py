@@ -33,7 +33,7 @@ from emberbox_agent.transfer.grants import Grants
 from emberbox_agent.transfer.peer import Peer, _Body
 from emberbox_local.pki import Authority
 from emberbox_node import tls
-from emberbox_node.wire import Ticket
+from emberbox_node.tickets import Ticket
 
 SAMPLE_FILE = Path(__file__).parents[1] / "formats/1/manifest.json"
 SAMPLE = records.load(Manifest, SAMPLE_FILE)

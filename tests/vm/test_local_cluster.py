@@ -108,7 +108,7 @@ def test_down_pauses_and_leaves_nothing_and_up_resumes(home, installed):
         return emberbox(home, "-ec", f'eval "$("{installed}/emberbox" env)"; {script}', program="sh")
 
     before = surroundings()
-    assert "Nodes are " in run("up", "--offline")
+    assert "Nodes are " in run("up", "--offline", "--no-e2b")
     assert listening_addresses(processes_of(home)) == {"0100007F"}
     assert "Every check passed" in run("-c", DEMO_STEPS, program="python")
     shell("kubectl sandbox pause again; kubectl sandbox exec dev -- sh -c 'echo kept > /dev/shm/value'")
@@ -116,7 +116,7 @@ def test_down_pauses_and_leaves_nothing_and_up_resumes(home, installed):
     run("down")
     assert (processes_of(home), surroundings()) == ([], before)
 
-    run("up", "--offline")
+    run("up", "--offline", "--no-e2b")
     assert shell("kubectl sandbox exec dev -- cat /dev/shm/value") == "kept\n"
     columns = "custom-columns=:.metadata.name,:.status.phase,:.metadata.generation"
     assert shell(f"kubectl get sandboxes -o {columns}").split() == [
@@ -127,7 +127,7 @@ def test_down_pauses_and_leaves_nothing_and_up_resumes(home, installed):
         "Running",
         "3",
     ]
-    assert "already up" in run("up", "--offline")
+    assert "already up" in run("up", "--offline", "--no-e2b")
 
     run("down", "--purge")
     assert (processes_of(home), surroundings(), (home / "cluster").exists()) == ([], before, False)
@@ -141,19 +141,19 @@ def test_the_demo_passes_from_a_wheel_outside_the_checkout(home, installed):
 
 @pytest.mark.long
 def test_an_interrupted_up_loses_nothing_and_the_next_can_add_a_node(home):
-    emberbox(home, "up", "--offline")
+    emberbox(home, "up", "--offline", "--no-e2b")
     cluster = Cluster(home / "cluster")
     tenant = Tenant(cluster.dir, cluster.control_plane, timeout=300)
     tenant.sandbox("running").remember("value", "kept")
     emberbox(home, "down")
 
     # Interrupted when the node may have resumed the sandbox already.
-    with subprocess.Popen([BIN / "emberbox", "up", "--offline"], env=environment(home)) as up:
+    with subprocess.Popen([BIN / "emberbox", "up", "--offline", "--no-e2b"], env=environment(home)) as up:
         eventually(lambda: cluster.control_plane.gateway.pid, 300)
         up.send_signal(signal.SIGINT)
     assert (up.returncode, processes_of(home)) == (130, [])
 
-    emberbox(home, "up", "--offline", "--nodes=2")
+    emberbox(home, "up", "--offline", "--no-e2b", "--nodes=2")
     assert tenant.kubectl("get", "nodes", "-o", "name").split() == ["node/node-1", "node/node-2"]
     assert tenant.guest("running").recall("value") == "kept"
 
@@ -168,7 +168,7 @@ def test_an_interrupted_up_loses_nothing_and_the_next_can_add_a_node(home):
 def test_ctrl_c_halfway_leaves_nothing(home, started):
     before = surroundings()
     with subprocess.Popen(
-        [BIN / "emberbox", "up", "--offline"], env=environment(home), process_group=0
+        [BIN / "emberbox", "up", "--offline", "--no-e2b"], env=environment(home), process_group=0
     ) as up:
         eventually(lambda: Cluster(home / "cluster").dir.daemon(started).pid, 300)
         os.killpg(up.pid, signal.SIGINT)

@@ -156,11 +156,18 @@ emberbox-gateway:
     - watch
     - patch
   - apiGroups:
+    - emberbox.dev
+    resources:
+    - checkpoints
+    verbs:
+    - get
+  - apiGroups:
     - ''
     resources:
     - nodes
     verbs:
     - get
+    - list
   - apiGroups:
     - authorization.k8s.io
     resources:

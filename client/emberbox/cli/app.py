@@ -5,6 +5,7 @@ import gc
 import sys
 
 from emberbox.cli import (  # noqa: F401
+    building,
     keys,
     listing,
     maintenance,

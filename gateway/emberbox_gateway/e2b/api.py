@@ -1,13 +1,12 @@
-"""The HTTP API: sandboxes, and snapshots of them. It also routes to `secrets.py` and `volumes.py`."""
+"""The HTTP API: its routes, and the requests about sandboxes."""
 
 import asyncio
 import hashlib
 import json
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from http import HTTPStatus
 
 from aiohttp import web
@@ -17,32 +16,30 @@ from emberbox.errors import ApiError, EmberboxError
 from emberbox.resources import copies, deadlines, manifests
 from emberbox_api.kube import Json
 from emberbox_api.names import (
+    MASKED_HOST_ANNOTATION,
     METADATA_ANNOTATION,
-    SNAPSHOT_OF_LABEL,
     TEMPLATE_ANNOTATION,
     Kind,
 )
 from emberbox_api.network import Egress
-from emberbox_api.sandbox import Phase, Sandbox, State
+from emberbox_api.sandbox import COPIED_CREDENTIALS, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.status import ConditionType
 from emberbox_api.streams import Verb
 from emberbox_gateway.context import PublicContext
-from emberbox_gateway.e2b import bodies, errors, requests, responses, rules, secrets
-from emberbox_gateway.e2b.listing import SandboxQuery, SnapshotQuery
+from emberbox_gateway.e2b import bodies, catalog, errors, requests, responses, rules, secrets, templates
+from emberbox_gateway.e2b.building import UPLOAD_PATH, Building
+from emberbox_gateway.e2b.defaults import Defaults
+from emberbox_gateway.e2b.listing import MetricsQuery, SandboxQuery
 from emberbox_gateway.e2b.pausing import Pauser
 from emberbox_gateway.e2b.session import GuestSession
 from emberbox_gateway.e2b.tenants import Keys, Tenant
 from emberbox_gateway.e2b.volumes import Volumes, make_way
 from emberbox_gateway.errors import HttpError
-from emberbox_node.wire import sandbox_id
 
 log = logging.getLogger(__name__)
 
-BASE_TEMPLATE = "base"
-"""What E2B's SDKs ask for when they are given no template."""
 _DELETION_SECONDS = 20
-_USAGE = ("cpuUsedPct", "memTotal", "memUsed", "memCache", "diskTotal", "diskUsed")
 
 _Route = Callable[[web.Request, Tenant], Awaitable[web.StreamResponse]]
 
@@ -52,11 +49,13 @@ class Api:
         self._context = context
         self._keys = keys
         self._base_image = base_image
+        self._defaults = Defaults(base_image)
         self._pauser = Pauser()
 
     def routes(self) -> list[web.RouteDef]:
         one, content = "/sandboxes/{id}", "/volumecontent/{volume}"
         volumes = Volumes(self._context, self._base_image)
+        building, template = Building(self._context, self._defaults), "/templates/{name}"
         table: list[tuple[str, str, _Route]] = [
             ("POST", "/sandboxes", self._create),
             ("POST", "/sandboxes-cold", self._create_cold),
@@ -72,8 +71,20 @@ class Api:
             ("GET", f"{one}/metrics", self._metrics),
             ("POST", f"{one}/fork", self._fork),
             ("POST", f"{one}/snapshots", self._snapshot),
-            ("GET", "/snapshots", self._list_snapshots),
-            ("DELETE", "/templates/{name}", self._delete_snapshot),
+            ("GET", "/snapshots", templates.list_snapshots),
+            ("POST", "/templates", building.request),
+            ("GET", "/templates", templates.list_all),
+            ("POST", "/templates/tags", templates.assign_tags),
+            ("DELETE", "/templates/tags", templates.remove_tags),
+            ("GET", "/templates/aliases/{name}", templates.get_alias),
+            ("GET", template, templates.get),
+            ("DELETE", template, templates.delete),
+            ("GET", f"{template}/tags", templates.list_tags),
+            ("GET", f"{template}/files/{{hash}}", building.link),
+            ("GET", f"{template}/builds", templates.list_builds),
+            ("POST", f"{template}/builds/{{build}}", building.start),
+            ("GET", f"{template}/builds/{{build}}/status", building.status),
+            ("GET", f"{template}/builds/{{build}}/logs", building.logs),
             ("POST", "/secrets", secrets.create),
             ("GET", "/secrets", secrets.list_all),
             ("GET", "/secrets/{secret}", secrets.get),
@@ -94,8 +105,8 @@ class Api:
         return [
             web.route(method, version + path, self._authenticated(route))
             for method, path, route in table
-            for version in ("", "/v2")
-        ]
+            for version in ("", "/v2", "/v3")
+        ] + [web.put(UPLOAD_PATH, building.upload)]
 
     def _authenticated(self, route: _Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -124,30 +135,29 @@ class Api:
 
     async def _create(self, request: web.Request, tenant: Tenant) -> web.Response:
         new = await bodies.read(request, requests.FromTemplate)
-        is_open = True
-        if template := await tenant.find(Kind.CHECKPOINT, new.template_id):
-            size = template["status"].get("resources", {})
-            fixed = (None, size.get("cpu")), (None, size and to_mib(size["memory"]))
-            if new.cpu_count not in fixed[0] or new.memory_mb not in fixed[1]:
-                raise errors.unsupported("a size that differs from the template's")
-            source = {"checkpoint": new.template_id}
-            if new.allow_internet_access is None and new.has_lists:
-                # A list must not open a closed template.
-                status = (await tenant.wait_until_ready(template))["status"]
-                is_open = status.get("network", {}).get("egress", {}).get("allowInternetAccess", True)
-        elif new.template_id == BASE_TEMPLATE and self._base_image:
-            source = {"image": self._base_image}
-        else:
-            message = f"There is no Checkpoint {new.template_id!r} in the namespace {tenant.namespace}."
-            raise HttpError(HTTPStatus.NOT_FOUND, message)
-        return await self._start(request, tenant, new, new.spec(source, is_open))
+        template = await self._defaults.resolve(tenant, new.template_id, new.cpu_count, new.memory_mb)
+        size, is_open = template["status"].get("resources", {}), True
+        fixed = (None, size.get("cpu")), (None, size and to_mib(size["memory"]))
+        if new.cpu_count not in fixed[0] or new.memory_mb not in fixed[1]:
+            raise errors.unsupported("a size that differs from the template's")
+        if new.allow_internet_access is None and new.has_lists:
+            # A list must not open a closed template.
+            status = (await tenant.wait_until_ready(template))["status"]
+            is_open = status.get("network", {}).get("egress", {}).get("allowInternetAccess", True)
+        spec = new.spec({"checkpoint": template["metadata"]["name"]}, is_open)
+        return await self._start(request, tenant, new, spec, catalog.split(new.template_id)[0])
 
     async def _create_cold(self, request: web.Request, tenant: Tenant) -> web.Response:
         new = await bodies.read(request, requests.FromImage)
         return await self._start(request, tenant, new, new.spec({"image": new.image}))
 
     async def _start(
-        self, request: web.Request, tenant: Tenant, new: requests.NewSandbox, spec: Json
+        self,
+        request: web.Request,
+        tenant: Tenant,
+        new: requests.NewSandbox,
+        spec: Json,
+        template: str | None = None,
     ) -> web.Response:
         name, metadata = None, new.metadata
         for mount in new.volume_mounts or ():
@@ -157,8 +167,12 @@ class Api:
         if key := request.headers.get("Idempotency-Key"):
             name = "e2b-" + hashlib.sha256(json.dumps([key, spec, metadata]).encode()).hexdigest()[:16]
         manifest = manifests.manifest(Kind.SANDBOX, name, "e2b", spec)
-        if metadata:
-            manifest["metadata"]["annotations"] = {METADATA_ANNOTATION: json.dumps(metadata)}
+        annotations = {
+            METADATA_ANNOTATION: json.dumps(metadata) if metadata else None,
+            TEMPLATE_ANNOTATION: template,
+            MASKED_HOST_ANNOTATION: new.network.mask_request_host,
+        }
+        manifest["metadata"]["annotations"] = manifests.without_empty(**annotations)
         if name and (earlier := await tenant.find(Kind.SANDBOX, name)):
             return self._respond(await tenant.wait_until_ready(earlier), HTTPStatus.CREATED)
         try:
@@ -173,11 +187,11 @@ class Api:
         except BaseException as error:
             # A client that has hung up may come back with the same key.
             if not (name and isinstance(error, asyncio.CancelledError)):
-                await _discard(tenant, created)
+                await tenant.discard(created)
             raise
 
     async def _list(self, request: web.Request, tenant: Tenant) -> web.Response:
-        defaults = {} if request.path.startswith("/v2") else {"state": responses.RUNNING}
+        defaults = {} if request.path.startswith("/v") else {"state": responses.RUNNING}
         query = SandboxQuery.model_validate(defaults | dict(request.query))
         found = [
             each for each in await tenant.present(Kind.SANDBOX) if query.matches(responses.summary(each))
@@ -199,12 +213,7 @@ class Api:
     async def _pause(self, request: web.Request, tenant: Tenant) -> web.Response:
         pause = await bodies.read(request, requests.Pause)
         _, sandbox = await self._sandbox(request, tenant)
-        if responses.state(sandbox) == responses.PAUSED and sandbox.status.phase is not Phase.RUNNING:
-            raise HttpError(HTTPStatus.CONFLICT, "The sandbox is paused already.")
-        if pause.memory:
-            await self._pauser.pause(tenant, sandbox)
-        else:
-            await tenant.change(sandbox, state=State.STOPPED)
+        await self._pauser.pause(tenant, sandbox, pause.memory)
         return _no_content()
 
     async def _connect(self, request: web.Request, tenant: Tenant) -> web.Response:
@@ -253,17 +262,18 @@ class Api:
         return _no_content()
 
     async def _metrics(self, request: web.Request, tenant: Tenant) -> web.Response:
-        """Return one sample, taken now. No history is kept."""
-        _, sandbox = await self._sandbox(request, tenant)
-        now, end = int(time.time()), request.query.get("end", "")
-        is_past = end.isdecimal() and float(end) < now - 1
-        if is_past or not sandbox.status.holds(ConditionType.RUNNING) or not sandbox.status.resources:
+        """The guest keeps the samples, from the first request on."""
+        body, sandbox = await self._sandbox(request, tenant)
+        if not sandbox.status.holds(ConditionType.RUNNING) or not sandbox.status.resources:
             return web.json_response([])
+        span, cpus = MetricsQuery.model_validate(dict(request.query)), sandbox.status.resources.cpu
+        # A copy has its source's samples too.
+        start = max(span.start, datetime.fromisoformat(body["metadata"]["creationTimestamp"]).timestamp())
         session = GuestSession(await self._context.agents.guest(sandbox), None)
-        moment = {"timestamp": datetime.fromtimestamp(now, UTC).isoformat(), "timestampUnix": now}
-        common = moment | {"cpuCount": sandbox.status.resources.cpu}
-        samples = await session.file_op(Verb.USAGE, lambda *fields: list(map(int, fields)), len(_USAGE))
-        return web.json_response([common | dict(zip(_USAGE, each, strict=True)) for each in samples[:1]])
+        samples = await session.file_op(Verb.SAMPLES, responses.sample, responses.SAMPLE_WIDTH)
+        return web.json_response(
+            [each | {"cpuCount": cpus} for each in samples if start <= each["timestampUnix"] <= span.end]
+        )
 
     async def _fork(self, request: web.Request, tenant: Tenant) -> web.Response:
         fork = await bodies.read(request, requests.Fork)
@@ -272,8 +282,8 @@ class Api:
             parent, sandbox.metadata.name, [None] * fork.count, {"ttl": fork.timeout}
         )
         inherited = {TEMPLATE_ANNOTATION: responses.template(sandbox)}
-        if metadata := sandbox.metadata.annotations.get(METADATA_ANNOTATION):
-            inherited[METADATA_ANNOTATION] = metadata
+        for name in sandbox.metadata.annotations.keys() & {METADATA_ANNOTATION, MASKED_HOST_ANNOTATION}:
+            inherited[name] = sandbox.metadata.annotations[name]
         for child in children:
             child["metadata"]["annotations"] = inherited
         created: list[Json] = []
@@ -283,52 +293,19 @@ class Api:
             started = {each["metadata"]["uid"] for each in outcomes if isinstance(each, dict)}
         finally:
             await asyncio.gather(
-                *(_discard(tenant, each) for each in created if each["metadata"]["uid"] not in started)
+                *(tenant.discard(each) for each in created if each["metadata"]["uid"] not in started)
             )
         entries = [
-            {"sandbox": responses.detail(each, self._context)}
+            {"sandbox": responses.detail(each, self._context), "warning": COPIED_CREDENTIALS}
             if isinstance(each, dict)
             else {"error": errors.as_json(each)}
             for each in outcomes
         ]
-        return web.json_response(entries, status=HTTPStatus.CREATED)
+        return web.json_response(entries, status=HTTPStatus.CREATED, headers=responses.COPY_WARNING)
 
     async def _snapshot(self, request: web.Request, tenant: Tenant) -> web.Response:
-        snapshot = await bodies.read(request, requests.Snapshot)
-        body, sandbox = await self._sandbox(request, tenant)
-        labels = {SNAPSHOT_OF_LABEL: sandbox_id(sandbox.metadata.uid)}
-        manifest = manifests.checkpoint(snapshot.name, sandbox.metadata.name, not snapshot.memory, labels)
-        created = await copies.create(tenant, manifest, copies.require_contents(body, not snapshot.memory))
-        try:
-            await tenant.wait_until_ready(created)
-        except BaseException:
-            await _discard(tenant, created)
-            raise
-        return web.json_response(responses.snapshot(created), status=HTTPStatus.CREATED)
-
-    async def _list_snapshots(self, request: web.Request, tenant: Tenant) -> web.Response:
-        query = SnapshotQuery.model_validate(dict(request.query))
-        found = [
-            each
-            for each in await tenant.present(Kind.CHECKPOINT, SNAPSHOT_OF_LABEL)
-            if query.sandbox_id in (None, each["metadata"]["labels"][SNAPSHOT_OF_LABEL])
-            and query.name in (None, each["metadata"]["name"])
-        ]
-        return query.page(found, responses.snapshot)
-
-    async def _delete_snapshot(self, request: web.Request, tenant: Tenant) -> web.Response:
-        """Delete a snapshot, but never a template, which belongs to whoever applied it."""
-        found = await tenant.find(Kind.CHECKPOINT, request.match_info["name"])
-        if not found or SNAPSHOT_OF_LABEL not in found["metadata"].get("labels", {}):
-            raise HttpError(HTTPStatus.NOT_FOUND, "There is no snapshot with this id.")
-        await tenant.delete(Kind.CHECKPOINT, found["metadata"]["name"], found["metadata"]["uid"])
-        return _no_content()
+        return await templates.create_snapshot(request, tenant, (await self._sandbox(request, tenant))[0])
 
 
 def _no_content() -> web.Response:
     return web.Response(status=HTTPStatus.NO_CONTENT)
-
-
-async def _discard(tenant: Tenant, body: Json) -> None:
-    with suppress(ApiError):
-        await tenant.delete(Kind(body["kind"]), body["metadata"]["name"], body["metadata"]["uid"])

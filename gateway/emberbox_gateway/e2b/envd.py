@@ -1,5 +1,6 @@
 """envd, which E2B runs inside each sandbox. Here the gateway answers on that port instead."""
 
+import asyncio
 import base64
 import hashlib
 import time
@@ -11,7 +12,7 @@ from http import HTTPStatus
 from aiohttp import BasicAuth, hdrs, web
 
 from emberbox.errors import ApiError, StreamError
-from emberbox_api.ingress import CONTROL_PORT
+from emberbox_api.ingress import CONTROL_PORT, CONTROL_TOKEN_HEADER
 from emberbox_api.kube import Json
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType
@@ -25,6 +26,8 @@ from emberbox_gateway.errors import HttpError
 from emberbox_gateway.tokens import Purpose
 
 _SOON = timedelta(seconds=5)
+_WAITING_SEARCH_LIMIT, _SEARCH_STRIDE, _SEARCH_REST = 64, 250, 0.005
+"""Anyone can cause a search, so one runs at a time, and leaves most of the CPU to other requests."""
 _FILES = {hdrs.METH_GET: ("read", files.download), hdrs.METH_POST: ("write", files.upload)}
 _CALLS: dict[str, Callable[[GuestSession, Call], Awaitable[Json | None]]] = {
     "/process.Process/Start": processes.start,
@@ -50,6 +53,23 @@ _CALLS: dict[str, Callable[[GuestSession, Call], Awaitable[Json | None]]] = {
 class Envd:
     def __init__(self, context: PublicContext) -> None:
         self._context = context
+        self._searching = asyncio.Semaphore(_WAITING_SEARCH_LIMIT)
+        self._search_turn = asyncio.Lock()
+
+    async def signer_of(self, request: web.Request) -> str:
+        """Return the id of the sandbox that has signed a URL. With E2B_SANDBOX_URL, no URL names it."""
+        if self._searching.locked():
+            raise HttpError(
+                HTTPStatus.TOO_MANY_REQUESTS, "Use the host that get_host(49983) gives, or try later."
+            )
+        async with self._searching, self._search_turn:
+            candidates = self._context.sandboxes.token_versions() if request.method in _FILES else []
+            for count, (id, version) in enumerate(reversed(candidates), 1):
+                if _is_signed(request, self._context.tokens.derive(id, Purpose.CONTROL, version)):
+                    return id
+                if count % _SEARCH_STRIDE == 0:
+                    await asyncio.sleep(_SEARCH_REST)
+        raise HttpError(HTTPStatus.UNAUTHORIZED, "The signature is not valid, or has expired.")
 
     async def serve(self, request: web.Request, id: str) -> web.StreamResponse:
         if request.path in _CALLS and request.method == hdrs.METH_POST:
@@ -84,12 +104,19 @@ class Envd:
             with self._context.renewer.in_use(sandbox), metrics.STREAMS.track_inprogress():
                 yield GuestSession(await self._context.agents.guest(sandbox), user or None)
         except (StreamError, ApiError) as error:
-            if not (now := await self._context.sandboxes.read_latest(sandbox)) or not is_running(now):
-                raise _not_running() from error
+            now = await self._context.sandboxes.read_latest(sandbox)
+            if not now or now.metadata.deletion_timestamp or not is_running(now):
+                # With other words than theirs, the SDKs ask for the sandbox's health and say what happened.
+                cut = HttpError(HTTPStatus.BAD_GATEWAY, "The connection to the sandbox has ended")
+                raise (
+                    cut
+                    if request.content_type == STREAM_TYPE and request.writer.output_size
+                    else _not_running()
+                ) from error
             raise
 
     async def _authorized(self, request: web.Request, id: str) -> Sandbox:
-        token = request.headers.get("X-Access-Token", "")
+        token = request.headers.get(CONTROL_TOKEN_HEADER, "")
         if not (sandbox := await self._context.find(id, token, Purpose.CONTROL)):
             raise _not_running()
         expected = self._context.tokens.of(sandbox, Purpose.CONTROL)
@@ -102,7 +129,7 @@ class Envd:
             sandbox = await self._context.wake(known, ConditionType.RUNNING, reread)
         except HttpError as error:
             raise _not_running() if error.status is HTTPStatus.NOT_FOUND else error from None
-        if not is_running(sandbox):
+        if not is_running(sandbox) or sandbox.metadata.deletion_timestamp:
             raise _not_running()
         return sandbox
 

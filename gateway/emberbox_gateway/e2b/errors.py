@@ -12,10 +12,11 @@ from emberbox_api.kube import Json, KubeError
 from emberbox_api.schema import describe
 from emberbox_api.status import Reason
 from emberbox_gateway.errors import HttpError
+from emberbox_node.client import AgentCallError, ContextRefusedError
 
 log = logging.getLogger(__name__)
 
-FAILURES = (HttpError, EmberboxError, KubeError, ValidationError)
+FAILURES = (HttpError, EmberboxError, KubeError, ValidationError, AgentCallError)
 
 _BY_ERRNO: dict[int | None, HTTPStatus] = {
     errno.ENOENT: HTTPStatus.NOT_FOUND,
@@ -55,6 +56,13 @@ def to_http_error(error: Exception) -> HttpError:
             status = HTTPStatus.PRECONDITION_FAILED
         case ApiError() | KubeError() if error.status in (403, 404, 409, 413, 429):
             status = HTTPStatus(error.status)
+        case ContextRefusedError():
+            status = HTTPStatus.BAD_REQUEST
+        case AgentCallError():
+            log.warning("an E2B request: %s", error)
+            return HttpError(
+                HTTPStatus.SERVICE_UNAVAILABLE, "The node that builds does not answer, or has no room."
+            )
         case ApiError() | KubeError() if error.status not in (400, 422):
             # The message names addresses inside the cluster, so only log it.
             log.warning("an E2B request: %s", error)

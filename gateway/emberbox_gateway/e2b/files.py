@@ -12,12 +12,16 @@ from aiohttp.http_exceptions import HttpProcessingError
 from emberbox.errors import EmberboxError
 from emberbox.streams import transfer, tree
 from emberbox_api.kube import Json
+from emberbox_api.streams import FileOp, Verb
 from emberbox_gateway.e2b import errors
 from emberbox_gateway.e2b.session import GuestSession
 from emberbox_gateway.errors import HttpError
 
 _HEADERS = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
 _FILE_LIMIT = 10_000
+_METADATA = "x-metadata-"
+_METADATA_LIMIT, _XATTR_OVERHEAD = 4000, 28
+"""ext4 keeps all of a file's extended attributes in one block."""
 
 
 async def download(
@@ -43,21 +47,26 @@ async def upload(session: GuestSession, request: web.Request) -> web.StreamRespo
     is_form = request.content_type == "multipart/form-data"
     if encoding and (is_form or encoding != "gzip"):
         raise errors.unsupported("this Content-Encoding")
+    metadata = _metadata_of(request)
     try:
         if not is_form:
             pieces = request.content.iter_chunked(tree.PIECE_LIMIT)
-            return web.json_response([await write(session, path, _unzipped(pieces) if encoding else pieces)])
+            return web.json_response(
+                [await write(session, path, unzipped(pieces) if encoding else pieces, metadata)]
+            )
         written: list[Json] = []
         async for part in await request.multipart():
             if not isinstance(part, BodyPartReader) or len(written) >= (1 if path else _FILE_LIMIT):
                 raise ValueError(f"give one file with a path, or up to {_FILE_LIMIT} without")
-            written.append(await write(session, path or _name_of(part), _pieces_of(part)))
+            written.append(await write(session, path or _name_of(part), _pieces_of(part), metadata))
         return web.json_response(written)
     except (ValueError, zlib.error, HttpProcessingError) as error:
         raise HttpError(HTTPStatus.BAD_REQUEST, f"The upload is malformed: {error}") from error
 
 
-async def write(session: GuestSession, path: str, pieces: AsyncIterator[bytes]) -> Json:
+async def write(
+    session: GuestSession, path: str, pieces: AsyncIterator[bytes], metadata: Json | None = None
+) -> Json:
     async with await session.files("upload", path=path) as connection:
         await connection.write(transfer.file_header())
         async for piece in pieces:
@@ -69,7 +78,21 @@ async def write(session: GuestSession, path: str, pieces: AsyncIterator[bytes]) 
         await connection.close_stdin()
         await transfer.ToolOutput(connection).finish()
         path = posixpath.normpath((connection.opened and connection.opened.path) or path)
-    return {"name": posixpath.basename(path), "type": "file", "path": path}
+    if metadata:
+        await session.file_op(Verb.SET_METADATA, str, 1, path=path, metadata=metadata)
+    return {"name": posixpath.basename(path), "type": "file", "path": path, "metadata": metadata or {}}
+
+
+def _metadata_of(request: web.Request) -> Json:
+    headers = ((name.lower(), value) for name, value in request.headers.items())
+    metadata = {name.removeprefix(_METADATA): value for name, value in headers if name.startswith(_METADATA)}
+    if sum(len(name) + len(value) + _XATTR_OVERHEAD for name, value in metadata.items()) > _METADATA_LIMIT:
+        raise HttpError(
+            HTTPStatus.BAD_REQUEST,
+            f"A file's metadata can take {_METADATA_LIMIT} bytes, with {_XATTR_OVERHEAD} more for each key.",
+        )
+    # Checked now, so that nothing is written if it is invalid.
+    return FileOp(verb=Verb.SET_METADATA, metadata=metadata).metadata or {}
 
 
 def _name_of(part: BodyPartReader) -> str:
@@ -86,7 +109,7 @@ async def _pieces_of(part: BodyPartReader) -> AsyncIterator[bytes]:
             yield data[at : at + tree.PIECE_LIMIT]
 
 
-async def _unzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+async def unzipped(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     unzipper = zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
     async for piece in pieces:
         while data := unzipper.decompress(piece, tree.PIECE_LIMIT):

@@ -4,6 +4,7 @@ import errno
 import posixpath
 import secrets
 import stat
+from contextlib import suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any
@@ -18,7 +19,8 @@ from emberbox_gateway.errors import HttpError
 
 _ENTRY_WIDTH, _EVENT_WIDTH = 8, 2
 _EVENTS = ("create", "write", "remove", "rename", "chmod")
-_DEPTH_LIMIT = 128
+_GONE = ("EVENT_TYPE_REMOVE", "EVENT_TYPE_RENAME")
+_DEPTH_LIMIT, _ENTRY_LIMIT = 128, 256
 _DIRECTORY = "FILE_TYPE_DIRECTORY"
 
 
@@ -26,6 +28,7 @@ class _Path(Model):
     path: str = ""
     depth: int = 1
     recursive: bool = False
+    include_entry: bool = False
 
     @property
     def or_default(self) -> str:
@@ -93,24 +96,46 @@ async def watch(session: GuestSession, call: Call) -> None:
     async with await opening as connection:
         changes = read_records(connection, _EVENT_WIDTH)
         while change := await call.with_keepalive({"keepalive": {}}, anext(changes, None)):
-            await call.send({"start": {}} if change[0] == "ready" else {"filesystem": _event(*change)})
+            if change[0] == "ready":
+                await call.send({"start": {}})
+            else:
+                (event,) = await _with_entries(
+                    session, [_event(*change)], message.include_entry * message.or_default
+                )
+                await call.send({"filesystem": event})
 
 
 async def create_watcher(session: GuestSession, call: Call) -> Json:
     message, id = await call.message(_Path), secrets.token_hex(6)
     fields = {"path": message.or_default, "depth": int(message.recursive), "watcher": id}
     await session.file_op(Verb.START_WATCHER, _event, _EVENT_WIDTH, **fields)
+    if message.include_entry:
+        # The gateway keeps nothing, so the id carries what later requests need.
+        id += (await _one(session, Verb.DESCRIBE, path=message.or_default))["entry"]["path"]
     return {"watcherId": id}
 
 
 async def drain_watcher(session: GuestSession, call: Call) -> Json:
-    id = (await call.message(_Watcher)).watcher_id
-    return {"events": await session.file_op(Verb.DRAIN_WATCHER, _event, _EVENT_WIDTH, watcher=id)}
+    id, slash, directory = (await call.message(_Watcher)).watcher_id.partition("/")
+    events = await session.file_op(Verb.DRAIN_WATCHER, _event, _EVENT_WIDTH, watcher=id)
+    return {"events": await _with_entries(session, events, slash + directory)}
 
 
 async def remove_watcher(session: GuestSession, call: Call) -> None:
-    id = (await call.message(_Watcher)).watcher_id
+    id = (await call.message(_Watcher)).watcher_id.partition("/")[0]
     await session.file_op(Verb.END_WATCHER, _event, _EVENT_WIDTH, watcher=id)
+
+
+async def _with_entries(session: GuestSession, events: list[Json], directory: str) -> list[Json]:
+    """With a directory, add the entry of each file that is still there."""
+    present = [each for each in events if directory and each["type"] not in _GONE]
+    entries = {}
+    for name in list(dict.fromkeys(each["name"] for each in present))[:_ENTRY_LIMIT]:
+        with suppress(TransferError):
+            entries[name] = await _one(session, Verb.DESCRIBE, path=posixpath.join(directory, name))
+    for each in present:
+        each |= entries.get(each["name"], {})
+    return events
 
 
 async def _one(session: GuestSession, verb: Verb, **fields: Any) -> Json:
@@ -122,7 +147,7 @@ async def _one(session: GuestSession, verb: Verb, **fields: Any) -> Json:
 def _entry(
     path: str, mode: str, target_mode: str, size: str, nanoseconds: str, target: str, owner: str, group: str
 ) -> Json:
-    path = posixpath.normpath(path)
+    path, (group, *metadata) = posixpath.normpath(path), group.split("\n")
     link = {
         "isSymlink": True,
         "symlinkTarget": posixpath.normpath(posixpath.join(posixpath.dirname(path), target)),
@@ -137,6 +162,7 @@ def _entry(
         "permissions": stat.filemode(int(mode)),
         "owner": owner,
         "group": group,
+        "metadata": dict(each.partition("=")[::2] for each in metadata),
         "modifiedTime": f"{datetime.fromtimestamp(int(nanoseconds) / 1e9, UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
     } | (link if target else {})
 

@@ -1,5 +1,6 @@
 """Filters and pages. A page's token names the last item, so nothing is kept between requests."""
 
+import math
 from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Literal
@@ -36,6 +37,11 @@ class Paging(Model):
 class SnapshotQuery(Paging):
     sandbox_id: Annotated[str | None, Field(alias="sandboxID")] = None
     name: str | None = None
+
+
+class MetricsQuery(Model):
+    start: float = 0
+    end: float = math.inf
 
 
 def _pairs(text: str) -> dict[str, str]:

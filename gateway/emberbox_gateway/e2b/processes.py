@@ -106,7 +106,7 @@ async def connect(session: GuestSession, call: Call) -> None:
 
 async def list_all(session: GuestSession, _: Call) -> Json:
     running = [each for each in await session.guest.processes() if each.exit_code is None]
-    return {"processes": [{"pid": each.pid, "config": _config(each.command)} for each in running]}
+    return {"processes": [{"pid": each.pid, "config": _config(each)} for each in running]}
 
 
 async def update(session: GuestSession, call: Call) -> None:
@@ -170,8 +170,12 @@ def _last(found: list[ProcessInfo], pid: int) -> ProcessInfo:
     return found[-1]
 
 
-def _config(command: str) -> Json:
-    """The guest keeps only the beginning of a command line, which may end inside quotes."""
+def _config(process: ProcessInfo) -> Json:
+    if (how := process.invocation) and how.command:
+        directory = {"cwd": how.working_dir} if how.working_dir else {}
+        return {"cmd": how.command[0], "args": how.command[1:], "envs": how.env} | directory
+    # The label has only the beginning of a command line, which may end inside quotes.
+    command = process.command
     for closing in ("", "'", '"'):
         with suppress(ValueError):
             program, *arguments = shlex.split(command + closing)

@@ -12,6 +12,7 @@ from emberbox_api.durations import LONGEST
 from emberbox_api.kube import Json
 from emberbox_api.schema import Model, Text
 from emberbox_api.ttl import ExpiryAction
+from emberbox_gateway.ingress.requests import HOST_MASK_PATTERN
 
 METADATA_LIMIT = 64 << 10
 _SECRET_METADATA_LIMIT = 8 << 10
@@ -56,7 +57,7 @@ class Rule(Request):
 
 class _EgressLists(Request):
     # An empty list of dnsServers asks for something too, so that one is refused as unknown.
-    unsupported: ClassVar[tuple[str, ...]] = ("egressProxy", "maskRequestHost", "httpsPorts")
+    unsupported: ClassVar[tuple[str, ...]] = ("egressProxy", "httpsPorts")
 
     allow_out: list[str] | None = None
     deny_out: list[str] | None = None
@@ -69,6 +70,7 @@ class NetworkUpdate(_EgressLists):
 
 class _NewNetwork(_EgressLists):
     allow_public_traffic: bool = False
+    mask_request_host: Annotated[str, Field(pattern=HOST_MASK_PATTERN)] | None = None
     expose_localhost_ports: bool = True
 
     @field_validator("expose_localhost_ports")

@@ -2,24 +2,28 @@
 
 import json
 from contextlib import suppress
+from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
 
 from emberbox_api.kube import Json
-from emberbox_api.names import METADATA_ANNOTATION, TEMPLATE_ANNOTATION
+from emberbox_api.names import MASKED_HOST_ANNOTATION, METADATA_ANNOTATION, TEMPLATE_ANNOTATION
 from emberbox_api.network import OPEN, Egress
-from emberbox_api.sandbox import Phase, Sandbox, State
+from emberbox_api.sandbox import COPIED_CREDENTIALS, Phase, Sandbox, State
 from emberbox_api.sizes import to_mib
 from emberbox_api.ttl import ExpiryAction
 from emberbox_gateway.context import PublicContext
 from emberbox_gateway.tokens import Purpose
 from emberbox_node.wire import sandbox_id
 
-ENVD_VERSION = "0.5.7"
-"""SDKs ask only for what this version had. Later ones added files' metadata, and entries in watch events."""
+ENVD_VERSION = "0.6.4"
+"""SDKs ask only for what this version had."""
+COPY_WARNING = {"Warning": f'299 - "{COPIED_CREDENTIALS}"'}
 RUNNING, PAUSED = "running", "paused"
 
 _AT_REST = (Phase.PAUSING, Phase.PAUSED, Phase.STOPPING, Phase.STOPPED, Phase.FAILED)
+_USAGE = ("cpuUsedPct", "memTotal", "memUsed", "memCache", "diskTotal", "diskUsed")
+SAMPLE_WIDTH = 1 + len(_USAGE)
 _NEVER = "9999-01-01T00:00:00Z"
 _METADATA = TypeAdapter(dict[str, str])
 
@@ -69,12 +73,15 @@ def detail(body: Json, context: PublicContext) -> Json:
     sandbox = Sandbox.model_validate(body)
     rules, ingress, ttl = egress(sandbox), sandbox.ingress, sandbox.spec.ttl
     lists = {"allowOut": rules.allow_out or [], "denyOut": rules.deny_out or []}
+    mask = sandbox.metadata.annotations.get(MASKED_HOST_ANNOTATION)
     return summary(body) | {
-        "domain": context.url.host_port_subcomponent,
+        "domain": context.url.with_host(context.domains[-1]).host_port_subcomponent,
         "envdAccessToken": context.tokens.of(sandbox, Purpose.CONTROL),
         "trafficAccessToken": context.tokens.of(sandbox, Purpose.TRAFFIC),
         "allowInternetAccess": rules.allow_internet_access,
-        "network": lists | {"allowPublicTraffic": ingress.allow_public_traffic},
+        "network": lists
+        | {"allowPublicTraffic": ingress.allow_public_traffic}
+        | ({"maskRequestHost": mask} if mask else {}),
         "lifecycle": {
             "autoResume": ingress.auto_resume,
             "onTimeout": "kill" if ttl and ttl.action is ExpiryAction.DELETE else "pause",
@@ -82,8 +89,12 @@ def detail(body: Json, context: PublicContext) -> Json:
     }
 
 
-def snapshot(body: Json) -> Json:
-    return {"snapshotID": body["metadata"]["name"], "names": [body["metadata"]["name"]]}
+def sample(seconds: str, *figures: str) -> Json:
+    moment = {
+        "timestamp": datetime.fromtimestamp(int(seconds), UTC).isoformat(),
+        "timestampUnix": int(seconds),
+    }
+    return moment | dict(zip(_USAGE, map(int, figures), strict=True))
 
 
 def _metadata(sandbox: Sandbox) -> dict[str, str]:

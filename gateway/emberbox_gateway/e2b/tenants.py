@@ -41,6 +41,10 @@ class Tenant(ResourceClient):
         Reason.VOLUME_IN_USE,
     )
 
+    def __init__(self, kube: Kube, key: api_keys.ApiKey, config: Config) -> None:
+        super().__init__(kube, key.namespace, config)
+        self.namespace_uid = key.namespace_uid
+
     @property
     def vault(self) -> Vault:
         return Vault(self.kube, self.namespace)
@@ -63,6 +67,10 @@ class Tenant(ResourceClient):
                 raise
             return None
         return None if "deletionTimestamp" in found["metadata"] else found
+
+    async def discard(self, body: Json) -> None:
+        with suppress(ApiError):
+            await self.delete(Kind(body["kind"]), body["metadata"]["name"], body["metadata"]["uid"])
 
     async def present(self, kind: Kind, selector: str | None = None) -> list[Json]:
         return [
@@ -104,7 +112,7 @@ class Keys(Informer):
 
     async def tenant(self, request: web.Request) -> Tenant:
         if (key := await self.key_of(request)) and await self._uid_of(key.namespace) == key.namespace_uid:
-            return Tenant(self._kube, key.namespace, self._config)
+            return Tenant(self._kube, key, self._config)
         message = "X-API-Key has no valid key. `kubectl sandbox api-key create` makes one."
         raise HttpError(HTTPStatus.UNAUTHORIZED, message)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
@@ -13,7 +14,7 @@ from yarl import URL
 
 from emberbox.errors import EmberboxError
 from emberbox.streams.connection import Connection
-from emberbox_api.ingress import TOKEN_HEADER, TOKEN_PARAMETER
+from emberbox_api.ingress import CONTROL_TOKEN_HEADER, INTERPRETER_PORT, TOKEN_HEADER, TOKEN_PARAMETER
 from emberbox_api.kube import KubeError
 from emberbox_api.sandbox import Phase, Sandbox
 from emberbox_api.status import ConditionType
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _MESSAGE_LIMIT = 16 << 20
 _HEARTBEAT_SECONDS = 60
+_ABOUT_CONTEXTS = re.compile("/contexts(/[-0-9a-z]+(/restart)?)?")
+"""For these, E2B's SDKs send only the token for traffic."""
 _CAUSES = {HTTPStatus.NOT_FOUND: Cause.UNKNOWN, HTTPStatus.GATEWAY_TIMEOUT: Cause.TIMED_OUT}
 _ADDED_BY_AIOHTTP = (hdrs.CONTENT_TYPE, hdrs.SERVER)
 _HEADERS_TO_DROP = web.RequestKey("headers to drop", list[str])
@@ -57,7 +60,7 @@ class Proxy:
             sandbox = await self._running(sandbox, request, target)
             tunnels.dial.set(lambda: self._dial(sandbox, request, target))
             with self._context.renewer.in_use(sandbox):
-                return await self._exchange(request, target)
+                return await self._exchange(request, target, sandbox)
         except HttpError as error:
             raise IngressError(_CAUSES.get(error.status, Cause.UNAVAILABLE), str(error)) from error
         except (KubeError, EmberboxError) as error:
@@ -70,16 +73,27 @@ class Proxy:
         if not (sandbox := await self._context.find(target.id, token, Purpose.TRAFFIC)):
             raise IngressError(Cause.UNKNOWN, "There is no sandbox with this id.")
         is_public = sandbox.ingress.allow_public_traffic
+        if target.port == INTERPRETER_PORT:
+            # It runs code, which takes more than the token that opens a sandbox's pages.
+            if self._context.tokens.is_valid(
+                request.headers.get(CONTROL_TOKEN_HEADER, ""), sandbox, Purpose.CONTROL
+            ):
+                return sandbox
+            if not _ABOUT_CONTEXTS.fullmatch(request.raw_path):
+                raise IngressError(
+                    Cause.FORBIDDEN, f"This port needs the access token, in {CONTROL_TOKEN_HEADER}."
+                )
+            is_public = False
         if not is_public and not self._context.tokens.is_valid(token, sandbox, Purpose.TRAFFIC):
             message = f"This sandbox is private. Send the token from `kubectl sandbox url` in {TOKEN_HEADER}."
             raise IngressError(Cause.FORBIDDEN, message)
         return sandbox
 
     def _move_token_to_cookie(self, request: web.Request) -> web.Response:
-        url = self._context.url
-        here = f"{url.scheme}://{request.host}{requests.path_for_guest(request)}"
+        scheme = "https" if request.secure else self._context.url.scheme
+        here = f"{scheme}://{request.host}{requests.path_for_guest(request)}"
         response = web.Response(status=HTTPStatus.SEE_OTHER, headers={hdrs.LOCATION: here})
-        token, is_secure = request.query[TOKEN_PARAMETER], url.scheme == "https"
+        token, is_secure = request.query[TOKEN_PARAMETER], scheme == "https"
         response.set_cookie(TOKEN_PARAMETER, token, httponly=True, secure=is_secure, samesite="Lax")
         return response
 
@@ -108,7 +122,7 @@ class Proxy:
             # The sandbox may have just expired.
             return await connect(await self._running(sandbox, request, target, reread=True))
 
-    async def _exchange(self, request: web.Request, target: Target) -> web.StreamResponse:
+    async def _exchange(self, request: web.Request, target: Target, sandbox: Sandbox) -> web.StreamResponse:
         # The host only keys the pool of connections. The guest sees the request's own.
         url = URL.build(
             scheme="http",
@@ -117,7 +131,9 @@ class Proxy:
             path=requests.path_for_guest(request),
             encoded=True,
         )
-        headers = requests.headers_for_guest(request, self._context.url.scheme)
+        headers = requests.headers_for_guest(
+            request, self._context.url.scheme, requests.masked_host(sandbox, target.port)
+        )
         try:
             if web.WebSocketResponse().can_prepare(request):
                 return await self._forward_websocket(request, url, headers)

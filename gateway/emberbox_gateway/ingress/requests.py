@@ -9,6 +9,8 @@ from aiohttp import hdrs, web
 from multidict import CIMultiDict, MultiMapping
 
 from emberbox_api.ingress import ERROR_HEADER, PORT_HEADER, SANDBOX_HEADER, TOKEN_HEADER, TOKEN_PARAMETER
+from emberbox_api.names import MASKED_HOST_ANNOTATION
+from emberbox_api.sandbox import Sandbox
 from emberbox_gateway.ingress.errors import Cause, IngressError
 
 _ID_HEADERS = (SANDBOX_HEADER, "E2b-Sandbox-Id")
@@ -18,6 +20,7 @@ _HOP_BY_HOP = (
     *("Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection"),
     *("TE", "Trailer", "Transfer-Encoding", "Upgrade", "Expect"),
 )
+HOST_MASK_PATTERN = r"^(?:[-.:\[\]a-zA-Z0-9]|\$\{PORT\}){1,255}$"
 _COOKIE_DOMAIN = re.compile(r";\s*domain\s*=[^;]*", re.IGNORECASE)
 
 
@@ -28,11 +31,11 @@ class Target:
     by_host: bool
 
     @classmethod
-    def of(cls, request: web.BaseRequest, domain: str) -> Self | None:
+    def of(cls, request: web.BaseRequest, domains: list[str]) -> Self | None:
         """The host name comes first: a page must not be able to lend its origin to another sandbox."""
         label, _, rest = request.headers.get(hdrs.HOST, "").lower().partition(":")[0].partition(".")
         port, _, id = label.partition("-")
-        if not (by_host := rest.removesuffix(".") == domain and port.isdecimal()):
+        if not (by_host := rest.removesuffix(".") in domains and port.isdecimal()):
             id, port = _first(request, _ID_HEADERS), _first(request, _PORT_HEADERS)
             if not id:
                 return None
@@ -67,7 +70,7 @@ def path_for_guest(request: web.BaseRequest) -> str:
     return f"{path}?{'&'.join(kept)}" if kept else path
 
 
-def headers_for_guest(request: web.BaseRequest, scheme: str) -> CIMultiDict[str]:
+def headers_for_guest(request: web.BaseRequest, scheme: str, masked_host: str | None) -> CIMultiDict[str]:
     headers = _without(request.headers, *_ID_HEADERS, *_PORT_HEADERS, *_TOKEN_HEADERS)
     if any(name == TOKEN_PARAMETER for name, _ in _cookies(request)):
         del headers[hdrs.COOKIE]
@@ -77,7 +80,9 @@ def headers_for_guest(request: web.BaseRequest, scheme: str) -> CIMultiDict[str]
         del headers[hdrs.REFERER]
     earlier = headers.getall(hdrs.X_FORWARDED_FOR, [])
     headers[hdrs.X_FORWARDED_FOR] = ", ".join((*earlier, request.remote or "unknown"))
-    headers[hdrs.X_FORWARDED_PROTO] = scheme
+    headers[hdrs.X_FORWARDED_PROTO] = "https" if request.secure else scheme
+    if masked_host:
+        headers[hdrs.X_FORWARDED_HOST], headers[hdrs.HOST] = request.host, masked_host
     return headers
 
 
@@ -111,3 +116,8 @@ def _is_from_another_page(request: web.BaseRequest) -> bool:
         return headers[hdrs.ORIGIN].partition("://")[2].lower() != request.host.lower()
     follows_link = request.method == hdrs.METH_GET and headers.get("Sec-Fetch-Dest") == "document"
     return headers.get("Sec-Fetch-Site") in ("same-site", "cross-site") and not follows_link
+
+
+def masked_host(sandbox: Sandbox, port: int) -> str | None:
+    mask = sandbox.metadata.annotations.get(MASKED_HOST_ANNOTATION, "")
+    return mask.replace("${PORT}", str(port)) if re.fullmatch(HOST_MASK_PATTERN, mask) else None

@@ -1,4 +1,4 @@
-"""Kernels and programs from Debian's signed archive, unpacked and never installed.
+"""Kernels and programs from Debian's signed archive. None is installed on this machine.
 
 The pin is the release, and with it the kernel series: Debian withdraws each build when the next one comes.
 """
@@ -16,6 +16,16 @@ RELEASE = "trixie"
 def unpack(packages: list[str], target: Path) -> None:
     options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless"]
     run("mmdebstrap", *options, f"--include={','.join(packages)}", RELEASE, target)
+
+
+def install(packages: list[str], archive: Path) -> None:
+    """Make a small system in which apt works, as a tar archive."""
+    left_out = ("doc/*", "man/*", "locale/*", "info/*")
+    options = [f"--dpkgopt=path-exclude=/usr/share/{each}" for each in left_out]
+    options += ["--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/*/tests/*", "--skip=output/dev"]
+    # It would have this machine's name and resolver.
+    options += ['--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"']
+    run("mmdebstrap", "--variant=apt", *options, f"--include={','.join(packages)}", RELEASE, archive)
 
 
 def files() -> Path:

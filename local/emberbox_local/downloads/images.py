@@ -2,18 +2,25 @@
 
 import gzip
 import hashlib
-import io
 import json
 import shutil
 import tarfile
+import tempfile
 from pathlib import Path
 from typing import Any
 
+from emberbox_local import system
 from emberbox_local.downloads import debian
 from emberbox_local.downloads.cache import cached
 from emberbox_local.shell import run
 
+BASE = f"image-base-{debian.RELEASE}"
+
 _MEDIA = "application/vnd.oci.image"
+_BASE_PACKAGES = [
+    *("sudo", "ca-certificates", "curl", "git", "procps", "iproute2", "nodejs", "npm", "python-is-python3"),
+    *("python3-pip", "python3-venv", "python3-ipykernel", "python3-matplotlib", "python3-pandas"),
+]
 
 
 def layouts() -> dict[str, Path]:
@@ -40,30 +47,61 @@ def layouts() -> dict[str, Path]:
     }
 
 
+def base() -> Path:
+    """The image of E2B's default templates. An emulated node would take an hour to convert it, so we do."""
+
+    def fill(result: Path, scratch: Path) -> None:
+        system.require_image_tools()
+        debian.install(_BASE_PACKAGES, layer := scratch / "layer.tar")
+        _write_layer(result, layer, {"Cmd": ["bash"], "Env": ["LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1"]})
+        convert = 'mkdir tree && tar -xpf layer.tar -C tree && mkfs.erofs --quiet -zlz4 "$0" tree'
+        run("fakeroot", "sh", "-c", convert, result / "rootfs.erofs", cwd=scratch)
+
+    return cached(BASE, "Building emberbox.local/base from Debian's packages (about 300 MB, once)", fill)
+
+
 def write_layout(layout: Path, root: Path, config: dict[str, Any]) -> None:
     """Write an image of one layer, in which root owns everything."""
-    blobs = layout / "blobs/sha256"
-    blobs.mkdir(parents=True)
+    with tempfile.NamedTemporaryFile(dir=root.parent) as layer:
+        with tarfile.open(layer.name, mode="w") as archive:
+            archive.add(root, ".", filter=_owned_by_root)
+        _write_layer(layout, Path(layer.name), config)
 
-    def add(kind: str, content: bytes) -> dict[str, Any]:
-        sha256 = hashlib.sha256(content).hexdigest()
-        (blobs / sha256).write_bytes(content)
-        return {"mediaType": f"{_MEDIA}.{kind}", "digest": f"sha256:{sha256}", "size": len(content)}
 
-    layer = io.BytesIO()
-    with tarfile.open(fileobj=layer, mode="w") as archive:
-        archive.add(root, ".", filter=_owned_by_root)
-    rootfs = {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer.getvalue()).hexdigest()}"]}
-    about = {"architecture": "amd64", "os": "linux", "config": config, "rootfs": rootfs}
+def _write_layer(layout: Path, layer: Path, config: dict[str, Any]) -> None:
+    (blobs := layout / "blobs/sha256").mkdir(parents=True)
+    staged = blobs / "staged"
+
+    def add(kind: str, content: object = None) -> dict[str, Any]:
+        if content:
+            staged.write_text(json.dumps(content))
+        size, digest = staged.stat().st_size, _digest(staged)
+        staged.rename(blobs / digest.removeprefix("sha256:"))
+        return {"mediaType": f"{_MEDIA}.{kind}", "digest": digest, "size": size}
+
+    with layer.open("rb") as plain, gzip.GzipFile(staged, "wb", compresslevel=1, mtime=0) as packed:
+        shutil.copyfileobj(plain, packed)
+    about = {
+        "architecture": "amd64",
+        "os": "linux",
+        "config": config,
+        "rootfs": {"type": "layers", "diff_ids": [_digest(layer)]},
+    }
     manifest = {
         "schemaVersion": 2,
         "mediaType": f"{_MEDIA}.manifest.v1+json",
-        "config": add("config.v1+json", json.dumps(about).encode()),
-        "layers": [add("layer.v1.tar+gzip", gzip.compress(layer.getvalue(), compresslevel=1, mtime=0))],
+        "layers": [add("layer.v1.tar+gzip")],
+        "config": add("config.v1+json", about),
     }
-    index = {"schemaVersion": 2, "manifests": [add("manifest.v1+json", json.dumps(manifest).encode())]}
-    (layout / "index.json").write_text(json.dumps(index))
+    (layout / "index.json").write_text(
+        json.dumps({"schemaVersion": 2, "manifests": [add("manifest.v1+json", manifest)]})
+    )
     (layout / "oci-layout").write_text(json.dumps({"imageLayoutVersion": "1.0.0"}))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
 def _owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:

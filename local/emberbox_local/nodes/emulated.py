@@ -18,7 +18,7 @@ from pathlib import Path
 
 from emberbox_local import bucket, registry
 from emberbox_local.cluster_dir import ClusterDir
-from emberbox_local.downloads import kernels
+from emberbox_local.downloads import images, kernels
 from emberbox_local.downloads.cache import location
 from emberbox_local.downloads.firecracker import FALLBACK_PROGRAMS
 from emberbox_local.nodes import proxy
@@ -80,7 +80,9 @@ class EmulatedNode(Node):
         self._create_disk()
         command = agent_command(_CONFIG / "agent.json")
         python = [Path(sys.base_prefix).resolve(), *python_path(), location("bytecode")]
-        shares = _outermost([Path("/usr"), Path("/etc/ssl/certs"), *python, firecracker, debian])
+        shares = _outermost(
+            [Path("/usr"), Path("/etc/ssl/certs"), *python, firecracker, debian, *_preloaded()]
+        )
         self._build_initramfs(firecracker, debian, command, shares)
         network = [
             f"user,id=net,ipv6=off,restrict={'on' if self._offline else 'off'}",
@@ -172,6 +174,8 @@ class EmulatedNode(Node):
             # A cluster may have begun with these, before the pinned release came within reach.
             "transfers": {"trustedPrograms": FALLBACK_PROGRAMS},
         }
+        if preloaded := _preloaded():
+            settings["images"] = {"preloaded": preloaded}
         if self._bucket.exists:
             shutil.copytree(self._bucket.credentials, boot / _CONFIG.relative_to("/") / "bucket")
             settings["bucket"] = self._bucket.settings(BUCKET, _CONFIG / "bucket")
@@ -198,6 +202,10 @@ class EmulatedNode(Node):
 def peer_address(number: int) -> str:
     """Inside QEMU's own network, like the registry's."""
     return f"10.0.2.101:{DEFAULT_PEER_PORT + number}"
+
+
+def _preloaded() -> list[Path]:
+    return [path] if (path := location(images.BASE)).exists() else []
 
 
 def _outermost(directories: list[Path]) -> list[Path]:

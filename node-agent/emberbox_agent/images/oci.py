@@ -86,9 +86,7 @@ class Configuration(_Platform):
         def blob(digest: str) -> bytes:
             return layout.joinpath("blobs", *digest.split(":")).read_bytes()
 
-        manifest = Manifest.parse(
-            blob(Manifest.parse((layout / "index.json").read_bytes()).digest_for_platform())
-        )
+        manifest = Manifest.parse(blob(digest_in(layout)))
         if not manifest.config:
             raise PullError("it has no configuration, so it is not a container image")
         configuration = _parse(cls, blob(manifest.config.digest), "configuration")
@@ -97,6 +95,10 @@ class Configuration(_Platform):
         if len(configuration.rootfs.diff_ids or ()) != len(manifest.layers or ()):
             raise PullError("its configuration and its manifest list different layers")
         return configuration
+
+
+def digest_in(layout: Path) -> str:
+    return Manifest.parse((layout / "index.json").read_bytes()).digest_for_platform()
 
 
 def _parse(model: type[M], content: bytes, what: str) -> M:

@@ -108,6 +108,14 @@ class ImagePuller:
         scratch = self._scratch / f"pull-{secrets.token_hex(8)}"
         layout, erofs = scratch / "oci", scratch / "rootfs"
         origin = (resolved.repository, resolved.digest, not resolved.login)
+        for ready in self._settings.images.preloaded:
+            if await asyncio.to_thread(oci.digest_in, ready) == resolved.digest:
+                pull.stage = lambda: "copying it from the node's own disk"
+                async with self._builds.setdefault(resolved.digest, asyncio.Lock()):
+                    image = await self._images.add_repository(*origin)
+                    return image or await self._images.add(
+                        *origin, ready / "rootfs.erofs", oci.Configuration.read(ready)
+                    )
         scratch.mkdir(mode=0o700)
         try:
             layout.mkdir()

@@ -50,6 +50,7 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
             progress=str(self.progress),
             has_content=bool(held),
             needs_ticket=self.needs_ticket,
+            lacks_contexts=self.lacks_contexts,
             rested_at=self.rested_at,
             uploads=list(self.uploads.values()),
             lacks_room=self.lacks_room,

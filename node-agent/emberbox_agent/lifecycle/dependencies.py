@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from emberbox_agent.builds.cache import BuildCache
+from emberbox_agent.builds.log import BuildLogs
 from emberbox_agent.errors import AgentError
 from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.network.uplink import Network
@@ -31,6 +33,8 @@ class Dependencies:
     host: Host
     store: Store
     images: ImagePuller
+    builds: BuildCache
+    build_logs: BuildLogs
     network: Network
     launcher: Launcher
     runtime: Runtime
@@ -62,6 +66,8 @@ class Dependencies:
             host=Host.read(settings),
             store=store,
             images=ImagePuller(settings, layout, store.blobs, store.gc_lock),
+            builds=(builds := BuildCache(settings, store)),
+            build_logs=BuildLogs(builds),
             network=network,
             launcher=Launcher(settings, store, network),
             runtime=await runtime.install(settings, store.blobs),

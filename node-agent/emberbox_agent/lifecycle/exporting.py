@@ -8,7 +8,8 @@ from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import AnyWorker
 from emberbox_agent.store import records
 from emberbox_api.status import Reason
-from emberbox_node.wire import Details, Grant
+from emberbox_node.tickets import Grant
+from emberbox_node.wire import Details
 
 
 async def grant(worker: AnyWorker | None) -> Grant:

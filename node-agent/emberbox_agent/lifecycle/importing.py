@@ -29,7 +29,7 @@ from emberbox_agent.transfer.bucket_reader import BucketReader
 from emberbox_agent.transfer.download import Download
 from emberbox_agent.transfer.peer import Peer
 from emberbox_agent.transfer.remote import Remote
-from emberbox_node.wire import BucketTicket, Ticket
+from emberbox_node.tickets import BucketTicket, Ticket
 
 _STAGING = ".import"
 _RELATIVE_LIMIT = 16

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from emberbox_agent.admission.capacity import Capacity, Claimant
@@ -186,6 +187,13 @@ class Node:
         """Apart from those of checkpoints."""
         lists = [each.blobs for each in self.sandboxes] + [each.importing for each in self.workers]
         return set(self.deps.runtime.blobs).union(*lists)
+
+    def builds_in_use(self) -> set[Path]:
+        cache = self.deps.builds
+        return {cache.directory(each.namespace, name) for each in self.workers for name in each.build_entries}
+
+    async def make_room_for_build(self, namespace: str, size: int) -> None:
+        await asyncio.to_thread(self.deps.builds.make_room, namespace, size, self.builds_in_use())
 
     def announce(self, uid: str) -> None:
         for changed, uids in self._watchers.items():

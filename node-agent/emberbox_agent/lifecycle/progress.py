@@ -25,6 +25,14 @@ class Progress:
         self._on_change()
 
     @contextmanager
+    def showing(self, sentence: str) -> Iterator[None]:
+        self.show(sentence)
+        try:
+            yield
+        finally:
+            self.show("")
+
+    @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:
         """Report this wait if it lasts. A short one costs no write to the API server."""
 

@@ -21,7 +21,8 @@ from emberbox_agent.store.checkpoint import chunked_bytes
 from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.transfer.bucket_writer import BucketWriter
 from emberbox_agent.ttl_cache import TtlCache
-from emberbox_node.wire import BucketCopy, Uploaded, UploadState, UploadTerms, UploadTicket
+from emberbox_node.tickets import BucketCopy, UploadTerms, UploadTicket
+from emberbox_node.wire import Uploaded, UploadState
 
 _RECENT_BLOBS = 1024
 

@@ -32,7 +32,8 @@ from emberbox_api.network import Network
 from emberbox_api.schema import Model
 from emberbox_api.status import Reason
 from emberbox_node.bucket.client import BucketError
-from emberbox_node.wire import BucketTicket, Desired, Observed, Problem, Room, Ticket, UploadState
+from emberbox_node.tickets import BucketTicket, Ticket
+from emberbox_node.wire import Desired, Observed, Problem, Room, UploadState
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,8 @@ class NodeContext(Protocol):
     def find(self, uid: str) -> "AnyWorker | None": ...
     def announce(self, uid: str) -> None: ...
     def room_changed(self) -> None: ...
+
+    async def make_room_for_build(self, namespace: str, size: int) -> None: ...
 
     async def delete_orphan(self, uid: str) -> bool: ...
 
@@ -125,6 +128,16 @@ class Worker(ABC, Generic[D, R]):
     @property
     def volume_mib(self) -> int:
         return 0
+
+    @property
+    def build_entries(self) -> list[str]:
+        """What it needs of its namespace's build cache."""
+        return self.desired.contexts or []
+
+    @property
+    def lacks_contexts(self) -> list[str]:
+        cache, wanted = self.deps.builds, self.desired.contexts or ()
+        return [each for each in wanted if not cache.directory(self.namespace, each).exists()]
 
     @property
     def needs_ticket(self) -> bool:

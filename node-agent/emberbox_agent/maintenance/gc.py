@@ -42,6 +42,7 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
     for what in () if request.dry_run else kept:
         log.warning("kept %s", what)
     removed = plan.garbage
+    removed += await asyncio.to_thread(node.deps.builds.collect, node.builds_in_use(), request.dry_run)
     for orphan in orphans if request.orphans else ():
         size = usage.allocated(orphan.directory) + store.checkpoints.held_bytes([orphan.uid])
         # Its object may have come back while the store was being read.

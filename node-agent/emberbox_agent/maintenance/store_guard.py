@@ -19,6 +19,7 @@ from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Vm
 from emberbox_api.sizes import from_bytes
 from emberbox_node.requirements import CGROUPS
+from emberbox_node.wire import Room
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +81,20 @@ class StoreGuard:
     async def _inspect(self) -> None:
         while True:
             await asyncio.sleep(_INSPECT_SECONDS)
+            await self._shrink_build_cache()
             await self._node.measure_store(self._node.workers)
             for sandbox in self._node.sandboxes:
                 if sandbox.vm and sandbox.vm.look_for_disk_errors():
                     sandbox.wake()
+
+    async def _shrink_build_cache(self) -> None:
+        """The cache gives way to sandboxes, and above all to one that waits for room in the store."""
+        node, wanted = self._node, 0
+        if any(each.lacks_room is Room.STORE for each in node.workers):
+            wanted = node.deps.store.free_bytes()
+        if wanted or node.deps.store.free_bytes() < node.deps.settings.quotas.keep_free:
+            with suppress(OSError):
+                await asyncio.to_thread(node.deps.builds.free, wanted, node.builds_in_use())
 
 
 async def _follow_space(sandbox: SandboxWorker, vm: Vm) -> None:

@@ -1,8 +1,10 @@
 """Routes, and who may call them."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -15,24 +17,23 @@ from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.maintenance import gc, preflight
 from emberbox_agent.maintenance.deny_list import DenyList
 from emberbox_agent.programs import ProgramError
-from emberbox_agent.server import streams
+from emberbox_agent.server import builds, streams
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import GATEWAY, OPERATOR
 from emberbox_api.schema import describe
+from emberbox_api.steps import CONTEXT_PATTERN
 from emberbox_api.streams import Subresource
 from emberbox_node import tls
+from emberbox_node.tickets import BucketTicket, Ticket, UploadTicket
 from emberbox_node.wire import (
     NODE_HEADER,
     SECRETS_LIMIT,
     UID_PATTERN,
     Bindings,
-    BucketTicket,
     ClusterAddresses,
     Desired,
     DesiredSandbox,
     Secrets,
-    Ticket,
-    UploadTicket,
 )
 
 _NODE = web.AppKey("node", Node)
@@ -46,7 +47,9 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
     app = web.Application(middlewares=[_translate_errors], client_max_size=2 * SECRETS_LIMIT)
     app[_NODE], app[_DENY_LIST] = node, deny_list
     uid = "{uid:" + UID_PATTERN + "}"
-    for caller, method, path, handler in (
+    namespace = "/v1/namespaces/{namespace:[a-z0-9][-a-z0-9]*}"
+    context, both = namespace + "/contexts/{name:" + CONTEXT_PATTERN + "}", (OPERATOR, GATEWAY)
+    routes: list[tuple[str | tuple[str, ...], str, str, Handler]] = [
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
@@ -62,19 +65,26 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
         (OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
+        (both, "GET", context, partial(builds.has_context, node)),
+        (both, "GET", f"{context}/content", partial(builds.get_context, node)),
+        (both, "PUT", f"{context}/content", partial(builds.put_context, node)),
+        (GATEWAY, "GET", namespace + "/logs/{name:" + UID_PATTERN + "}", partial(builds.get_log, node)),
         (GATEWAY, "GET", "/v1/ping", _ping),
         (GATEWAY, "POST", "/v1/gc", _collect),
         (GATEWAY, "GET", "/v1/preflight", _preflight),
         *((GATEWAY, "GET", f"/v1/sandboxes/{uid}/{each}", _stream(each)) for each in Subresource),
-    ):
-        app.router.add_route(method, path, _only_for(caller, handler))
+    ]
+    for caller, method, path, handler in routes:
+        app.router.add_route(
+            method, path, _only_for([caller] if isinstance(caller, str) else caller, handler)
+        )
     return app
 
 
-def _only_for(caller: str, handler: Handler) -> Handler:
+def _only_for(callers: Sequence[str], handler: Handler) -> Handler:
     async def guarded(request: web.Request) -> web.StreamResponse:
-        if tls.common_name(request.get_extra_info("peercert")) != caller:
-            raise web.HTTPForbidden(text=f"only {caller} may call this")
+        if tls.common_name(request.get_extra_info("peercert")) not in callers:
+            raise web.HTTPForbidden(text=f"only {' and '.join(callers)} may call this")
         # A certificate that all agents share does not show that an address has passed to another node.
         if (own := request.app[_NODE].deps.settings.node_name) and request.headers.get(NODE_HEADER) != own:
             raise web.HTTPMisdirectedRequest(text=f"this is the agent of {own}")

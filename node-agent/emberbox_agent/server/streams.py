@@ -33,6 +33,7 @@ from emberbox_api.streams import (
     MESSAGE_LIMIT,
     Ended,
     FileOp,
+    Invocation,
     Log,
     Notice,
     Opened,
@@ -196,7 +197,7 @@ class _Request:
             return
         id = _PURPOSES[subresource].id(int(opening.id, 16))
         if opening.processes:
-            await notify(self._socket, Notice(processes=await self._processes(), ended=Ended()))
+            await notify(self._socket, Notice(processes=await self._processes(in_full=True), ended=Ended()))
         elif opening.control:
             await notify(self._socket, Notice(processes=await self._control(opening.control), ended=Ended()))
         elif opening.signal:
@@ -211,7 +212,9 @@ class _Request:
             if program:
                 await joined.start(program, SpawnFlag.HELD, reader.owns)
                 about: dict[str, Any] = {"terminal": bool(program.terminal)}
-                if self._opening.run and self._opening.run.tell_pid:
+                if (run := self._opening.run) and run.tell_pid:
+                    how = Invocation(command=list(program.argv), env=run.env, working_dir=run.working_dir)
+                    await self._vm.invocations.add(id, how)
                     about["pid"] = (await self._listed(id)).pid
             else:
                 await joined.set_backpressure(True)
@@ -275,10 +278,12 @@ class _Request:
 
     async def _file_op(self, op: FileOp) -> Program:
         other = op.watcher or " ".join(map(str, op.attributes or ()))
+        if op.metadata:
+            other = "\n".join(map("=".join, op.metadata.items()))
         if op.destination:
-            other = (await self.locate(op.model_copy(update={"path": op.destination})))[0]
+            other = (await self.locate(op.model_copy(update={"path": op.destination})))[0].rstrip("/") or "/"
         path, owner = await self.locate(op)
-        path, other = (each.rstrip("/") or each for each in (path, other))
+        path = path.rstrip("/") or path
         return await tools.program(self._vm.channel, op.verb, path, other, op.depth, owner.uid, owner.gid)
 
     async def locate(self, transfer: Transfer) -> tuple[str, accounts.Account]:
@@ -288,7 +293,8 @@ class _Request:
         self._opened = self._opened.model_copy(update={"path": path})
         return path, account
 
-    async def _processes(self) -> list[ProcessInfo]:
+    async def _processes(self, in_full: bool = False) -> list[ProcessInfo]:
+        invocations = await self._vm.invocations.read() if in_full else {}
         return [
             ProcessInfo(
                 id=f"{number:012x}",
@@ -296,6 +302,7 @@ class _Request:
                 command=each.command,
                 terminal=each.terminal,
                 exit_code=each.ended.exit_code if each.ended else None,
+                invocation=invocations.get(each.id),
             )
             for each in await process.list_all(self._vm.channel)
             if (number := Purpose.EXEC.number_of(each.id)) is not None

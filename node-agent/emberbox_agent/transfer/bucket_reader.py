@@ -17,7 +17,7 @@ from emberbox_agent.transfer import protocol
 from emberbox_agent.transfer.bucket_index import Area, Index, Place
 from emberbox_agent.transfer.remote import Older, Remote
 from emberbox_node.bucket import layout
-from emberbox_node.wire import BucketCopy
+from emberbox_node.tickets import BucketCopy
 
 _BATCH = 64
 """The chunks that are asked for together."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.checkpoint import Checkpoint
-from emberbox_node.wire import Grant
+from emberbox_node.tickets import Grant
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from emberbox_agent.transfer import protocol
 from emberbox_agent.transfer.remote import Older, Remote
 from emberbox_api.status import Reason
 from emberbox_node import tls
-from emberbox_node.wire import Ticket
+from emberbox_node.tickets import Ticket
 
 _WINDOW_LIMIT = 8 << 20
 _REFUSAL_LIMIT = 200

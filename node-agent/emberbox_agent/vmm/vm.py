@@ -13,6 +13,7 @@ from pydantic import Field
 from emberbox_agent import metrics
 from emberbox_agent.guest import machine
 from emberbox_agent.guest.channel import Channel, GuestError
+from emberbox_agent.guest.invocations import Invocations
 from emberbox_agent.guest.readers import Readers
 from emberbox_agent.network.uplink import Uplink
 from emberbox_agent.settings import Timeouts
@@ -62,6 +63,7 @@ class Vm:
         self.api = Firecracker(its_jail, record.runtime.firecracker_version, timeouts)
         self.channel = Channel(lambda: its_jail.dial(jail.VSOCK), timeouts)
         self.readers = Readers(self.channel, timeouts.reattach)
+        self.invocations = Invocations(self.channel)
         self.maybe_frozen = False
         self.frozen_for_space = False
         """Frozen for want of room in the store. That is apart from `freeze` and `thaw`, and outlasts them."""

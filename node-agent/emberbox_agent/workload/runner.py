@@ -44,7 +44,9 @@ class Runner:
         return await tools.program(self.channel, verb, port, machine.HOSTNAME_ADDRESS, GUEST_ADDRESS)
 
     @asynccontextmanager
-    async def running(self, program: Program, timeout: int) -> AsyncIterator[Process]:
+    async def running(
+        self, program: Program, timeout: int, flags: SpawnFlag = SpawnFlag.MERGED
+    ) -> AsyncIterator[Process]:
         """Start a program of the agent's own, which ends with the block."""
         reader = Reader(owns=True, expected_back=False)
         try:
@@ -52,7 +54,7 @@ class Runner:
                 asyncio.timeout(timeout + self._grace_seconds),
                 self._readers.reading(Purpose.AGENT.id(secrets.randbits(48)), reader) as process,
             ):
-                await process.start(replace(program, timeout_seconds=timeout), SpawnFlag.MERGED)
+                await process.start(replace(program, timeout_seconds=timeout), flags)
                 yield process
         except TimeoutError as error:
             raise GuestError(f"it took more than {timeout} s") from error

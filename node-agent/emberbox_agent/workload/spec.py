@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from emberbox_agent.builds.plan import variables
 from emberbox_agent.errors import StalledError
 from emberbox_agent.store.manifest import Image, Launch, Workload
 from emberbox_api.network import Network
@@ -24,8 +25,7 @@ _FIXED_AT_START = ("command", "run_entrypoint", "env", "user", "working_dir")
 
 
 def of_image(image: Image) -> Workload:
-    env = dict(entry.partition("=")[::2] for entry in image.env if "\0" not in entry)
-    return Workload(user=image.user, working_dir=image.working_dir, env=env)
+    return Workload(user=image.user, working_dir=image.working_dir, env=variables(image))
 
 
 def needs(spec: GuestSpec, with_env: bool, with_files: bool) -> list[Need]:
@@ -39,7 +39,7 @@ def at_start(inherited: Workload, spec: GuestSpec, image: Image, values: Mapping
     for variable in spec.env or ():
         value = values.get(variable.name) if variable.value_from else (variable.value or "").encode()
         if value is not None:
-            env[variable.name] = _text_of(variable.name, value)
+            env[variable.name] = text_of(variable.name, value)
     user, directory = spec.user or inherited.user, spec.working_dir or inherited.working_dir
     commands = list(inherited.commands)
     if spec.run_entrypoint and not (image.entrypoint or image.cmd):
@@ -88,7 +88,7 @@ def deferred(spec: GuestSpec, applied: GuestSpec) -> list[str]:
     return [name for name in wanted | present if wanted.get(name) != present.get(name)]
 
 
-def _text_of(name: str, value: bytes) -> str:
+def text_of(name: str, value: bytes) -> str:
     if len(f"{name}=") + len(value) > _VARIABLE_LIMIT:
         raise _unusable(f"The variable {name} is longer than {_VARIABLE_LIMIT} bytes. Put it in a file.")
     text = value.decode(errors="ignore")

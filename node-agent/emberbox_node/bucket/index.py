@@ -13,7 +13,7 @@ from emberbox_api.schema import Model
 from emberbox_node.bucket import layout
 from emberbox_node.bucket.client import Bucket, DamageError
 from emberbox_node.bucket.sealing import Sealer
-from emberbox_node.wire import RandomName
+from emberbox_node.tickets import RandomName
 
 ENTRY = struct.Struct("<I32sIII")
 """A chunk's number and SHA-256, and then its pack's number, its offset in that and its sealed length."""

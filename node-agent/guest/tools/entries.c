@@ -17,7 +17,7 @@
 static bool owners_as_numbers;
 
 /* Reads passwd and group directly, since a static program has no NSS. */
-static void put_owner(const struct stat *info)
+static void put_owner(const char *path, const struct stat *info)
 {
     FILE *users = owners_as_numbers ? NULL : fopen("/etc/passwd", "r");
     FILE *groups = owners_as_numbers ? NULL : fopen("/etc/group", "r");
@@ -28,14 +28,17 @@ static void put_owner(const struct stat *info)
     while (groups && (group = fgetgrent(groups)) && group->gr_gid != info->st_gid)
         ;
     user ? printf("%s%c", user->pw_name, 0) : printf("%u%c", info->st_uid, 0);
-    group ? printf("%s%c", group->gr_name, 0) : printf("%u%c", info->st_gid, 0);
+    group ? printf("%s", group->gr_name) : printf("%u", info->st_gid);
+    if (!owners_as_numbers)
+        put_metadata(path);
+    putchar(0);
     if (users)
         fclose(users);
     if (groups)
         fclose(groups);
 }
 
-/* Path, mode, mode of what a symlink leads to, size, time in nanoseconds, target, owner, group. */
+/* Path, mode, mode of what a symlink leads to, size, time in nanoseconds, target, owner, group and metadata. */
 static bool put_record(const char *path)
 {
     struct stat info, target_info = {0};
@@ -46,7 +49,7 @@ static bool put_record(const char *path)
         stat(path, &target_info);
     printf("%s%c%u%c%u%c%ld%c", path, 0, info.st_mode, 0, target_info.st_mode, 0, info.st_size, 0);
     printf("%ld%09ld%c%s%c", info.st_mtim.tv_sec, info.st_mtim.tv_nsec, 0, target, 0);
-    put_owner(&info);
+    put_owner(path, &info);
     return true;
 }
 

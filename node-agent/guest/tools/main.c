@@ -25,8 +25,10 @@ static bool run_file_op(const char *verb, char *path, char *other, int depth, ui
         move_path(path, other, uid, gid);
     else if (!strcmp(verb, "remove"))
         remove_path(path);
-    else if (!strcmp(verb, "usage"))
-        put_usage();
+    else if (!strcmp(verb, "samples"))
+        put_samples();
+    else if (!strcmp(verb, "set-metadata"))
+        set_metadata(path, other);
     else if (!strcmp(verb, "watch"))
         watch(path, depth);
     else if (!strcmp(verb, "start-watcher"))
@@ -55,6 +57,10 @@ int main(int count, char **arguments)
         kill(-1, SIGSTOP);
     else if (count > 2 && !strcmp(verb, "resolve"))
         put_resolved(arguments + 2);
+    else if (count % 2 == 0 && !strcmp(verb, "lend"))
+        lend(arguments + 2);
+    else if (count % 2 == 0 && !strcmp(verb, "take-back"))
+        take_back(arguments + 2);
     else if (count == 2 && !strcmp(verb, "activity"))
         put_activity();
     else if (count == 4 && !strcmp(verb, "free-ranges"))
@@ -75,7 +81,7 @@ int main(int count, char **arguments)
     else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
         fputs("usage: sync | pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
-              "     | stop-others | resolve PATH...\n"
+              "     | stop-others | resolve PATH... | lend [FILE PATH]... | take-back [FILE PATH]...\n"
               "     | activity | free-ranges DEVICE THRESHOLD | mount DEVICE BYTES PATH READ_ONLY\n"
               "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;

@@ -22,7 +22,7 @@
 #define INHERITED_ACL "system.posix_acl_access"
 
 /* One thing is staged at a time. */
-static char partial[40], name[PATH_MAX];
+static char partial[64], name[PATH_MAX];
 static int parent = -1;
 static bool followed_symlink;
 
@@ -39,10 +39,11 @@ static void refuse_if(bool condition, int cause)
 
 static void set_target(int directory, const char *path)
 {
-    if (!*partial) {
-        snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx", (unsigned)getpid(), (unsigned long)time(NULL));
+    if (!*partial)
         atexit(remove_partial);
-    }
+    /* The name tells a watcher whether the rename creates a file. */
+    const char *suffix = faccessat(directory, path, F_OK, 0) == 0 ? REPLACES_SUFFIX : "";
+    snprintf(partial, sizeof partial, PARTIAL_PREFIX "%x-%lx%s", (unsigned)getpid(), (unsigned long)time(NULL), suffix);
     close(parent);
     require((parent = dup(directory)) >= 0);
     snprintf(name, sizeof name, "%s", path);
@@ -100,6 +101,9 @@ static void copy_xattrs(int source, int target)
     ssize_t length = flistxattr(source, names, sizeof names);
     require(length >= 0 || errno == ENOTSUP);
     for (ssize_t at = 0; at < length; at += strlen(names + at) + 1) {
+        /* That describes the old content. */
+        if (is_metadata(names + at))
+            continue;
         ssize_t size = fgetxattr(source, names + at, value, sizeof value);
         require(size >= 0 && fsetxattr(target, names + at, value, size, 0) == 0);
     }

@@ -18,6 +18,7 @@ struct __attribute__((packed)) entry {
 #define DEPTH_LIMIT 128
 #define KEEP_MODE 0xFFFF
 #define PARTIAL_PREFIX ".emberbox-"
+#define REPLACES_SUFFIX "-replaces"
 
 /* errors.c: error messages, which begin with the path of the current entry. */
 void push_path(const char *name);
@@ -57,14 +58,22 @@ void make_directory(char *path, uid_t, gid_t);
 void move_path(const char *path, char *destination, uid_t, gid_t);
 void remove_path(const char *path);
 void put_resolved(char **paths);
-void put_usage(void);
+void put_samples(void);
 void put_activity(void);
 void mount_volume(const char *device, uint64_t bytes, char *path, bool read_only);
 void hold_free_ranges(const char *device, uint64_t threshold);
 
+/* metadata.c */
+bool is_metadata(const char *xattr);
+void put_metadata(const char *path);
+void set_metadata(const char *path, char *lines);
+
 void watch(const char *path, bool recursive);
 void start_watcher(const char *path, bool recursive, const char *watcher);
 void ask_watcher(const char *watcher, bool to_end);
+
+void lend(char **pairs);
+void take_back(char **pairs);
 
 int dial(int port, char **own_addresses);
 void relay(int connection);

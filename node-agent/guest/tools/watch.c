@@ -84,25 +84,32 @@ static void drop_tree(const char *path)
 static void handle_event(const struct inotify_event *event)
 {
     static uint32_t upload;
+    static bool upload_replaces;
     has_overflowed |= event->mask & IN_Q_OVERFLOW;
     if (!event->len || !directories[event->wd])
         return;
-    /* An upload is written under another name. It should look like a write. */
+    /* An upload is written under another name. It should look as on E2B: an open, a chown and a write. */
     if (!strncmp(event->name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX))) {
-        upload = event->cookie ?: upload;
+        if (event->cookie) {
+            upload = event->cookie;
+            upload_replaces = strstr(event->name, REPLACES_SUFFIX);
+        }
         return;
     }
     char *path;
     require(asprintf(&path, "%s/%s", directories[event->wd], event->name) > 0);
-    bool is_new = event->mask & (IN_CREATE | IN_MOVED_TO);
-    buffer_event(is_new                        ? "create"
+    bool is_new = event->mask & (IN_CREATE | IN_MOVED_TO), is_upload = event->cookie && event->cookie == upload;
+    buffer_event(is_upload && upload_replaces  ? "write"
+                 : is_new                      ? "create"
                  : event->mask & IN_MODIFY     ? "write"
                  : event->mask & IN_DELETE     ? "remove"
                  : event->mask & IN_MOVED_FROM ? "rename"
                                                : "chmod",
                  path);
-    if (event->cookie && event->cookie == upload)
+    if (is_upload) {
+        buffer_event("chmod", path);
         buffer_event("write", path);
+    }
     if (is_new && is_recursive && event->mask & IN_ISDIR)
         add_tree(path);
     if (event->mask & IN_MOVED_FROM && event->mask & IN_ISDIR)

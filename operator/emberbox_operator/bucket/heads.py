@@ -15,7 +15,8 @@ from emberbox_api.schema import Model
 from emberbox_api.stored import StoredCheckpoint
 from emberbox_node.bucket import layout
 from emberbox_node.bucket.client import Bucket, DamageError, Entry
-from emberbox_node.wire import BucketCopy, Stamp
+from emberbox_node.tickets import BucketCopy
+from emberbox_node.wire import Stamp
 from emberbox_operator.bucket.keys import Keyring
 from emberbox_operator.runtime.keys import Key
 

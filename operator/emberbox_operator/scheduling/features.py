@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from emberbox_api.checkpoint import Template
 from emberbox_api.sandbox import SandboxSpec
 from emberbox_node.wire import ClusterAddresses, Feature
 
@@ -12,6 +13,7 @@ _PURPOSES = {
     Feature.CREDENTIALS: "broker credentials",
     Feature.HISTORY: "keep a history, or rewind",
     Feature.VOLUMES: "mount volumes",
+    Feature.BUILDS: "run a template's steps or its waitFor",
 }
 
 
@@ -32,3 +34,7 @@ def why_too_old(needs: Collection[Feature], offered: Collection[str]) -> str | N
     """Describe the first missing feature, in words that follow "the node is"."""
     missing = next((each for each in needs if each not in offered), None)
     return missing and f"running a node agent that is too old to {_PURPOSES[missing]}"
+
+
+def needed_to_build(template: Template | None) -> list[Feature]:
+    return [Feature.BUILDS] if template and (template.steps or template.wait_for) else []

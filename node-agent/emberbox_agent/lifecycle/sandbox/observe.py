@@ -52,6 +52,7 @@ class Live:
     node_suspended: bool = False
     node_class: str | None = None
     needs_ticket: bool = False
+    lacks_contexts: list[str] = field(default_factory=list)
     is_fenced: bool = False
     uploads: list[UploadState] = field(default_factory=list)
     lacks_room: Room | None = None
@@ -80,6 +81,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         needs=live.needs,
         bindings=live.bindings,
         needs_ticket=live.needs_ticket,
+        lacks_contexts=live.lacks_contexts,
         rested_at=plan.rested_at(desired, record, step),
         uploads=live.uploads,
         lacks_room=Room.STORE if live.frozen_for_space else live.lacks_room,
@@ -132,7 +134,7 @@ def _phase(record: SandboxRecord, goal: State, step: Step | None) -> Phase:
             return Phase.STOPPING
         case Step.REWIND if goal is State.RUNNING:
             return Phase.RESUMING
-        case Step.FETCH | Step.BOOT | Step.RESTORE | Step.ATTACH:
+        case Step.FETCH | Step.OPEN_STAGE | Step.BOOT | Step.RESTORE | Step.ATTACH:
             has_never_run = record.stage in (Stage.NEW, Stage.PREPARED, Stage.COPIED)
             return Phase.CREATING if has_never_run else Phase.RESUMING
     if record.stage is Stage.RUNNING and record.pending_setup:

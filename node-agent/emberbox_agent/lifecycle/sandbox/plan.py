@@ -3,6 +3,7 @@
 from datetime import datetime
 from enum import Enum, auto
 
+from emberbox_agent.builds.plan import has_steps_left
 from emberbox_agent.lifecycle.sandbox import volume_plan
 from emberbox_agent.lifecycle.sandbox.record import WITHOUT_MEMORY, SandboxRecord, Stage, Start
 from emberbox_agent.store.manifest import Workload
@@ -18,6 +19,8 @@ class Step(Enum):
     BOOT = auto()
     RESTORE = auto()
     SET_UP = auto()
+    OPEN_STAGE = auto()
+    RUN_STEPS = auto()
     BUILD = auto()
     TRUST = auto()
     PROBE = auto()
@@ -88,6 +91,9 @@ def step_to_leave(leaving: Leaving, record: SandboxRecord) -> Step | None:
 
 def wanted_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
     """The step that it would take if nothing held it back."""
+    is_between_stages = record.stage in (Stage.NEW, Stage.PREPARED) and not record.position.is_open
+    if is_between_stages and has_steps_left(desired.build, record.position):
+        return Step.OPEN_STAGE
     return _step_toward(desired.state, record.stage, guest_step(desired, record))
 
 
@@ -102,6 +108,8 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
     goal, pending = desired.state, record.pending_setup
     if goal is State.STOPPED:
         return None
+    if has_steps_left(desired.build, record.position):
+        return Step.RUN_STEPS
     if pending and (goal is State.RUNNING or pending is not Start.RESUME):
         return Step.BUILD if desired.is_build else Step.SET_UP
     if goal is State.RUNNING and record.lacks_after_restore and record.stage is Stage.RUNNING:
@@ -123,7 +131,11 @@ def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) 
     is_due = has_hook or must_mount or needs_trust_at(start, desired, record)
     if start is Start.RESUME:
         return record.pending_setup or (start if is_due else None)
-    return start if is_due or present.commands or guest.files or guest.user or desired.setup else None
+    return (
+        start
+        if is_due or present.commands or guest.files or guest.user or desired.setup or desired.build
+        else None
+    )
 
 
 def lacks_trust(desired: DesiredSandbox, record: SandboxRecord) -> bool:
@@ -148,6 +160,7 @@ def limits(desired: DesiredSandbox, record: SandboxRecord) -> Limits:
     """What its VM must be held to. When in doubt, the network is closed."""
     present = workload(desired, record)
     is_building = record.scripts_done < len(desired.setup or ())
+    is_building |= has_steps_left(desired.build, record.position)
     egress = (desired.setup_egress if is_building else None) or (present.network and present.network.egress)
     if not egress or spec.unknown_network_fields(present, desired):
         egress = CLOSED

@@ -19,6 +19,7 @@ from emberbox_agent.lifecycle.sandbox.steps import (
     restore,
     rewind,
     setup,
+    stages,
     stop,
     volumes,
 )
@@ -37,6 +38,8 @@ _STEPS = {
     Step.BOOT: (boot.boot, "its guest to boot"),
     Step.RESTORE: (restore.restore, "its checkpoint to be verified and restored"),
     Step.SET_UP: (setup.set_up, "its files to be written and its command to start"),
+    Step.OPEN_STAGE: (stages.open_stage, "the image of its next stage"),
+    Step.RUN_STEPS: (stages.run_steps, "its template's steps"),
     Step.BUILD: (build.build, "its template to be built"),
     Step.TRUST: (setup.trust_broker, "its guest to take the broker's certificate"),
     Step.PROBE: (setup.probe, "its readiness probe"),
@@ -74,6 +77,7 @@ async def reconcile(sandbox: SandboxWorker) -> bool:
         return False
     if sandbox.node.is_short_of_room and step in (
         Step.FETCH,
+        Step.OPEN_STAGE,
         Step.ARRIVE,
         Step.ATTACH,
         Step.BOOT,

@@ -7,8 +7,9 @@ from typing import Self
 
 from pydantic import Field
 
+from emberbox_agent.builds.plan import Position
 from emberbox_agent.lifecycle.worker import Record
-from emberbox_agent.store.manifest import CheckpointRef, Machine, Manifest, Mount, Trust, Workload
+from emberbox_agent.store.manifest import CheckpointRef, Image, Machine, Manifest, Mount, Trust, Workload
 from emberbox_agent.vmm.ending import Ending
 from emberbox_agent.vmm.vm import VmRecord
 from emberbox_api.workload import GuestSpec, Probe
@@ -44,7 +45,7 @@ class Start(StrEnum):
 
 
 _PORTABLE = (
-    *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done"),
+    *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done", "position"),
     *("passed_probe", "pause_when_ready", "exit_code", "rested_at"),
     *("rewind", "rewinds", "is_rewound", "point_taken_at", "powered_off_at"),
 )
@@ -74,6 +75,8 @@ class SandboxRecord(Record):
     pending_setup: Start | None = Field(default=None, alias="due")
     """The start whose setup is unfinished. Until it is finished, the sandbox takes no command."""
     files_written: bool = False
+    position: Position = Field(default_factory=Position)
+    """In a template's steps."""
     scripts_done: int = Field(default=0, alias="setupDone")
     """How many of a template's setup scripts have succeeded."""
     passed_probe: Probe | None = None
@@ -101,6 +104,20 @@ class SandboxRecord(Record):
 
     def prepared(self, machine: Machine, inherited: Workload) -> Self:
         return self._move({Stage.NEW}, Stage.PREPARED, machine=machine, inherited=inherited)
+
+    def stage_opened(self, machine: Machine, position: Position) -> Self:
+        opened = self._move({Stage.NEW, Stage.PREPARED}, Stage.PREPARED, machine=machine)
+        return opened.with_step_done(machine.image, position)
+
+    def with_step_done(self, image: Image, position: Position) -> Self:
+        return self._with(position=position)._with_machine(image=image)
+
+    def stage_closed(self, position: Position, inherited: Workload) -> Self:
+        """The VM that ran the steps goes, and with it any secret in its memory."""
+        closed = self._move(
+            {Stage.PREPARED, Stage.RUNNING}, Stage.PREPARED, vm=None, checkpoint=None, pending_setup=None
+        )
+        return closed._with(position=position, inherited=inherited)._with_machine(workload=Workload())
 
     def copied(self, checkpoint: CheckpointRef, machine: Machine, inherited: Workload) -> Self:
         return self._move(

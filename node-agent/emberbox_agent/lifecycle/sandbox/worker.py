@@ -4,6 +4,8 @@ import asyncio
 from datetime import UTC, datetime
 from pathlib import Path
 
+from emberbox_agent.builds.log import name_of
+from emberbox_agent.builds.plan import export_key, exports_of
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
@@ -25,6 +27,7 @@ from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Limits, Vm
 from emberbox_agent.workload import spec
 from emberbox_agent.workload.hooks import AfterRestore
+from emberbox_agent.workload.redact import Redactor
 from emberbox_agent.workload.runner import Runner
 from emberbox_api.checkpoint import Contents
 from emberbox_api.names import Kind
@@ -54,6 +57,9 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.point_timer = PointTimer(self.wake)
         self.last_words = LastWords(directory)
         self.after_restore = AfterRestore()
+        self.last_said: tuple[str, ...] = ()
+        self.redactors: dict[int, Redactor] = {}
+        """These two are for a build's log. There is a redactor for each process of the present VM."""
         self.is_between_hooks = False
         self.overheads: dict[str, int] = {}
         """What each drive's file had beyond the guest's data, when its free blocks were last made holes."""
@@ -111,6 +117,17 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         return image + (self.vm.record.runtime.blobs if self.vm else [])
 
     @property
+    def build_entries(self) -> list[str]:
+        if not (build := self.desired.build):
+            return []
+        position = self.record.position
+        layers = [position.results.get(each.name, position.layer) for each in build.stages]
+        exports = [
+            export_key(layer, path) for at, layer in enumerate(layers) for path in exports_of(build, at)
+        ]
+        return [*super().build_entries, name_of(build.log), *exports]
+
+    @property
     def next_step(self) -> Step | None:
         return plan.next_step(self.desired, self.record, self.node.suspended, self._awaits_request)
 
@@ -149,6 +166,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             node_suspended=self.node.suspended,
             node_class=self.deps.host.classes[0],
             needs_ticket=self.needs_ticket,
+            lacks_contexts=self.lacks_contexts,
             is_fenced=self._awaits_request,
             uploads=list(self.uploads.values()),
             lacks_room=self.lacks_room,
@@ -231,6 +249,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         if self.vm:
             self.vm.channel.close(because)
             self.point_timer.reset()
+            self.redactors.clear()
             await self.last_words.save(b"" if self.deleted.is_set() else self.vm.console())
             await self.deps.launcher.destroy(self.vm)
             self.vm = None

@@ -24,6 +24,7 @@ from emberbox_operator.controllers.common.objects import (
     is_template,
     node_of,
     parse,
+    twin_key,
 )
 from emberbox_operator.controllers.common.parking import PARKING, head_to_park_at, is_way_out
 from emberbox_operator.controllers.common.placed import PlacedReconciler
@@ -63,6 +64,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if self.obj.point_cause and not has_data(self.obj) and (sandbox := source.key_of(self.obj)):
             # A rewind waits for this pin, which need not show in the status.
             self.ctx.queue.add(sandbox)
+        self.bring_contexts(agent)
         await self.tend_replicas(agent)
         await self.tend_bucket(agent)
 
@@ -157,11 +159,17 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
         if self.obj.status.build_failed and (stalled := self.obj.status.condition(ConditionType.STALLED)):
             await self._delete_builder()
             raise BuildFailedError(stalled.reason, stalled.message)
-        if why := await self._why_rebuild(builder):
+        if (twin := twin_key(self.obj)) and not self.obj.status.digests:
+            body = self.ctx.watch(self.key, twin)
+            if why := build.why_twin_is_unusable(self.obj, Checkpoint.model_validate(body) if body else None):
+                await self._start_over(why)
+        elif why := await self._why_rebuild(builder):
             await self._start_over(why)
         elif self.obj.status.digests:
             await self._delete_builder()
         elif builder:
+            if node := node_of(builder):
+                await self.write_status(self.obj.status.model_copy(update={"built_on": node}))
             build.require_built(self.obj, builder)
         else:
             await self._create_builder(template)
@@ -181,6 +189,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
             "contents": spec.contents or Contents.FULL,
             "point": self.obj.point_cause,
             "volume": spec.volume,
+            "contexts": (spec.source.template and spec.source.template.contexts) or None,
         }
         return common_state(self.obj, self._arrival or source_of(self.seen.parent)).model_copy(update=fields)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from emberbox_api.kube import Json, Kube
 from emberbox_operator.agents.authorities import Authorities
+from emberbox_operator.agents.contexts import ContextCarrier
 from emberbox_operator.agents.guards import Guards
 from emberbox_operator.agents.registry import NodeRegistry
 from emberbox_operator.bucket.catalog import Catalog
@@ -55,6 +56,7 @@ class Context:
     default_limits: Limits
     options: Options
     catalog: Catalog | None = None
+    contexts: ContextCarrier = field(default_factory=ContextCarrier)
     needed_at: dict[Key, datetime] = field(default_factory=dict)
     """When a copy last waited for each source. One that is parked comes back, and the others stay."""
     backlog: dict[Key, float] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from emberbox_api.durability import Durability
 from emberbox_api.history import RewindStep
 from emberbox_api.kube import Json
 from emberbox_api.move import MoveStep
-from emberbox_api.names import Kind
+from emberbox_api.names import TWIN_ANNOTATION, Kind
 from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.schema import NAME_LIMIT
 from emberbox_operator.runtime.keys import Key
@@ -113,6 +113,16 @@ def extensions_of(obj: Placed) -> int:
 
 def is_template(obj: Placed) -> TypeGuard[Checkpoint]:
     return isinstance(obj, Checkpoint) and obj.spec.source.template is not None
+
+
+def twin_key(template: Checkpoint) -> Key | None:
+    """The Checkpoint whose build it takes over, so that it can replace an older one under that one's name."""
+    name = template.metadata.annotations.get(TWIN_ANNOTATION)
+    return (
+        Key(Kind.CHECKPOINT, template.metadata.namespace, name)
+        if name and not template.status.rebuilds
+        else None
+    )
 
 
 def builder_key(template: Checkpoint) -> Key:

@@ -6,7 +6,8 @@ from typing import Any
 
 from emberbox_api.durability import Durability, Parked
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.wire import BucketTicket, Feature, Observed
+from emberbox_node.tickets import BucketTicket
+from emberbox_node.wire import Feature, Observed
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.bucket.heads import Head

@@ -205,6 +205,10 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
             message = "The credentials that it had inherited were lost with the Secret emberbox-broker."
             self.ctx.events.record(self.obj, Event("Warning", Reason.CREDENTIAL_UNUSABLE, message))
 
+    def bring_contexts(self, agent: AgentConnection) -> None:
+        if (observed := self.seen.observed) and observed.lacks_contexts:
+            self.ctx.contexts.bring(self.ctx.nodes, agent.client.node, self.desired())
+
     def require_features(self, agent: AgentConnection, needs: list[Feature]) -> None:
         if why := why_too_old(needs, agent.inventory.features):
             raise WaitError(Reason.NODE_OUTDATED, f"{self.seen.node} is {why}. Upgrade that node agent.")

@@ -16,6 +16,7 @@ from emberbox_operator.controllers.common.objects import (
     is_template,
     node_of,
     starts_from_point,
+    twin_key,
 )
 from emberbox_operator.runtime.errors import StallError, WaitError
 from emberbox_operator.runtime.events import Event
@@ -27,7 +28,7 @@ _WITH_MEMORY = (Phase.RUNNING, Phase.PAUSING, Phase.PAUSED, Phase.RESUMING)
 def key_of(obj: Placed) -> Key | None:
     """Return the key of the object's source. None for a sandbox that starts from an image."""
     if is_template(obj):
-        return builder_key(obj)
+        return twin_key(obj) or builder_key(obj)
     if isinstance(obj, Sandbox) and obj.status.rewind and starts_from_point(obj):
         return Key(Kind.CHECKPOINT, obj.metadata.namespace, obj.status.rewind.target)
     if obj.spec.source.sandbox:

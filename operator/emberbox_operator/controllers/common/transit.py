@@ -7,7 +7,8 @@ from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_node import tls
 from emberbox_node.client import AgentCallError
-from emberbox_node.wire import Desired, Observed, ObservedCheckpoint, Problem, Source, Ticket
+from emberbox_node.tickets import Ticket
+from emberbox_node.wire import Desired, Observed, ObservedCheckpoint, Problem, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import transit_uid

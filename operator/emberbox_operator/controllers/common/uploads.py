@@ -8,7 +8,8 @@ from emberbox_api.durability import Durability
 from emberbox_api.kube import Json
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.wire import Feature, Observed, UploadState, UploadTicket
+from emberbox_node.tickets import UploadTicket
+from emberbox_node.wire import Feature, Observed, UploadState
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.bucket.heads import Head

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 
-from emberbox_api.checkpoint import Checkpoint, Contents
+from emberbox_api.checkpoint import Contents
 from emberbox_api.durability import Durability
-from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
-from emberbox_api.status import ConditionType, Reason
+from emberbox_api.status import ConditionType
 from emberbox_node.wire import Desired, DesiredVolume, Feature, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source, uploads
@@ -23,6 +22,7 @@ from emberbox_operator.controllers.common.parking import PARKING, head_to_park_a
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
     admission,
+    building,
     credentials,
     epochs,
     fetching,
@@ -41,7 +41,6 @@ from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
 from emberbox_operator.controllers.sandbox.volumes import Volumes
 from emberbox_operator.runtime.errors import ReconcileError, RetryError, WaitError
 from emberbox_operator.runtime.events import Event
-from emberbox_operator.runtime.keys import Key
 from emberbox_operator.scheduling import features
 from emberbox_operator.scheduling.inventory import Inventory
 
@@ -79,10 +78,14 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
                 self.obj.status.model_copy(update={"inherited_durability": Durability.NODE})
             )
         if not self.is_dispatched(agent):
-            if (built := self._template()) and built.spec.contents is Contents.DISK:
-                self.require_features(agent, [Feature.TRAVEL])
+            if built := building.checkpoint_of(self.ctx, self.obj):
+                needs = features.needed_to_build(built.spec.source.template)
+                self.require_features(
+                    agent, needs + [Feature.TRAVEL] * (built.spec.contents is Contents.DISK)
+                )
             await self.commit_admission()
             await self.dispatch(agent)
+        self.bring_contexts(agent)
         await self.send_secrets(agent)
         await history.tend(self.ctx, self.obj, self.seen.observed)
         if volumes.error:
@@ -117,7 +120,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     async def prepare_credentials(self) -> None:
         """A new sandbox waits for its Secrets. A template gets the authority for its copies' sake."""
         await self.keep_inherited_credentials()
-        if self.obj.credentials or self._template():
+        if self.obj.credentials or building.checkpoint_of(self.ctx, self.obj):
             # One that has its data can come to rest without it, and `bind_credentials` reports the cause.
             with suppress(RetryError) if has_data(self.obj) else nullcontext():
                 self._authority = (await self.ctx.authorities.of(self.key.namespace)).certificate
@@ -227,7 +230,9 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
 
     async def send_secrets(self, agent: AgentConnection) -> None:
         if (observed := self.seen.observed) and observed.needs:
-            await agent.client.put_secrets(self.uid, await secrets.resolve(self.ctx.kube, self.obj, observed))
+            template = building.template_of(self.ctx, self.obj)
+            values = await secrets.resolve(self.ctx.kube, self.obj, template, observed)
+            await agent.client.put_secrets(self.uid, values)
 
     def check_agent_features(self, agent: AgentConnection) -> None:
         """Say so if the sandbox runs under an agent that cannot enforce all of its rules."""
@@ -254,8 +259,10 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
             await self.write_status(new)
 
     def desired(self) -> Desired:
-        return desired_state(self.obj, self._source, self._template()).model_copy(
-            update={"authority": self._authority, "volumes": self._volumes}
+        built = building.checkpoint_of(self.ctx, self.obj)
+        fields = building.desired_fields(self.ctx, self.obj, built)
+        return desired_state(self.obj, self._source, built).model_copy(
+            update=fields | {"authority": self._authority, "volumes": self._volumes}
         )
 
     def find_in(self, inventory: Inventory) -> ObservedSandbox | None:
@@ -273,16 +280,6 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if self.obj.metadata.deletion_timestamp or self.obj.status.node_ahead:
             return None
         return admission.admit(self.ctx, self.obj, self.seen, _now())
-
-    def _template(self) -> Checkpoint | None:
-        """Return the template that this sandbox builds, if a Checkpoint owns it."""
-        owner = self.obj.metadata.controller
-        if not owner or owner.kind != Kind.CHECKPOINT:
-            return None
-        body = self.ctx.cache.get(Key(owner.kind, self.key.namespace, owner.name))
-        if not body or body["metadata"]["uid"] != owner.uid:
-            raise WaitError(Reason.SOURCE_NOT_FOUND, f"Checkpoint {owner.name}, which owns it, is gone.")
-        return Checkpoint.model_validate(body)
 
 
 def _now() -> datetime:

@@ -11,10 +11,12 @@ from emberbox_api.move import MoveCause
 from emberbox_api.network import Egress, Network
 from emberbox_api.sandbox import OnMemoryLoss, Sandbox, State
 from emberbox_api.status import Reason
+from emberbox_node.affinity import in_build_order
 from emberbox_node.wire import Feature, ObservedSandbox, Size
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.inheritance import egress_as_copy_of, own_egress
 from emberbox_operator.controllers.common.objects import Placed, epoch_of, node_of, uid_on_node
+from emberbox_operator.controllers.sandbox import building
 from emberbox_operator.controllers.sandbox.desired import is_canary
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import ANY_NODE, key_of, node_key
@@ -38,6 +40,12 @@ def choose_node(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> str:
     request = _request(ctx, sandbox, egress, parent.status.resources if parent else None)
     if parent and parent.credentials and sandbox.spec.credentials is None:
         request = replace(request, features=[*request.features, Feature.CREDENTIALS])
+    if needs := features.needed_to_build(building.template_of(ctx, sandbox)):
+        is_open = (
+            name for name, each in ctx.nodes.known.items() if each.takes_sandboxes and not each.cordoned
+        )
+        preferred = in_build_order(sandbox.metadata.namespace, is_open)[:1]
+        request = replace(request, features=[*request.features, *needs], with_data=preferred)
     if parent and (home := node_of(parent)):
         return _choose_for_copy(ctx, sandbox, parent, replace(request, home=home, is_travelling=True), home)
     return _reserve(ctx, sandbox, _best(ctx, sandbox, _without_copy(ctx, sandbox), request), request)

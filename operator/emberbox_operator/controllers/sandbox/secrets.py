@@ -6,11 +6,13 @@ Agents cannot ask for a Secret by name, so a compromised node gets only those th
 import base64
 from collections.abc import Mapping
 
+from emberbox_api.checkpoint import Template
 from emberbox_api.kube import Json, Kube, KubeError, segment
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_api.workload import ValueFrom
-from emberbox_node.wire import SECRETS_LIMIT, Need, ObservedSandbox, Secrets
+from emberbox_node.wire import SECRETS_LIMIT, Need, ObservedSandbox, Secrets, step_secret_key
+from emberbox_operator.controllers.sandbox.building import stages_of
 from emberbox_operator.runtime.errors import RetryError, StallError
 
 _DOCKER_CONFIG, _OLD_DOCKER_CONFIG = ".dockerconfigjson", ".dockercfg"
@@ -21,19 +23,27 @@ class _TooLargeError(StallError, RetryError):
     """A person has to shrink the values, and only a retry will notice that they have."""
 
 
-async def resolve(kube: Kube, sandbox: Sandbox, observed: ObservedSandbox) -> Secrets:
+async def resolve(
+    kube: Kube, sandbox: Sandbox, template: Template | None, observed: ObservedSandbox
+) -> Secrets:
     spec, needs, reader = sandbox.spec, observed.needs, _Reader(kube, sandbox.metadata.namespace)
     pull_secrets = spec.image_pull_secrets if Need.LOGINS in needs else None
     env = spec.env if Need.ENV in needs else None
     files = spec.files if Need.FILES in needs else None
+    stages = stages_of(template) if template and Need.STEPS in needs else []
+    of_steps = [each for stage in stages for step in stage.steps or () for each in step.secrets or ()]
     secrets = Secrets(
         revision=observed.revision,
         needs=needs,
         logins=[await reader.login(each.name) for each in pull_secrets or ()],
         env=await reader.values({each.name: each.value_from for each in env or ()}),
         files=await reader.values({each.path: each.value_from for each in files or ()}),
+        steps=await reader.values(
+            {step_secret_key(each): ValueFrom(secret_key_ref=each.secret_key_ref) for each in of_steps}
+        ),
     )
-    if sum(map(len, (*secrets.logins, *secrets.env.values(), *secrets.files.values()))) > SECRETS_LIMIT:
+    values = (*secrets.logins, *secrets.env.values(), *secrets.files.values(), *secrets.steps.values())
+    if sum(map(len, values)) > SECRETS_LIMIT:
         message = f"Its values from Secrets and ConfigMaps exceed {SECRETS_LIMIT} bytes, which is the limit."
         raise _TooLargeError(Reason.SETUP_FAILED, message)
     return secrets

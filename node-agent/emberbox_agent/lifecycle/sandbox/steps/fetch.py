@@ -10,8 +10,11 @@ from emberbox_node.wire import Need
 
 
 async def fetch(sandbox: SandboxWorker) -> None:
-    reference = sandbox.desired.source.image
-    await (_pull(sandbox, reference) if reference else _copy(sandbox))
+    if reference := sandbox.desired.source.image:
+        machine = await pull(sandbox, reference)
+        await sandbox.commit(sandbox.record.prepared(machine, inherited=spec.of_image(machine.image)))
+    else:
+        await _copy(sandbox)
 
 
 async def allow_disk(sandbox: SandboxWorker) -> None:
@@ -19,16 +22,16 @@ async def allow_disk(sandbox: SandboxWorker) -> None:
     await sandbox.commit(sandbox.record)
 
 
-async def _pull(sandbox: SandboxWorker, reference: str) -> None:
+async def pull(sandbox: SandboxWorker, reference: str) -> Machine:
     secrets = await sandbox.secrets.ask([Need.LOGINS] if sandbox.desired.has_pull_secrets else [])
     try:
-        pull = sandbox.deps.images.get(reference, secrets.logins, sandbox.progress.show)
-        image = await sandbox.unless_deleted(pull)
+        pulling = sandbox.deps.images.get(reference, secrets.logins, sandbox.progress.show)
+        image = await sandbox.unless_deleted(pulling)
     finally:
         sandbox.progress.show("")
     machine = Machine(image=image, size=sandbox.desired.size_at_boot(None), workload=Workload())
     sandbox.node.quotas.claim_disk(sandbox, machine.size.disk_mib)
-    await sandbox.commit(sandbox.record.prepared(machine, inherited=spec.of_image(image)))
+    return machine
 
 
 async def _copy(sandbox: SandboxWorker) -> None:

@@ -14,7 +14,7 @@ from emberbox_agent.store import disks, records
 from emberbox_agent.store.records import UnreadableError
 from emberbox_agent.transfer import protocol
 from emberbox_api.status import Reason
-from emberbox_node.wire import BucketTicket
+from emberbox_node.tickets import BucketTicket
 
 
 async def pack(sandbox: SandboxWorker) -> None:

@@ -4,6 +4,7 @@ No command reaches a new VM until the record names it. So after a crash, the nex
 """
 
 from emberbox_agent import metrics
+from emberbox_agent.builds.plan import has_steps_left
 from emberbox_agent.guest import machine
 from emberbox_agent.lifecycle.sandbox.record import SandboxRecord
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -15,11 +16,20 @@ from emberbox_node.wire import DesiredSandbox
 
 async def with_new_workload(sandbox: SandboxWorker, desired: DesiredSandbox) -> SandboxRecord:
     """The record with the spec's command, user and variables laid over what the sandbox inherited."""
-    record = sandbox.record
+    record, guest = sandbox.record, desired.guest
+    if has_steps_left(desired.build, record.position):
+        return record
+    if (
+        desired.build
+        and desired.build.stages
+        and not (sandbox.machine.image.entrypoint or sandbox.machine.image.cmd)
+    ):
+        # Whoever wrote the steps may not know whether the image has one.
+        guest = guest.model_copy(update={"run_entrypoint": None})
     # The files' values are asked for too, so that no VM is started only to wait for one.
     needs = spec.needs(desired.guest, with_env=True, with_files=not record.files_written)
     secrets = await sandbox.secrets.ask(needs)
-    workload = spec.at_start(record.inherited, desired.guest, sandbox.machine.image, secrets.env)
+    workload = spec.at_start(record.inherited, guest, sandbox.machine.image, secrets.env)
     return record.with_new_workload(workload, spec.fixed_part(desired.guest), desired.state is State.PAUSED)
 
 
