@@ -235,7 +235,7 @@ class Machine:
         if operation == 2:
             self.ram.set("/proc/sys/kernel/hostname", payload[72:-1].decode() + "\n")
         elif operation == 3:
-            return 2, b""
+            return (0, b"user:x:1000:1000::/home/user:\n") if payload[8:] == b"/etc/passwd\0" else (2, b"")
         elif operation == 4:
             path, _, content = payload[16:].partition(b"\0")
             if not path.startswith((b"/etc/", b"/run/")) or path.endswith(b"/identity"):

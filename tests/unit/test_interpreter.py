@@ -33,7 +33,15 @@ def sandbox(home):
         try:
             eventually(lambda: is_listening(port), 120)
             config = e2b.ConnectionConfig(sandbox_url=f"http://127.0.0.1:{port}")
-            yield (opened := Sandbox("id", Version("0.6.4"), None, "localhost", config))
+            yield (
+                opened := Sandbox(
+                    sandbox_id="id",
+                    envd_version=Version("0.6.4"),
+                    envd_access_token=None,
+                    sandbox_domain="localhost",
+                    connection_config=config,
+                )
+            )
             for each in opened.list_code_contexts():
                 opened.remove_code_context(each)
         finally:

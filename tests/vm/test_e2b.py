@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import io
 import random
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from urllib.parse import urlsplit
 
 import e2b
 import pytest
@@ -36,9 +37,10 @@ async def commands(sandbox):
     with pytest.raises(e2b.TimeoutException):
         await output(sandbox, "sleep 99", timeout=3)
 
-    reader = await done(sandbox.commands.run("echo $$; wc -c", background=True, stdin=True))
+    script, options = "echo $$; wc -c # " + "long " * 100, {"envs": {"B": "b"}, "cwd": "/tmp"}
+    reader = await done(sandbox.commands.run(script, background=True, stdin=True, **options))
     (listed,) = await done(sandbox.commands.list())
-    assert (listed.pid, listed.args[-1]) == (reader.pid, "echo $$; wc -c")
+    assert (listed.pid, listed.args[-1], listed.envs, listed.cwd) == (reader.pid, script, *options.values())
     await done(reader.send_stdin(b"\xfb\xff" * 150_000))
     await done(reader.disconnect())
     reader = await done(sandbox.commands.connect(reader.pid))
@@ -128,10 +130,15 @@ async def files(sandbox):
 
 async def life(sdk, sandbox, tenant):
     await output(sandbox, "echo kept > /dev/shm/value")
-    (sample,) = await done(sandbox.get_metrics())
+    (first,) = await done(sandbox.get_metrics())
+    await asyncio.sleep(11)
+    *earlier, sample = await done(sandbox.get_metrics(start=first.timestamp))
+    assert len(earlier) >= 2
     assert 0 < sample.mem_used < sample.mem_total <= 128 << 20
     assert 0 < sample.disk_used < sample.disk_total <= 64 << 20
-    assert [await done(sandbox.pause()) for _ in range(2)] == [True, False]
+    with ThreadPoolExecutor() as threads:
+        assert sorted(threads.map(e2b.Sandbox.pause, [sandbox.sandbox_id] * 2)) == [False, True]
+    assert not await done(sandbox.pause())
     assert not await done(sandbox.is_running())
     with pytest.raises(e2b.SandboxNotRunningException):
         await output(sandbox, "true")
@@ -149,7 +156,10 @@ async def life(sdk, sandbox, tenant):
 
     await done(child.set_timeout(1))
     assert [await done(sdk.delete_snapshot(snapshot)) for _ in range(2)] == [True, False]
+    doomed = await done(restored.commands.run("sleep 999", background=True, timeout=0))
     assert [await done(each.kill()) for each in (restored, sandbox, sandbox)] == [True, True, False]
+    with pytest.raises(e2b.SandboxNotRunningException, match="sandbox was killed"):
+        await done(doomed.wait())
     eventually(lambda: not tenant.list(), TIMEOUT)
     with pytest.raises(e2b.SandboxNotFoundException):
         await done(child.get_info())
@@ -181,7 +191,7 @@ def test_use_wakes_it_and_a_signed_url_serves_one_file(cluster, tenant, key):
     tenant.wait(sandbox.get_info().name, "Expired")
 
     def fetch(url, method="GET"):
-        return call(cluster, "", method, f"/files?{urlsplit(url).query}", Host=sandbox.get_host(49983))
+        return call(cluster, "", method, url.removeprefix(cluster.control_plane.public_url))
 
     url = sandbox.download_url("/dev/shm/value", use_signature_expiration=TIMEOUT)
     stale = sandbox.download_url("/dev/shm/value", use_signature_expiration=-1)
@@ -190,3 +200,34 @@ def test_use_wakes_it_and_a_signed_url_serves_one_file(cluster, tenant, key):
     assert fetch(url) == (200, b"kept")
     assert (sandbox.pause(), sandbox.get_info().state) == (True, "paused")
     assert sandbox.files.read("/dev/shm/value") == "kept"
+
+
+def test_metadata_events_and_a_masked_host_over_https(cluster, tenant, key):
+    network = {"mask_request_host": "inside:${PORT}", "allow_public_traffic": True}
+    disk = (sandbox := e2b.Sandbox.create("template", network=network)).files
+    disk.make_dir("/www/cgi-bin")
+    watch = disk.watch_dir("/www", include_entry=True, allow_network_mounts=True)
+    assert disk.write("/www/a", "one", metadata={"by": "a=b /"}).metadata == {"by": "a=b /"}
+    events = watch.get_new_events()
+    assert [each.type for each in events[:3]] == [Change.CREATE, Change.CHMOD, Change.WRITE]
+    assert (events[0].entry.path, events[0].entry.metadata) == ("/www/a", {"by": "a=b /"})
+    disk.write("/www/a", "two")
+    assert ([each.type for each in watch.get_new_events()], disk.get_info("/www/a").metadata) == (
+        [Change.WRITE, Change.CHMOD, Change.WRITE],
+        None,
+    )
+
+    disk.write("/www/cgi-bin/host", "#!/bin/sh\necho; echo $HTTP_HOST")
+    sandbox.commands.run("chmod +x /www/cgi-bin/host; httpd -p 8000 -h /www; httpd -p 49999 -h /www")
+
+    def curl(port, path, *options, scheme="https"):
+        trusting = ("curl", "-s", "--noproxy", "*", "--cacert", cluster.control_plane.public_authority)
+        return subprocess.check_output(
+            [*trusting, *options, f"{scheme}://{sandbox.get_host(port)}{path}"], text=True
+        )
+
+    assert [curl(8000, "/cgi-bin/host", scheme=each) for each in ("https", "http")] == ["inside:8000\n"] * 2
+    for_traffic = f"-HE2b-Traffic-Access-Token: {sandbox.traffic_access_token}"
+    assert "needs the access token" in curl(49999, "/a", for_traffic)
+    assert "is private" in curl(49999, "/contexts")
+    assert curl(49999, "/a", f"-HX-Access-Token: {sandbox._envd_access_token}") == "two"

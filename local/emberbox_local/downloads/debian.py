@@ -22,10 +22,18 @@ def install(packages: list[str], archive: Path) -> None:
     """Make a small system in which apt works, as a tar archive."""
     left_out = ("doc/*", "man/*", "locale/*", "info/*")
     options = [f"--dpkgopt=path-exclude=/usr/share/{each}" for each in left_out]
-    options += ["--dpkgopt=path-exclude=/usr/lib/python3/dist-packages/*/tests/*", "--skip=output/dev"]
+    options += ['--customize-hook=find "$1/usr/lib/python3" -name tests -prune -exec rm -r {} +']
     # It would have this machine's name and resolver.
     options += ['--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"']
-    run("mmdebstrap", "--variant=apt", *options, f"--include={','.join(packages)}", RELEASE, archive)
+    run(
+        "mmdebstrap",
+        "--variant=apt",
+        "--skip=output/dev",
+        *options,
+        f"--include={','.join(packages)}",
+        RELEASE,
+        archive,
+    )
 
 
 def files() -> Path:
