@@ -64,7 +64,7 @@ gateway:
     annotations: {}
     # A Secret whose certificate covers the host and its subdomains.
     tlsSecretName: ""
-  # What the E2B template `base` boots in a namespace that has no Checkpoint of that name.
+  # What E2B's default templates are built from. The build installs what it lacks.
   baseImage: python:3.12-slim
   wakeTimeoutSeconds: 120
   answerTimeoutSeconds: 300

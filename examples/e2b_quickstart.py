@@ -1,0 +1,17 @@
+"""E2B's two packages, unchanged. First run: eval "$(emberbox env)" """
+
+import base64
+from pathlib import Path
+
+import e2b
+import e2b_code_interpreter
+
+with e2b.Sandbox.create() as sandbox:
+    sandbox.files.write("hello.js", "console.log(6 * 7)")
+    print(sandbox.commands.run("whoami; pwd; sudo whoami; node hello.js").stdout)
+
+with e2b_code_interpreter.Sandbox.create() as notebook:
+    notebook.run_code("import matplotlib.pyplot as plt; squares = [n * n for n in range(9)]")
+    print(notebook.run_code("sum(squares)").text)
+    (plot,) = notebook.run_code("plt.plot(squares); plt.show()").results
+    Path("squares.png").write_bytes(base64.b64decode(plot.png))
