@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import broker, bucket, clients, machines, moves, report, scale, undo
+from benchmarks import broker, bucket, builds, clients, machines, moves, report, scale, undo
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -25,6 +25,7 @@ ON_THEIR_OWN = {
     "bucket": bucket.measure,
     "broker": broker.measure,
     "undo": undo.measure,
+    "builds": builds.measure,
     "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
     "scale": lambda *arguments: asyncio.run(scale.scale(*arguments)),
 }

@@ -60,6 +60,9 @@ TARGETS = [
         )
         for size in ("64Mi", "16Gi")
     ),
+    Target("build with no change / warm start", 2, "build with no change s", "start from that build s"),
+    Target("earlier steps repeated", 0, "earlier steps repeated"),
+    Target("run_code / a command", 2, "run_code s", "a command s"),
     Target("exec, SDK - agent, s", 0.03, "exec by the SDK s", less="exec at the agent s"),
     Target("apply to Ready / floor", 2.5, "apply s", "floor apply s"),
     Target("burst of 1,000 / floor", 2.5, "burst s", "floor burst s"),

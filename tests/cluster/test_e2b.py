@@ -138,8 +138,15 @@ def test_the_gateway_writes_only_where_it_is_asked_in_and_gets_at_no_secret(tena
     reading = [{"env": [secret | {"name": "A"}]}, {"imagePullSecrets": [{"name": "theirs"}]}]
     refusals = [creating(**each) for each in (*reading, {"files": [secret | {"path": "/a"}]})]
     refusals += [patching(spec=each) for each in reading]
-    refusals += [creating("Checkpoint", source={"template": BUSYBOX | reading[0]})]
     assert [each for each in refusals if "nothing that reads a Secret" not in each] == []
+
+    def building(**fields):
+        return creating("Checkpoint", source={"template": BUSYBOX | fields})
+
+    assert not building(steps=[{"run": "true"}])
+    with_secret = [{"run": "true", "secrets": [{"env": "A"} | secret["valueFrom"]]}]
+    beyond = [*reading, {"steps": with_secret}, {"setup": ["true"]}, {"nodeSelector": {"a": "b"}}]
+    assert [each for each in beyond if "may write a template only of" not in building(**each)] == []
     assert "forbidden" in tenant.attempt("get", "secrets", f"--as={GATEWAY}").stderr
 
 

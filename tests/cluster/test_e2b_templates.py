@@ -1,5 +1,7 @@
 """E2B's `Template`, its names and tags, and its default templates."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import e2b
 import pytest
 from e2b import Sandbox, Template
@@ -118,3 +120,12 @@ def test_a_snapshot_s_name_can_have_a_tag_and_be_used_again(cluster, tenant, key
             call(cluster, key, "POST", f"/sandboxes/{sandbox.sandbox_id}/{what}", {})[1]
         )
     assert [Sandbox.delete_snapshot("saved") for _ in range(2)] == [True, False]
+
+
+def test_a_namespace_gets_base_once_and_in_any_size(tenant):
+    with ThreadPoolExecutor() as threads:
+        sandboxes = list(threads.map(lambda _: Sandbox.create(memory_mb=128), range(2)))
+    assert [each["metadata"]["name"] for each in tenant.list("checkpoint")] == ["base-1x128"]
+    assert [each.get_info().memory_mb for each in sandboxes] == [128, 128]
+    build(saying("mine"), "base")
+    assert value_in(tenant, None) == "mine"

@@ -1,7 +1,6 @@
 """`emberbox up`, `down` and `demo`, as commands."""
 
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -12,12 +11,11 @@ from pathlib import Path
 import pytest
 
 from emberbox_local.cluster import Cluster
-from emberbox_local.downloads.cache import location
+from tests.support.local import BIN, emberbox, environment, new_home
 from tests.support.tenant import Tenant
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-BIN = Path(sys.executable).parent
 # What `emberbox demo` does between starting a cluster and deleting it.
 DEMO_STEPS = """
 from emberbox_local import cluster, demo, home
@@ -27,25 +25,8 @@ demo.Demo(cluster.Cluster(home.home() / "cluster")).run()
 
 @pytest.fixture
 def home(workspace):
-    """With a space and a comma in its name, and the downloads that we have already."""
-    home = workspace / f"my home, {secrets.token_hex(2)}"
-    home.mkdir()
-    location("").mkdir(parents=True, exist_ok=True)
-    (home / "downloads").symlink_to(location(""))
-    yield home
-    Cluster(home / "cluster").down(purge=True)
-
-
-def environment(home):
-    return os.environ | {"EMBERBOX_HOME": str(home)}
-
-
-def emberbox(home, *arguments, program=BIN / "emberbox"):
-    result = subprocess.run(
-        [program, *arguments], env=environment(home), cwd="/", capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout + result.stderr
+    with new_home(workspace) as home:
+        yield home
 
 
 def processes_of(home):
