@@ -17,7 +17,7 @@ RUN python3 -c 'import sys, urllib.request; urllib.request.urlretrieve(sys.argv[
 
 FROM python AS build
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends gcc libc6-dev python3-venv zstd \
+ && apt-get install --yes --no-install-recommends gcc kmod libc6-dev python3-venv zstd \
  && apt-get download "$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends: linux-image/ { print $2 }')" \
  && dpkg --extract linux-image-*.deb /kernel
 ARG PIP_INDEX_URL

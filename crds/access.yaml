@@ -29,6 +29,7 @@ rules:
   resources:
   - sandboxes/log
   - checkpoints/log
+  - usage
   verbs:
   - get
 ---
@@ -182,12 +183,12 @@ spec:
     message: the gateway may write nothing that reads a Secret
     reason: Forbidden
   - expression: oldObject != null || !has(object.spec.source.template) || (object.spec.source.template.?steps.orValue([]).all(each,
-      !has(each.secrets)) && !has(object.spec.source.template.runEntrypoint) && !has(object.spec.source.template.env)
-      && !has(object.spec.source.template.credentials) && !has(object.spec.source.template.files) && !has(object.spec.source.template.user)
-      && !has(object.spec.source.template.workingDir) && !has(object.spec.source.template.readinessProbe) && !has(object.spec.source.template.network)
-      && !has(object.spec.source.template.rateLimits) && !has(object.spec.source.template.imagePullSecrets) && !has(object.spec.source.template.nodeSelector)
-      && !has(object.spec.source.template.tolerations) && !has(object.spec.source.template.stages) && !has(object.spec.source.template.setup)
-      && !has(object.spec.source.template.setupEgress))
+      !has(each.secrets)) && !has(object.spec.source.template.runEntrypoint) && !has(object.spec.source.template.restartPolicy)
+      && !has(object.spec.source.template.env) && !has(object.spec.source.template.credentials) && !has(object.spec.source.template.files)
+      && !has(object.spec.source.template.user) && !has(object.spec.source.template.workingDir) && !has(object.spec.source.template.readinessProbe)
+      && !has(object.spec.source.template.network) && !has(object.spec.source.template.rateLimits) && !has(object.spec.source.template.imagePullSecrets)
+      && !has(object.spec.source.template.nodeSelector) && !has(object.spec.source.template.tolerations) && !has(object.spec.source.template.stages)
+      && !has(object.spec.source.template.setup) && !has(object.spec.source.template.setupEgress))
     message: the gateway may write a template only of an image, steps with no secrets, and a command
     reason: Forbidden
   - expression: object.spec.?credentials.orValue([]).all(each, !has(each.secretKeyRef) || each.secretKeyRef.name

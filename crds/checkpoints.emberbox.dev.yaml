@@ -99,6 +99,14 @@ spec:
                       runEntrypoint:
                         description: Run the image's entrypoint, in place of `command`.
                         type: boolean
+                      restartPolicy:
+                        description: Whether the command is started again when it ends, after a wait that doubles
+                          from 1 s to 5 min. The default is the source's, or Never. A change applies at once.
+                        enum:
+                        - Never
+                        - OnFailure
+                        - Always
+                        type: string
                       env:
                         description: Added to the image's or the source's, for every command. A change applies at
                           the next cold boot.

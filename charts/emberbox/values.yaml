@@ -61,7 +61,13 @@ gateway:
   ingress:
     enabled: false
     className: ""
-    annotations: {}
+    # By default ingress-nginx refuses a body over 1 MB, buffers streams, and ends them after a quiet minute.
+    annotations:
+      nginx.ingress.kubernetes.io/proxy-body-size: "0"
+      nginx.ingress.kubernetes.io/proxy-buffering: "off"
+      nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
+      nginx.ingress.kubernetes.io/proxy-read-timeout: "86400"
+      nginx.ingress.kubernetes.io/proxy-send-timeout: "86400"
     # A Secret whose certificate covers the host and its subdomains.
     tlsSecretName: ""
   # What E2B's default templates are built from. The build installs what it lacks.
@@ -83,6 +89,10 @@ agent:
   # Each node's share for sandboxes, before overcommit. The node agent's pod requests this plus the overhead,
   # so that the scheduler does not give it to other pods.
   sandboxes: {cpu: 2, memoryMiB: 4096}
+  # Other shares, by the value of a node's label. For example: m5.metal: {cpu: 90, memoryMiB: 360000}.
+  sizes:
+    label: node.kubernetes.io/instance-type
+    shares: {}
   overhead: {milliCpu: 250, memoryMiB: 512}
   # Set cpu or memory here to request that instead of the sum above.
   requests: {}
@@ -109,6 +119,13 @@ agent:
   # Labels that a node needs in addition to emberbox.dev/sandboxes=true.
   nodeSelector: {}
   tolerations: [{operator: Exists}]
+
+# Closes the operator's and the gateway's pods, but for the ports that they serve.
+networkPolicy:
+  enabled: true
+  # Who may reach the metrics and the gateway's public port, as `from` in a NetworkPolicy. With none, anyone may.
+  metricsFrom: []
+  publicFrom: []
 
 monitoring:
   # serviceMonitor and alerts need the Prometheus Operator. dashboard needs Grafana's sidecar.

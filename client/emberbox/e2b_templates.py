@@ -26,7 +26,7 @@ set -e
 name=$1 id=1000
 if ! cut -d: -f1 /etc/passwd | grep -qxF -- "$name"; then
     while grep -q "^[^:]*:[^:]*:$id:" /etc/passwd /etc/group; do id=$((id + 1)); done
-    echo "$name:x:$id:$id::/home/$name:$(command -v bash || echo /bin/sh)" >>/etc/passwd
+    echo "$name:*:$id:$id::/home/$name:$(command -v bash || echo /bin/sh)" >>/etc/passwd
     echo "$name:x:$id:" >>/etc/group
     [ ! -e /etc/shadow ] || echo "$name:*:::::::" >>/etc/shadow
     mkdir -p "/home/$name"

@@ -30,7 +30,7 @@ def objects() -> Iterator[Json]:
         "view",
         granting(GROUP, [*_PLURALS, names.ORPHANS], "get", "list", "watch"),
         granting(GROUP, [_SCALE], "get"),
-        granting(CONNECT_GROUP, ["sandboxes/log", "checkpoints/log"], "get"),
+        granting(CONNECT_GROUP, ["sandboxes/log", "checkpoints/log", "usage"], "get"),
     )
     # Kubernetes adds `view` to `edit`, and `edit` to `admin`.
     yield _role(

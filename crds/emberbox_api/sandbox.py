@@ -196,6 +196,8 @@ class SandboxStatus(PlacedStatus):
     """When its guest last powered itself off."""
     exit_code: int | None = None
     """The command's exit code, as a shell would report it, once the command has ended."""
+    command_restarts: int | None = None
+    """How often `restartPolicy` has started the command again."""
     lineage: Lineage | None = None
     checkpoint: StoredCheckpoint | None = None
     """While paused, the checkpoint that the sandbox will resume from."""

@@ -62,6 +62,8 @@ class Reason(StrEnum):
     HOOK_FAILED = "HookFailed"
     NETWORK_INVALID = "NetworkInvalid"
     PROBE_PENDING = "ProbePending"
+    RESTARTING = "Restarting"
+    CAPTURING = "Capturing"
     QUOTA_EXCEEDED = "QuotaExceeded"
     STORE_FULL = "StoreFull"
     DISK_ERROR = "DiskError"

@@ -11,7 +11,7 @@ on exactly where it was.
 
 from enum import IntEnum, StrEnum
 from struct import Struct
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -77,6 +77,8 @@ class Run(_Request):
     expand_home: bool = False
     """Whether a path that begins with `~` begins at the user's home."""
     tell_pid: bool = False
+    built_in: Literal["sftp"] | Port | None = None
+    """What runs in place of `command`, which only names it: an SFTP server, or a relay to this port."""
 
 
 class ProcessControl(_Request):

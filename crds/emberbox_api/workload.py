@@ -1,5 +1,6 @@
 """The fields that say what runs inside a guest."""
 
+from enum import StrEnum
 from typing import Annotated
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -131,6 +132,15 @@ class Hooks(Model):
     """The timeout of each hook."""
 
 
+class RestartPolicy(StrEnum):
+    NEVER = "Never"
+    ON_FAILURE = "OnFailure"
+    ALWAYS = "Always"
+
+    def restarts_after(self, exit_code: int) -> bool:
+        return self is RestartPolicy.ALWAYS or (self is RestartPolicy.ON_FAILURE and exit_code != 0)
+
+
 ONE_COMMAND = rule(
     "!has(self.command) || !has(self.runEntrypoint) || !self.runEntrypoint",
     "give command or runEntrypoint, and not both",
@@ -144,6 +154,9 @@ class GuestSpec(Model):
     applies at the next cold boot."""
     run_entrypoint: bool | None = None
     """Run the image's entrypoint, in place of `command`."""
+    restart_policy: RestartPolicy | None = None
+    """Whether the command is started again when it ends, after a wait that doubles from 1 s to 5 min. The
+    default is the source's, or Never. A change applies at once."""
     env: Annotated[list[Variable], Field(max_length=256, json_schema_extra=keyed_by("name"))] | None = None
     """Added to the image's or the source's, for every command. A change applies at the next cold boot."""
     credentials: Credentials | None = None

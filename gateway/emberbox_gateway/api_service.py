@@ -5,6 +5,7 @@ import logging
 import re
 from contextlib import nullcontext
 from http import HTTPStatus
+from importlib import metadata
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -40,6 +41,8 @@ _DISCOVERY = {
     "kind": "APIResourceList",
     "apiVersion": "v1",
     "groupVersion": f"{CONNECT_GROUP}/{VERSION}",
+    # Every user may read this document, and clients ignore what they do not know.
+    "emberboxVersion": metadata.version("emberbox"),
     "resources": [
         {"name": name, "singularName": "", "namespaced": namespaced, "kind": kind, "verbs": verbs}
         for name, namespaced, kind, verbs in (
@@ -51,6 +54,8 @@ _DISCOVERY = {
             ("sandboxes/token", True, "Admission", ["create"]),
             ("checkpoints/log", True, "LogPage", ["get"]),
             ("contexts", True, "Context", ["create", "get"]),
+            ("usage", True, "NamespaceUsage", ["get"]),
+            ("nodes/usage", False, "NodeUsage", ["get"]),
             ("nodes/gc", False, "GcReport", ["create"]),
             ("nodes/preflight", False, "PreflightReport", ["get"]),
         )
@@ -92,6 +97,8 @@ class ApiService:
         app.router.add_post(_ROOT + "/namespaces/{namespace}/sandboxes/{name}/token", self._token)
         app.router.add_get(_ROOT + "/namespaces/{namespace}/checkpoints/{name}/log", self._build_log)
         app.router.add_get(_ROOT + "/namespaces/{namespace}/contexts/{name}", self._upload)
+        app.router.add_get(_ROOT + "/namespaces/{namespace:[a-z0-9][-a-z0-9]*}/usage/{name}", self._usage)
+        app.router.add_get(_ROOT + "/nodes/{name}/usage", self._usage)
         app.router.add_post(_ROOT + "/nodes/{name}/gc", self._collect)
         app.router.add_get(_ROOT + "/nodes/{name}/preflight", self._preflight)
         return app
@@ -110,6 +117,16 @@ class ApiService:
         self._front_proxy.user_of(request)
         agent = await self._agents.on(request.match_info["name"])
         return web.json_response((await agent.preflight()).to_json())
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        self._front_proxy.user_of(request)
+        agent, namespace = (
+            await self._agents.on(request.match_info["name"]),
+            request.match_info.get("namespace"),
+        )
+        return web.json_response(
+            (await (agent.usage_of(namespace) if namespace else agent.usage())).to_json()
+        )
 
     async def _move_deadline(self, request: web.Request) -> web.Response:
         user = self._front_proxy.user_of(request)

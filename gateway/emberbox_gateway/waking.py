@@ -32,7 +32,7 @@ class Waker:
         self._renewer.note_attempt(sandbox)
         sandbox = await self._moves.outlast(sandbox)
         condition = sandbox.status.condition(until)
-        awaits_probe = condition and condition.reason == Reason.PROBE_PENDING
+        awaits_probe = condition and condition.reason in (Reason.PROBE_PENDING, Reason.RESTARTING)
         if not sandbox.wakes_on_use or (_is_awake(sandbox, ConditionType.RUNNING) and not awaits_probe):
             return sandbox
         if (key := (sandbox.metadata.uid, until)) not in self._tasks:

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print("emberbox", metadata.version("emberbox"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _cluster() -> Cluster:
@@ -157,7 +173,9 @@ def doctor(
         async with Kube.connect(kubeconfig, context) as kube:
             return [finding async for finding in check_cluster(kube, namespace)]
 
-    findings = list(requirements.check()) if node else asyncio.run(run_checks())
+    findings = (
+        [*requirements.check(), *requirements.check_for_a_pool()] if node else asyncio.run(run_checks())
+    )
     for what, problem in findings:
         print(f"FAIL {what}: {problem}" if problem else f"ok   {what}")
     raise typer.Exit(any(problem for _, problem in findings))

@@ -12,6 +12,7 @@ from emberbox_node import requirements
 _PACKAGES = {
     "mmdebstrap": "mmdebstrap",
     "zstd": "zstd",
+    "depmod": "kmod",
     **requirements.PROGRAMS,
     "mkfs.xfs": "xfsprogs",
     "/usr/share/keyrings/debian-archive-keyring.gpg": "debian-archive-keyring",

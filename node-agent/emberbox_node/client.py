@@ -15,6 +15,7 @@ from emberbox_api.maintenance import GcReport, GcRequest, PreflightReport
 from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, PEER_ADDRESS_ANNOTATION, Kind
 from emberbox_api.steps import LogPage
 from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
+from emberbox_api.usage import NamespaceUsage, NodeUsage
 from emberbox_node.tickets import BucketTicket, Grant, Ticket, UploadTicket
 from emberbox_node.tls import agent_hostname
 from emberbox_node.wire import (
@@ -145,6 +146,12 @@ class AgentClient:
 
     async def preflight(self) -> PreflightReport:
         return PreflightReport.model_validate(await self._request("GET", "/preflight"))
+
+    async def usage(self) -> NodeUsage:
+        return NodeUsage.model_validate(await self._request("GET", "/usage"))
+
+    async def usage_of(self, namespace: str) -> NamespaceUsage:
+        return NamespaceUsage.model_validate(await self._request("GET", f"/namespaces/{namespace}/usage"))
 
     async def suspend(self) -> list[str]:
         """Pause every running sandbox until the agent next starts. Return what could not be paused."""

@@ -57,6 +57,8 @@ class Feature(StrEnum):
     VOLUMES = "volumes"
     BUILDS = "builds"
     """The agent takes `DesiredSandbox.build` and contexts."""
+    RESTARTS = "restarts"
+    """The agent follows `restartPolicy`."""
 
 
 class Size(Model):
@@ -357,6 +359,10 @@ class ObservedSandbox(Observed):
     """The fields of `guest` whose edits wait for the next cold boot."""
     has_command: bool = False
     exit_code: int | None = None
+    command_restarts: int = 0
+    awaits_restart: bool = False
+    is_being_captured: bool = False
+    """For a copy, and for long enough to be worth a write to the API server."""
     has_vm: bool = False
     frozen: bool = False
     """It has expired, and could not be paused."""

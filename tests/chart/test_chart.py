@@ -1,9 +1,12 @@
 """The chart, installed with Helm, with each component in its pod. It is one story, told in order."""
 
 import json
+import socket
+import ssl
 import subprocess
 import sys
-import urllib.request
+from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -28,6 +31,17 @@ MAKE_HOST = f"""
     ip address add 203.0.113.9/30 dev to-host
     ip link set to-host up
     nsenter --net=/proc/$!/ns/net sh -ec 'ip address add {HOST}/30 dev to-node; ip link set to-node up'
+"""
+RESPOND = r"""#!/bin/sh
+read -r _ path _
+while read -r line && [ ${#line} -gt 1 ]; do :; done
+if [ $path = /socket ]; then
+    printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n'
+    exec cat
+fi
+printf 'HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nfirst\n'
+until [ -e /go-on ]; do sleep 1; done
+echo second
 """
 
 
@@ -56,7 +70,11 @@ class Release:
         items = json.loads(self.kubectl("get", "pods", "--selector=app.kubernetes.io/component", "-o=json"))[
             "items"
         ]
-        return {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in items}
+        return {
+            each["metadata"]["labels"]["app.kubernetes.io/component"]: each
+            for each in items
+            if each["status"]["phase"] not in ("Succeeded", "Failed")
+        }
 
     def doctor(self):
         command = [sys.executable, "-c", "from emberbox_local.cli import main; main()", "doctor"]
@@ -84,7 +102,8 @@ def release(workspace, request):
     with (kind if request.config.getoption("--kind") else emulated).cluster(workspace / "chart") as cluster:
         cluster.run(MAKE_HOST)
         release = Release(cluster)
-        cluster.control_plane.kubectl("create", "namespace", SYSTEM_NAMESPACE)
+        namespace = {"name": SYSTEM_NAMESPACE, "labels": {"pod-security.kubernetes.io/enforce": "privileged"}}
+        cluster.control_plane.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": namespace}])
         release.kubectl("create", "secret", "generic", "scraper", f"--from-literal=token={METRICS_TOKEN}")
         release.helm("install")
         yield release
@@ -111,12 +130,68 @@ def test_apply_exec_pause_resume_and_fork(release):
     eventually(lambda: tenant.sdk("dev").run("test -p /dev/shm/from").exit_code == 0)
     assert_undisturbed(release, release.vmms())
 
-    admission = tenant.sdk("dev").admission()
-    headers = {"Emberbox-Sandbox": admission.id, "Emberbox-Port": "8000", "Emberbox-Token": admission.token}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    assert (
-        direct.open(urllib.request.Request(f"{admission.gateway}/value", headers=headers)).read() == b"kept\n"
-    )
+
+@pytest.fixture
+def emulated_only(request):
+    if request.config.getoption("--kind"):
+        pytest.skip("kind's node has no Ingress controller, and cannot be shut down")
+
+
+@pytest.mark.usefixtures("emulated_only")
+def test_requests_streams_and_websockets_pass_the_ingress_controller(release):
+    dev, ingress = release.tenant.sdk("dev"), release.cluster.ingress
+    dev.write_file("/respond", RESPOND, mode=0o755)
+    dev.spawn("nc -ll -p 8001 -e /respond")
+    admission, tls = dev.admission(), ssl.create_default_context(cafile=ingress.authority)
+
+    @contextmanager
+    def asking(port, path, *headers):
+        host = urlsplit(admission.url(port)).netloc
+        with (
+            socket.create_connection(("127.0.0.1", ingress.port), TIMEOUT) as plain,
+            tls.wrap_socket(plain, server_hostname=host.partition(":")[0]) as secure,
+            secure.makefile("rb") as lines,
+        ):
+            head = (f"GET {path} HTTP/1.1", f"Host: {host}", f"Emberbox-Token: {admission.token}", *headers)
+            secure.sendall("\r\n".join([*head, "", ""]).encode())
+            yield secure, lines
+
+    def gets_the_value():
+        with asking(8000, "/value", "Connection: close") as (_, lines):
+            return b"kept\n" in lines
+
+    eventually(gets_the_value, 300)
+    with asking(8001, "/stream") as (_, lines):
+        assert b"first\n" in lines
+        dev.run("touch /go-on", check=True)
+        assert b"second\n" in lines
+    with asking(8001, "/socket", "Connection: Upgrade", "Upgrade: websocket") as (secure, lines):
+        assert (b" 101 " in next(lines), b"\r\n" in lines) == (True, True)
+        secure.sendall(b"echo\n")
+        assert next(lines) == b"echo\n"
+
+
+@pytest.mark.usefixtures("emulated_only")
+def test_a_guest_reaches_no_pod_service_or_node_and_kube_proxy_leaves_that_so(release):
+    run, gateway = release.cluster.run, release.pods()["gateway"]["status"]
+    service = release.kubectl("get", "service", "emberbox-gateway", "-o=jsonpath={.spec.clusterIP}")
+    targets = [f"{gateway['podIP']} 8443", f"{service} 443", f"{emulated.KUBERNETES_SERVICE} 443"]
+    targets += [f"{gateway['hostIP']} {port}" for port in (emulated.KUBELET_PORT, emulated.GATEWAY_PORT)]
+    script = "; ".join(f"$NC -w 5 {each} -e $TRUE && echo {each}" for each in [*targets, f"{HOST} 7000"])
+
+    def check():
+        assert run(f"NC='/busybox nc' TRUE=/usr/bin/true; {script}").splitlines()[:-1] == targets
+        assert release.tenant.guest("dev").sh(f"NC=nc TRUE=true; {script}") == f"{HOST} 7000"
+
+    def tables():
+        return run("nft list tables").splitlines()
+
+    check()
+    before = tables()
+    assert "table ip nat" in before
+    run("/run/bin/iptables -t nat -F KUBE-SERVICES; kill -KILL $(/busybox pidof kube-proxy)")
+    eventually(check, TIMEOUT)
+    assert set(tables()) == set(before)
 
 
 def test_each_component_has_only_what_it_needs(release):
@@ -150,7 +225,7 @@ def test_metrics_and_logs_tell_of_the_sandbox(release):
     assert monitoring.wanted() - {each.name for each in found} == set()
     whose = {"namespace": release.tenant.namespace, "sandbox": "dev"}
     assert [each.value > 0 for each in found if each.labels == whose] == [True, True]
-    lines = map(json.loads, release.kubectl("logs", "daemonset/emberbox-agent").splitlines())
+    lines = map(json.loads, release.kubectl("logs", release.pods()["agent"]["metadata"]["name"]).splitlines())
     assert any(whose.items() <= line.items() for line in lines)
 
 
@@ -183,10 +258,20 @@ def test_uninstalling_and_installing_again_loses_nothing(release):
     assert release.tenant.sdk("dev").admission().token == token
     release.tenant.set_state("first", "Running")
     assert release.tenant.guest("first").recall("value") == "kept"
-    release.tenant.clear()
+
+
+@pytest.mark.usefixtures("emulated_only")
+def test_a_shutdown_of_the_node_pauses_its_sandboxes(release):
+    release.tenant.guest("dev").remember("latest", "kept")
+    release.cluster.node.shut_down()
+    release.cluster.node.boot(release.cluster.control_plane)
+    release.wait_until_well()
+    status = release.tenant.wait("dev", "Running")["status"]
+    assert (release.tenant.guest("dev").recall("latest"), status["restarts"]) == ("kept", 0)
 
 
 def test_a_node_without_kvm_says_so_and_gets_no_sandboxes(release):
+    release.tenant.clear()
     release.cluster.run("mv /dev/kvm /dev/kvm.away")
     try:
         release.kubectl("delete", "pod", release.pods()["agent"]["metadata"]["name"])

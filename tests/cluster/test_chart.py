@@ -58,6 +58,32 @@ def containers(rendered):
     return {pod["containers"][0]["name"]: pod["containers"][0] | {"volumes": pod["volumes"]} for pod in pods}
 
 
+def test_each_size_of_node_has_a_share_that_its_agent_requests(render):
+    large = r"--set=agent.sizes.shares.M5\.metal.cpu=90,agent.sizes.shares.M5\.metal.memoryMiB=1024"
+    objects = list(yaml.safe_load_all(render(large).stdout))
+    settings = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
+    found = {}
+    for pod in (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "DaemonSet"):
+        (terms,) = pod["affinity"]["nodeAffinity"].values()
+        (rule,) = terms["nodeSelectorTerms"][0]["matchExpressions"]
+        share = json.loads(settings[pod["volumes"][0]["configMap"]["name"]]["agent.json"])["capacity"]["cpu"]
+        found[rule["operator"], *rule["values"]] = share, pod["containers"][0]["resources"]["requests"]["cpu"]
+    assert found == {("NotIn", "M5.metal"): (2, "2250m"), ("In", "M5.metal"): (90, "90250m")}
+
+
+def test_a_network_policy_opens_each_port_that_a_pod_serves(render):
+    objects = list(yaml.safe_load_all(render(*EVERYTHING).stdout))
+    opened = {
+        each["metadata"]["name"]: {rule["ports"][0]["port"] for rule in each["spec"]["ingress"]}
+        for each in objects
+        if each["kind"] == "NetworkPolicy"
+    }
+    assert opened == {
+        f"emberbox-{name}": {each["containerPort"] for each in containers(objects)[name]["ports"]}
+        for name in ("operator", "gateway")
+    }
+
+
 def test_only_the_agent_is_given_the_proxy(render):
     found = containers(yaml.safe_load_all(render(*EVERYTHING).stdout))
     assert {each["name"]: each["value"] for each in found["agent"]["env"][1:]} == {

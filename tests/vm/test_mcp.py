@@ -8,6 +8,7 @@ from pathlib import Path
 from mcp import Client, StdioServerParameters
 
 from emberbox_api.sandbox import COPIED_CREDENTIALS
+from tests.support.curl import curl
 from tests.support.waiting import eventually
 
 MORE = re.compile(r"\n\[The file goes on: call read_file with offset=(\d+).*\]$")
@@ -55,6 +56,24 @@ def test_a_client_drives_a_sandbox_through_a_fork_and_back(tenant):
         assert text + page == long
         assert "only 140001 bytes" in await refusal("read_file", sandbox=child, path="/long", offset=140_002)
         assert "not UTF-8" in await use("read_file", sandbox=child, path="/bin/busybox")
+
+        await use("write_file", sandbox=child, path="/www/index.html", content="aaa b")
+        assert "more than once" in await refusal(
+            "edit_file", sandbox=child, path="/www/index.html", old="aa", new=""
+        )
+        await use("edit_file", sandbox=child, path="/www/index.html", old=" b", new="é")
+        assert await use("list_files", sandbox=child, path="/www") == ["-rw-r--r-- 5 index.html"]
+        assert "No such file" in await refusal("list_files", sandbox=child, path="/absent")
+        id = await use("start_command", sandbox=child, command="httpd -h /www; echo serving; sleep 999")
+        for _ in range(2):
+            assert await use("read_command", sandbox=child, id=id, wait=3) == {
+                "exit_code": None,
+                "output": "serving\n",
+            }
+        way = await use("get_port_url", sandbox=child, port=80)
+        assert curl(way["url"], *(f"-H{name}: {value}" for name, value in way["headers"].items())) == "aaaé"
+        await use("stop_command", sandbox=child, id=id)
+        assert (await use("read_command", sandbox=child, id=id, wait=60))["exit_code"] == 137
         await use("delete_sandbox", sandbox=child)
 
         await use("checkpoint_sandbox", sandbox=parent, name="saved")

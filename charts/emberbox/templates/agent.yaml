@@ -1,5 +1,17 @@
+{{- /* One DaemonSet for each size of node, since all of a DaemonSet's pods request the same. */}}
+{{- $sizes := .Values.agent.sizes | default dict }}
+{{- $shares := $sizes.shares | default dict }}
+{{- range $size, $share := merge (dict "" .Values.agent.sandboxes) $shares }}
+{{- with $ }}
 {{- $agent := list . "agent" }}
 {{- $own := .Values.agent }}
+{{- $metadata := include "emberbox.metadata" $agent | fromYaml }}
+{{- $selector := include "emberbox.selector" $agent | fromYaml }}
+{{- if $size }}
+{{- $plain := regexReplaceAll "[^a-z0-9]+" (lower $size) "-" | trunc 30 | trimAll "-" }}
+{{- $_ := set $metadata "name" (printf "emberbox-agent-%s-%s" $plain (sha256sum $size | trunc 4)) }}
+{{- $_ := set $selector "emberbox.dev/size" $size }}
+{{- end }}
 {{- $apiPort := 7447 }}
 {{- $peerPort := 7448 }}
 {{- if has (int $own.metricsPort) (list $apiPort $peerPort) }}
@@ -10,7 +22,7 @@
   "firecracker" "/opt/emberbox/firecracker" "guestKernel" "/opt/emberbox/guest"
   "registriesConf" "/etc/emberbox/registries.conf"
   "address" "" "metricsPort" $own.metricsPort "logFormat" .Values.logFormat
-  "capacity" (dict "cpu" $own.sandboxes.cpu "memory" (printf "%dMi" (int $own.sandboxes.memoryMiB))) }}
+  "capacity" (dict "cpu" $share.cpu "memory" (printf "%dMi" (int $share.memoryMiB))) }}
 {{- $tokenSecret := .Values.monitoring.tokenSecretName }}
 {{- if $tokenSecret }}
 {{- $_ := set $settings "metricsTokenFile" "/run/metrics/token" }}
@@ -21,26 +33,27 @@
 {{- end }}
 {{- $proxy := $own.proxy | default dict }}
 {{- $files := dict "agent.json" (mergeOverwrite $settings ($own.settings | default dict) | toPrettyJson) "registries.conf" $own.registriesConf }}
+---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "emberbox.metadata" $agent | nindent 2 }}
+  {{- toYaml $metadata | nindent 2 }}
 data:
   {{- toYaml $files | nindent 2 }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "emberbox.metadata" $agent | nindent 2 }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
   updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}
   selector:
     matchLabels:
-      {{- include "emberbox.selector" $agent | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "emberbox.selector" $agent | nindent 8 }}
+        {{- toYaml $selector | nindent 8 }}
       annotations:
         emberbox.dev/settings: {{ toJson $files | sha256sum | quote }}
         # A node needs its agent until its drain has ended.
@@ -58,6 +71,16 @@ spec:
       {{- end }}
       terminationGracePeriodSeconds: {{ $own.terminationGracePeriodSeconds }}
       nodeSelector: {{ merge (dict "emberbox.dev/sandboxes" "true") ($own.nodeSelector | default dict) | toJson }}
+      {{- if $shares }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: {{ quote $sizes.label }}
+                    operator: {{ empty $size | ternary "NotIn" "In" }}
+                    values: {{ empty $size | ternary (keys $shares | sortAlpha) (list $size) | toJson }}
+      {{- end }}
       containers:
         - {{ include "emberbox.container" $agent | indent 10 | trim }}
           command: [emberbox-agent, /etc/emberbox/agent.json]
@@ -75,8 +98,8 @@ spec:
             - {name: api, containerPort: {{ $apiPort }}}
             - {name: peers, containerPort: {{ $peerPort }}}
             - {name: metrics, containerPort: {{ $own.metricsPort }}}
-          {{- $cpu := mul $own.sandboxes.cpu 1000 | add $own.overhead.milliCpu | printf "%dm" }}
-          {{- $memory := add $own.sandboxes.memoryMiB $own.overhead.memoryMiB | printf "%dMi" }}
+          {{- $cpu := mul $share.cpu 1000 | add $own.overhead.milliCpu | printf "%dm" }}
+          {{- $memory := add $share.memoryMiB $own.overhead.memoryMiB | printf "%dMi" }}
           resources:
             requests: {{ mergeOverwrite (dict "cpu" $cpu "memory" $memory) ($own.requests | default dict) | toJson }}
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
@@ -98,7 +121,7 @@ spec:
             - {name: bucket, mountPath: /run/bucket, readOnly: true}
             {{- end }}
       volumes:
-        - {name: settings, configMap: {name: emberbox-agent}}
+        - {name: settings, configMap: {name: {{ quote $metadata.name }} }}
         - {name: identity, secret: {secretName: emberbox-agent}}
         - {name: machine-id, hostPath: {path: /etc/machine-id, type: File}}
         - {name: data, hostPath: {path: {{ quote $own.dataPath }}, type: DirectoryOrCreate}}
@@ -113,3 +136,18 @@ spec:
         {{- with $credentials }}
         - {name: bucket, secret: {secretName: {{ quote . }}, optional: true}}
         {{- end }}
+{{- end }}
+{{- end }}
+{{- if hasPrefix "system-" .Values.agent.priorityClassName }}
+---
+# GKE admits pods of a critical priority class only where a quota names it.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  {{- include "emberbox.metadata" (list . "agent") | nindent 2 }}
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [{{ quote .Values.agent.priorityClassName }}]}
+{{- end }}

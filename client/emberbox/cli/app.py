@@ -12,8 +12,10 @@ from emberbox.cli import (  # noqa: F401
     processes,
     recovering,
     rewinding,
+    ssh,
     starting,
     states,
+    top,
     transfers,
 )
 from emberbox.cli.options import app

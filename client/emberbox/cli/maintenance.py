@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from emberbox.cli import options, printing
+from emberbox.cli.nodes import call_nodes
 from emberbox.cli.options import command
-from emberbox.cli.printing import Json
 from emberbox.config import Config
 from emberbox.errors import EmberboxError
-from emberbox_api.names import CONNECT_GROUP, NODE_LABEL, VERSION
 
 if TYPE_CHECKING:
     from emberbox_api.maintenance import HeldMemory, PreflightReport
@@ -28,7 +27,7 @@ async def gc(
     from emberbox_api.maintenance import GcReport, GcRequest
     from emberbox_api.sizes import from_bytes
 
-    answers, errors = await _call_nodes(
+    answers, errors = await call_nodes(
         config, nodes, "POST", "gc", GcRequest(dry_run=dry_run, orphans=orphans).to_json()
     )
     reports = {node: GcReport.model_validate(answer) for node, answer in answers.items()}
@@ -61,7 +60,7 @@ async def preflight(
     """List the memory that depends on a node's kernel and CPU."""
     from emberbox_api.maintenance import PreflightReport
 
-    answers, errors = await _call_nodes(config, nodes, "GET", "preflight")
+    answers, errors = await call_nodes(config, nodes, "GET", "preflight")
     reports = {node: PreflightReport.model_validate(answer) for node, answer in answers.items()}
     if to:
         sources = {report.node_class: node for node, report in reports.items() if node != to}
@@ -102,25 +101,3 @@ def _note(held: "HeldMemory", report: "PreflightReport") -> str:
     if held.differences:
         return f"already stranded: {'; '.join(held.differences)}"
     return "old Firecracker" if held.firecracker != report.firecracker else ""
-
-
-async def _call_nodes(
-    config: Config, nodes: list[str] | None, method: str, subresource: str, body: Json | None = None
-) -> tuple[dict[str, Json], list[str]]:
-    """Return the answers by node, and the errors. One node's failure does not stop the others."""
-    from emberbox import _api
-    from emberbox_api.kube import KubeError, segment
-
-    kube, _ = await _api.connect(config)
-    if not nodes:
-        with _api.sdk_errors():
-            labelled = await kube.request("GET", f"/api/v1/nodes?labelSelector={NODE_LABEL}=true")
-        nodes = [node["metadata"]["name"] for node in labelled["items"]]
-    answers, errors = {}, [] if nodes else [f"no node is labelled {NODE_LABEL}=true"]
-    for node in nodes:
-        try:
-            path = f"/apis/{CONNECT_GROUP}/{VERSION}/nodes/{segment(node)}/{subresource}"
-            answers[node] = await kube.request(method, path, body)
-        except KubeError as error:
-            errors.append(f"{node}: {error}")
-    return answers, errors

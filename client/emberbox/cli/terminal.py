@@ -68,7 +68,7 @@ async def join(process: AsyncProcess, stdin: bool, may_detach: bool = False) -> 
 
 async def _show_output(process: AsyncProcess) -> Result:
     async for stream, data in process:
-        await asyncio.to_thread(_write_all, stream, data)
+        await asyncio.to_thread(write_all, stream, data)
     return await process.wait()
 
 
@@ -82,7 +82,7 @@ def _read_input(
         asyncio.run_coroutine_threadsafe(forward_input(b""), loop).result()
 
 
-def _write_all(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes) -> None:
     while data:
         select.select([], [fd], [])
         data = data[os.write(fd, data) :]

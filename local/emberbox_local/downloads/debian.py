@@ -22,7 +22,7 @@ def install(packages: list[str], archive: Path) -> None:
     """Make a small system in which apt works, as a tar archive."""
     left_out = ("doc/*", "man/*", "locale/*", "info/*")
     options = [f"--dpkgopt=path-exclude=/usr/share/{each}" for each in left_out]
-    options += ['--customize-hook=find "$1/usr/lib/python3" -name tests -prune -exec rm -r {} +']
+    options += ['--customize-hook=find "$1/usr/lib" -path "*/python3/*/tests" -prune -exec rm -r {} +']
     # It would have this machine's name and resolver.
     options += ['--customize-hook=rm -f "$1/etc/hostname" "$1/etc/resolv.conf"']
     run(
@@ -52,5 +52,5 @@ def files() -> Path:
                 image.rename(result / "node/vmlinuz")
 
     return cached(
-        f"debian-{RELEASE}", f"Fetching kernels and a registry from Debian {RELEASE} (about 170 MB)", fill
+        f"kernels-{RELEASE}", f"Fetching kernels and a registry from Debian {RELEASE} (about 170 MB)", fill
     )

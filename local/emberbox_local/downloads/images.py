@@ -18,8 +18,9 @@ BASE = f"image-base-{debian.RELEASE}"
 
 _MEDIA = "application/vnd.oci.image"
 _BASE_PACKAGES = [
-    *("sudo", "ca-certificates", "curl", "git", "procps", "iproute2", "nodejs", "npm", "python-is-python3"),
-    *("python3-pip", "python3-venv", "python3-ipykernel", "python3-matplotlib", "python3-pandas"),
+    *("sudo", "ca-certificates", "curl", "git", "procps", "iproute2", "passwd", "nodejs", "npm"),
+    *("python-is-python3", "python3-pip", "python3-venv"),
+    *("python3-ipykernel", "python3-matplotlib", "python3-pandas"),
 ]
 
 
@@ -48,16 +49,22 @@ def layouts() -> dict[str, Path]:
 
 
 def base() -> Path:
-    """The image of E2B's default templates. An emulated node would take an hour to convert it, so we do."""
+    """The image of E2B's default templates."""
+    title = "Building emberbox.local/base from Debian's packages (about 300 MB, once)"
+    return installed(BASE, title, _BASE_PACKAGES, "LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1")
+
+
+def installed(name: str, title: str, packages: list[str], *env: str) -> Path:
+    """An OCI layout of a Debian system. An emulated node would take an hour to convert it, so we do."""
 
     def fill(result: Path, scratch: Path) -> None:
         system.require_image_tools()
-        debian.install(_BASE_PACKAGES, layer := scratch / "layer.tar")
-        _write_layer(result, layer, {"Cmd": ["bash"], "Env": ["LANG=C.UTF-8", "PIP_BREAK_SYSTEM_PACKAGES=1"]})
+        debian.install(packages, layer := scratch / "layer.tar")
+        _write_layer(result, layer, {"Cmd": ["bash"], "Env": env})
         convert = 'mkdir tree && tar -xpf layer.tar -C tree && mkfs.erofs --quiet -zlz4 "$0" tree'
         run("fakeroot", "sh", "-c", convert, result / "rootfs.erofs", cwd=scratch)
 
-    return cached(BASE, "Building emberbox.local/base from Debian's packages (about 300 MB, once)", fill)
+    return cached(name, title, fill)
 
 
 def write_layout(layout: Path, root: Path, config: dict[str, Any]) -> None:

@@ -9,10 +9,11 @@ INIT = Path(__file__).with_name("bin") / "init"
 def build(modules: Path) -> bytes:
     """Return a cpio archive in the "newc" format. The same inputs give the same bytes."""
     entries = [("init", stat.S_IFREG | 0o755, INIT.read_bytes()), ("modules", stat.S_IFDIR | 0o755, b"")]
-    entries += [
-        (f"modules/{module.name}", stat.S_IFREG | 0o644, module.read_bytes())
-        for module in sorted(modules.glob("*.ko"))
-    ]
+    for path in sorted(modules.rglob("*")):
+        mode, content = (
+            (stat.S_IFDIR | 0o755, b"") if path.is_dir() else (stat.S_IFREG | 0o644, path.read_bytes())
+        )
+        entries.append((f"modules/{path.relative_to(modules)}", mode, content))
     entries.append(("TRAILER!!!", 0, b""))
     archive = b""
     for inode, (name, mode, content) in enumerate(entries, start=1):

@@ -37,6 +37,7 @@ class SpawnFlag(IntFlag):
     HELD = 4
     MERGED = 8
     MAKE_DIRECTORY = 16
+    MAY_BE_INIT = 32
 
 
 class Until(IntEnum):

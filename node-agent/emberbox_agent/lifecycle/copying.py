@@ -4,6 +4,7 @@ import asyncio
 
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle.progress import CAPTURE
 from emberbox_agent.lifecycle.sandbox.capture import Occasion, capture_live
 from emberbox_agent.lifecycle.sandbox.capture_disk import capture_disk, capture_volume
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
@@ -48,7 +49,8 @@ async def hold_content(copy: AnyWorker, source: AnyWorker) -> Content:
         # All the copies that asked before a capture began share it.
         if content := hold_if_stored():
             return content
-        with metrics.operation("capture"), source.progress.waiting_for("its capture for a copy"):
+        what = "a point of its history to be taken" if copy.desired.point else CAPTURE
+        with metrics.operation("capture"), source.progress.waiting_for(what):
             if source.gives_disk(contents):
                 content = await capture_disk(source)
             else:

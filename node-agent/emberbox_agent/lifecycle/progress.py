@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from emberbox_api.sizes import from_bytes
 
+CAPTURE = "its capture for a copy"
+
 _SHARE_SECONDS = 2
 
 
@@ -19,6 +21,9 @@ class Progress:
 
     def __str__(self) -> str:
         return self._shown or (f"It is waiting for {self._long_waits[-1]}." if self._long_waits else "")
+
+    def has_waited_long_for(self, what: str) -> bool:
+        return what in self._long_waits
 
     def show(self, sentence: str) -> None:
         self._shown = sentence

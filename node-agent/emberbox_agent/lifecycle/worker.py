@@ -307,7 +307,7 @@ class Worker(ABC, Generic[D, R]):
         if not (expected and last and last.message == str(error)):
             log.warning("%s: %s", self, error, exc_info=None if expected else error)
         error = as_agent_error(error)
-        if error.reason not in (Reason.PROBE_PENDING, Reason.TRANSFERRING):
+        if error.reason not in (Reason.PROBE_PENDING, Reason.RESTARTING, Reason.TRANSFERRING):
             metrics.FAILURES.labels(error.reason).inc()
         if error.reason is Reason.QUOTA_EXCEEDED:
             metrics.QUOTA_REFUSALS.inc()

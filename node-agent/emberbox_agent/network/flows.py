@@ -7,10 +7,10 @@ from contextlib import suppress
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
-from emberbox_agent.network import netlink
 from emberbox_agent.network.namespace import GUEST_ADDRESS
-from emberbox_agent.network.netlink import attribute
 from emberbox_agent.network.policy import Policy
+from emberbox_node import netlink
+from emberbox_node.netlink import attribute
 
 _NETFILTER, _GET_CONNECTIONS, _DELETE_CONNECTION = 12, 0x101, 0x102
 _IPV4, _NESTED = bytes([socket.AF_INET, 0, 0, 0]), 0x8000

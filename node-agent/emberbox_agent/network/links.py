@@ -4,8 +4,8 @@ import socket
 import struct
 from ipaddress import IPv4Address, IPv4Interface
 
-from emberbox_agent.network import netlink
-from emberbox_agent.network.netlink import attribute
+from emberbox_node import netlink
+from emberbox_node.netlink import attribute
 
 _NEW_LINK, _DELETE_LINK, _NEW_ADDRESS, _GET_ADDRESS, _NEW_ROUTE, _GET_ROUTE = 16, 17, 20, 22, 24, 26
 _MAC, _NAME, _LINK_INFO, _NAMESPACE, _TX_QUEUES, _RX_QUEUES = 1, 3, 18, 28, 31, 32

@@ -14,7 +14,7 @@ from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle import exporting
 from emberbox_agent.lifecycle.node import Node, OutdatedError
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
-from emberbox_agent.maintenance import gc, preflight
+from emberbox_agent.maintenance import gc, preflight, top
 from emberbox_agent.maintenance.deny_list import DenyList
 from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import builds, streams
@@ -69,6 +69,8 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (both, "GET", f"{context}/content", partial(builds.get_context, node)),
         (both, "PUT", f"{context}/content", partial(builds.put_context, node)),
         (GATEWAY, "GET", namespace + "/logs/{name:" + UID_PATTERN + "}", partial(builds.get_log, node)),
+        (GATEWAY, "GET", f"{namespace}/usage", _usage),
+        (GATEWAY, "GET", "/v1/usage", _usage),
         (GATEWAY, "GET", "/v1/ping", _ping),
         (GATEWAY, "POST", "/v1/gc", _collect),
         (GATEWAY, "GET", "/v1/preflight", _preflight),
@@ -195,6 +197,13 @@ async def _collect(request: web.Request) -> web.StreamResponse:
 
 async def _preflight(request: web.Request) -> web.StreamResponse:
     return web.json_response((await preflight.report(request.app[_NODE])).to_json())
+
+
+async def _usage(request: web.Request) -> web.StreamResponse:
+    node, namespace = request.app[_NODE], request.match_info.get("namespace")
+    return web.json_response(
+        (await (top.of_namespace(node, namespace) if namespace else top.of_node(node))).to_json()
+    )
 
 
 def _stream(subresource: Subresource) -> Handler:

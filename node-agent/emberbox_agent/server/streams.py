@@ -2,7 +2,7 @@
 
 import errno
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -262,7 +262,7 @@ class _Request:
         return None
 
     async def _command(self, run: Run) -> Program:
-        usual = await self._runner.program(run.command, run.user)
+        usual = await self._runner.program(await self._argv(run), run.user)
         is_missing = run.fallback and not await files.exists(self._vm.channel, run.command[0])
         directory = _expanded(run.working_dir or "", usual.account, run.expand_home)
         return replace(
@@ -275,6 +275,11 @@ class _Request:
             terminal=run.terminal,
             timeout_seconds=run.timeout_seconds,
         )
+
+    async def _argv(self, run: Run) -> Sequence[str]:
+        if isinstance(run.built_in, int):
+            return (await self._runner.dialler("connect", run.built_in)).argv
+        return (await tools.program(self._vm.channel, run.built_in)).argv if run.built_in else run.command
 
     async def _file_op(self, op: FileOp) -> Program:
         other = op.watcher or " ".join(map(str, op.attributes or ()))

@@ -11,7 +11,7 @@ from emberbox_api.network import Network, RateLimits
 from emberbox_api.schema import Model
 from emberbox_api.stored import Compatibility, StoredCheckpoint
 from emberbox_api.volume import VOLUME_LIMIT, VolumeMount
-from emberbox_api.workload import GuestSpec, Hooks, Probe
+from emberbox_api.workload import GuestSpec, Hooks, Probe, RestartPolicy
 from emberbox_node.wire import Size
 
 VOLUMES = [f"volume{slot}" for slot in range(VOLUME_LIMIT)]
@@ -52,6 +52,7 @@ class Workload(Model):
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     """With the values of Secrets, which the guest's memory has too."""
     commands: list[Launch] = Field(default_factory=list)
+    restart_policy: RestartPolicy | None = None
     trust: Trust | None = None
     hooks: Hooks | None = None
     readiness_probe: Probe | None = None

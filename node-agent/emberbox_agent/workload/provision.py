@@ -3,13 +3,14 @@
 import errno
 import os
 import posixpath
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from emberbox_agent.errors import StalledError
 from emberbox_agent.guest import accounts, files, tools
 from emberbox_agent.guest.channel import RefusedError
-from emberbox_agent.guest.process import Process, Purpose
+from emberbox_agent.guest.process import Process, Purpose, list_all
 from emberbox_agent.guest.protocol import SpawnFlag
 from emberbox_agent.workload.runner import Runner, exit_code_of
 from emberbox_api.status import Reason
@@ -38,7 +39,19 @@ async def start_commands(runner: Runner) -> None:
     for number, launch in enumerate(runner.workload.commands):
         program = await runner.program(launch.argv, launch.user)
         program = replace(program, directory=posixpath.join("/", launch.working_dir))
-        await Process(runner.channel, Purpose.COMMAND.id(number)).start(program, SpawnFlag.MERGED)
+        flags = SpawnFlag.MERGED | SpawnFlag.MAY_BE_INIT
+        await Process(runner.channel, Purpose.COMMAND.id(number)).start(program, flags)
+
+
+async def restart_last_command(runner: Runner) -> None:
+    """If an agent has crashed just after doing this, that run goes on."""
+    command = runner.last_command
+    assert command
+    if any(each.id == command.id and each.ended for each in await list_all(runner.channel)):
+        # What it has left behind could hold its ports and its locks.
+        await command.signal(signal.SIGKILL)
+        await command.release()
+    await start_commands(runner)
 
 
 async def start_script(runner: Runner, number: int, script: str) -> Process:

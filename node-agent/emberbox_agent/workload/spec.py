@@ -57,6 +57,7 @@ def with_live_fields(started: Workload, inherited: Workload, spec: GuestSpec) ->
     """The workload as it was started, with the fields that follow the spec at once."""
     return started.model_copy(
         update={
+            "restart_policy": spec.restart_policy or inherited.restart_policy,
             "hooks": spec.hooks or inherited.hooks,
             "readiness_probe": spec.readiness_probe or inherited.readiness_probe,
             "network": (spec.network or Network()).over(inherited.network),

@@ -1,17 +1,14 @@
-/* Boot: kernel modules, the root filesystem, the system mounts and the network. */
+/* Boot: the root filesystem and the network. */
 #include <arpa/inet.h>
 #include <err.h>
 #include <fcntl.h>
-#include <glob.h>
 #include <linux/fs.h>
 #include <net/if.h>
 #include <net/route.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "init.h"
@@ -25,31 +22,6 @@ int mount(const char *source, const char *target, const char *type, unsigned lon
 #define NETMASK "255.255.255.252"
 
 static int disk_device = -1;
-
-/* The files are numbered so that each comes after those it needs. */
-void load_modules(void)
-{
-    glob_t found;
-    if (glob("/modules/*.ko", 0, NULL, &found) != 0)
-        return;
-    for (size_t i = 0; i < found.gl_pathc; i++) {
-        int fd = open(found.gl_pathv[i], O_RDONLY);
-        if (syscall(SYS_finit_module, fd, "", 0) != 0)
-            warn("cannot load %s", found.gl_pathv[i]);
-        close(fd);
-        unlink(found.gl_pathv[i]);
-    }
-    globfree(&found);
-}
-
-static bool mount_at(const char *target, const char *source, const char *type, unsigned long flags,
-                     const char *options)
-{
-    char directory[64];
-    snprintf(directory, sizeof directory, "%s/", target);
-    make_parents(directory, 0, 0);
-    return mount(source, target, type, flags, options) == 0;
-}
 
 /* Done here, so that no program on the node ever parses a filesystem that a guest has written. */
 static void grow_to_fill_device(int filesystem)
@@ -88,38 +60,6 @@ void leave_note(const char *text)
 {
     if (pwrite(disk_device, text, strlen(text), 0) < 0 || fsync(disk_device) != 0)
         warn("cannot say why the guest has ended");
-}
-
-/* A failure is not fatal: an odd image should still boot, so that someone can look at it. */
-void mount_system_directories(void)
-{
-    static const struct {
-        const char *target, *type;
-        unsigned long flags;
-        const char *options;
-    } mounts[] = {
-        {"/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL},
-        {"/sys", "sysfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL},
-        {"/sys/fs/cgroup", "cgroup2", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL},
-        {"/dev", "devtmpfs", MS_NOSUID, NULL},
-        {"/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=0620,ptmxmode=0666"},
-        {"/dev/shm", "tmpfs", MS_NOSUID | MS_NODEV, "mode=1777"},
-        {"/run/emberbox", "tmpfs", MS_NOSUID | MS_NODEV, "mode=0755"},
-    };
-    static const char *const links[][2] = {
-        {"/proc/self/fd", "/dev/fd"},
-        {"/proc/self/fd/0", "/dev/stdin"},
-        {"/proc/self/fd/1", "/dev/stdout"},
-        {"/proc/self/fd/2", "/dev/stderr"},
-    };
-    for (size_t i = 0; i < sizeof mounts / sizeof *mounts; i++)
-        if (!mount_at(mounts[i].target, mounts[i].type, mounts[i].type, mounts[i].flags, mounts[i].options))
-            warn("cannot mount %s", mounts[i].target);
-    for (size_t i = 0; i < sizeof links / sizeof *links; i++)
-        if (symlink(links[i][0], links[i][1]) != 0)
-            warn("cannot link %s", links[i][1]);
-    if (mkdir("/tmp", 0) == 0)
-        chmod("/tmp", 01777);
 }
 
 static struct sockaddr ipv4(const char *text)

@@ -10,6 +10,8 @@
 /* A handler returns 0, an errno, or NOT_YET to be called again after the next event. */
 #define NOT_YET (-1)
 #define PROCESS_LIMIT 1024
+#define OWN_DIRECTORY "/run/emberbox"
+#define MODULES OWN_DIRECTORY "/modules"
 
 /* What is left to read of a request. */
 struct request {
@@ -36,14 +38,27 @@ void must(bool succeeded, const char *what);
 void close_if_open(int *fd);
 void write_text(const char *path, const char *text);
 void make_parents(char *path, uid_t, gid_t);
+bool mount_at(const char *target, const char *source, const char *type, unsigned long flags, const char *options);
+void bind_at(const char *target, int directory, const char *name);
 int64_t now_milliseconds(void);
 
-/* boot.c */
+/* modules.c */
 void load_modules(void);
+int modprobe(const char *wanted);
+
+/* boot.c */
 int enter_root(void);
 void leave_note(const char *text);
-void mount_system_directories(void);
 void configure_network(const char *address, const char *gateway);
+
+/* furnish.c */
+void furnish(int disk, int modules);
+
+/* systemd.c */
+bool is_systemd(char **arguments);
+bool is_under_systemd(void);
+pid_t fork_for_systemd(void);
+void ask_systemd_to_power_off(void);
 
 /* machine.c */
 handler handle_renew, handle_read_file, handle_write_file;
@@ -52,8 +67,9 @@ handler handle_renew, handle_read_file, handle_write_file;
 struct child {
     int pid, input, outputs[2];
 };
-int start_child(const struct spawn_request *, struct request *rest, struct child *);
+int start_child(const struct spawn_request *, struct request *rest, bool is_alone, struct child *);
 void kill_descendants(uint64_t id);
+void kill_commands(void);
 void remove_empty_cgroups(void);
 
 /* output.c */

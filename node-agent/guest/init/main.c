@@ -5,33 +5,42 @@
  * disk cleanly and resets the machine, which ends the VM.
  */
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/fs.h>
 #include <sched.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/reboot.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "init.h"
 
-#define OPEN_FILE_LIMIT 65536
+#define OPEN_FILES ((struct rlimit){.rlim_cur = 65536, .rlim_max = 1048576})
+#define ON_DEMAND "/modules/on-demand"
 
 int main(int count, char **arguments)
 {
+    if (!strcmp(basename(arguments[0]), "modprobe"))
+        return modprobe(arguments[count - 1]);
     errno = EINVAL;
     must(count == 3, "find an address and a gateway on the command line");
     load_modules();
-    int disk = enter_root();
+    mkdir(ON_DEMAND, 0755);
+    must(link("/init", ON_DEMAND "/modprobe") == 0, "become modprobe");
+    int modules = open(ON_DEMAND, O_PATH), disk = enter_root();
     configure_network(arguments[1], arguments[2]);
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){OPEN_FILE_LIMIT, OPEN_FILE_LIMIT});
+    setrlimit(RLIMIT_NOFILE, &OPEN_FILES);
 
     must(unshare(CLONE_NEWPID) == 0, "make a PID namespace");
     pid_t server = fork();
     must(server >= 0, "fork");
     if (server == 0) {
+        furnish(disk, modules);
         close(disk);
-        mount_system_directories();
+        close(modules);
         write_text("/proc/self/oom_score_adj", "-1000");
         return serve();
     }

@@ -43,8 +43,8 @@ static void signal_command(struct process *process, int signal)
 {
     if (signal == SIGKILL)
         kill_descendants(process->id);
-    /* The second call covers the moment before the child has made its group. */
-    if (!process->exited && kill(-process->pid, signal) != 0)
+    /* The second call covers the moment before the child has made its group. The group -1 would be everyone. */
+    if (!process->exited && (process->pid == 1 || kill(-process->pid, signal) != 0))
         kill(process->pid, signal);
 }
 
@@ -122,7 +122,10 @@ int handle_spawn(struct request *request, struct reply *reply)
         return EAGAIN;
     struct output out = open_output(), err = open_output();
     struct child child;
-    int error = out.ring && err.ring ? start_child(&spawn, request, &child) : ENOMEM;
+    bool is_alone = true;
+    EACH(process)
+        is_alone &= process->exited;
+    int error = out.ring && err.ring ? start_child(&spawn, request, is_alone, &child) : ENOMEM;
     if (error) {
         free_output(&out);
         free_output(&err);

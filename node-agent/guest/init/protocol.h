@@ -61,6 +61,7 @@ enum spawn_flag {
     SPAWN_HELD = 4,            /* see hold_request */
     SPAWN_MERGED = 8,          /* stderr goes to stdout */
     SPAWN_MAKE_DIRECTORY = 16, /* a working directory that is missing is made, and given to the user */
+    SPAWN_MAY_BE_INIT = 32,    /* if the program is systemd, it becomes PID 1. An init that predates this ignores it */
 };
 
 /* The agent's note on a process. Init only stores it. */

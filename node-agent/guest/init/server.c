@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <sys/reboot.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -28,14 +29,19 @@ struct connection {
 static struct connection connections[CONNECTION_LIMIT];
 static size_t connection_count;
 static int64_t shutdown_deadline = INT64_MAX;
+static bool is_dismissed; /* by systemd, which has stopped its services and waits for all other processes */
 
 static void begin_shutdown(uint32_t grace_milliseconds)
 {
     if (shutdown_deadline != INT64_MAX)
         return;
     shutdown_deadline = now_milliseconds() + grace_milliseconds;
-    kill(-1, SIGTERM);
-    kill(-1, SIGCONT);
+    if (!is_under_systemd()) {
+        kill(-1, SIGTERM);
+        kill(-1, SIGCONT);
+    } else if (!is_dismissed) {
+        ask_systemd_to_power_off();
+    }
     hang_up_terminals();
 }
 
@@ -196,6 +202,24 @@ static int milliseconds_until(int64_t deadline)
     return left < 0 ? 0 : left > INT32_MAX ? INT32_MAX : left;
 }
 
+static void take_signals(int signals, enum ending *ending)
+{
+    for (struct signalfd_siginfo received; read(signals, &received, sizeof received) > 0;) {
+        if (received.ssi_signo == SIGCHLD || (is_under_systemd() && received.ssi_pid != 1))
+            continue;
+        is_dismissed = is_under_systemd();
+        if (shutdown_deadline == INT64_MAX)
+            *ending = received.ssi_signo == SIGTERM ? ENDING_REBOOT : ENDING_POWER_OFF;
+        begin_shutdown(OWN_SHUTDOWN_GRACE_MILLISECONDS);
+    }
+}
+
+static bool has_shut_down(void)
+{
+    bool is_last = is_dismissed || !is_under_systemd();
+    return shutdown_deadline != INT64_MAX && ((is_last && !reap_children()) || now_milliseconds() >= shutdown_deadline);
+}
+
 /* Returns when the guest should go down. */
 enum ending serve(void)
 {
@@ -203,7 +227,7 @@ enum ending serve(void)
     static struct pollfd watched[CONNECTION_LIMIT + 2 + 3 * PROCESS_LIMIT];
     int signals = listen_to_signals(), listener = listen_to_agent();
 
-    for (;;) {
+    while (!has_shut_down()) {
         size_t count = 0;
         for (; count < connection_count; count++) {
             short events = connections[count].state == SENDING ? POLLOUT : POLLIN;
@@ -216,11 +240,7 @@ enum ending serve(void)
         count += add_process_fds(watched + count, &deadline);
         poll(watched, count, milliseconds_until(deadline));
 
-        for (struct signalfd_siginfo received; read(signals, &received, sizeof received) > 0;)
-            if (received.ssi_signo != SIGCHLD && shutdown_deadline == INT64_MAX) {
-                ending = received.ssi_signo == SIGTERM ? ENDING_REBOOT : ENDING_POWER_OFF;
-                begin_shutdown(OWN_SHUTDOWN_GRACE_MILLISECONDS);
-            }
+        take_signals(signals, &ending);
         reap_children();
         advance_processes();
         for (size_t i = connection_count; i-- > 0;)
@@ -231,7 +251,11 @@ enum ending serve(void)
             }
         if (incoming->revents)
             accept_connections(listener);
-        if (shutdown_deadline != INT64_MAX && (!reap_children() || now_milliseconds() >= shutdown_deadline))
-            return ending;
     }
+    /* Without systemd, our exit ends every other process. */
+    if (is_dismissed)
+        kill_commands();
+    else if (is_under_systemd())
+        reboot(RB_POWER_OFF);
+    return ending;
 }

@@ -33,6 +33,11 @@ void kill_descendants(uint64_t id)
     write_text(cgroup_path(id, "cgroup.kill"), "1");
 }
 
+void kill_commands(void)
+{
+    write_text(CGROUPS "/cgroup.kill", "1");
+}
+
 void remove_empty_cgroups(void)
 {
     DIR *directory = opendir(CGROUPS);
@@ -123,6 +128,9 @@ static _Noreturn void exec_command(const struct spawn_request *spawn, const int 
     if (chdir(directory) != 0)
         fail(NOT_EXECUTABLE, "enter", directory);
     environ = arguments + spawn->argument_count + 1;
+    /* It then leaves the clock, the devices and the disks to us. */
+    if (getpid() == 1)
+        setenv("container", "emberbox", false);
     execvp(arguments[0], arguments);
     fail(errno == ENOENT ? NOT_FOUND : NOT_EXECUTABLE, "run", arguments[0]);
 }
@@ -140,7 +148,7 @@ static char **take_argv_and_env(const struct spawn_request *spawn, struct reques
     return strings;
 }
 
-int start_child(const struct spawn_request *spawn, struct request *rest, struct child *child)
+int start_child(const struct spawn_request *spawn, struct request *rest, bool is_alone, struct child *child)
 {
     const gid_t *groups = take(rest, (size_t)spawn->group_count * sizeof *groups);
     char *directory = take_string(rest);
@@ -149,7 +157,10 @@ int start_child(const struct spawn_request *spawn, struct request *rest, struct 
         return EINVAL;
 
     int ours[3] = {-1, -1, -1}, theirs[3] = {-1, -1, -1};
-    pid_t pid = open_streams(spawn, ours, theirs) ? fork_into_cgroup(spawn->id) : -1;
+    /* Only their parent could learn how running commands end. */
+    bool is_init = spawn->flags & SPAWN_MAY_BE_INIT && is_alone && !spawn->uid && !is_under_systemd() &&
+                   is_systemd(arguments);
+    pid_t pid = !open_streams(spawn, ours, theirs) ? -1 : is_init ? fork_for_systemd() : fork_into_cgroup(spawn->id);
     if (pid == 0)
         exec_command(spawn, theirs, groups, directory, arguments);
     int error = pid < 0 ? errno : 0;

@@ -1,7 +1,9 @@
 /* Small wrappers around system calls. */
 #include <err.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -39,6 +41,23 @@ void make_parents(char *path, uid_t uid, gid_t gid)
             warn("cannot give %s its owner", path);
         *slash = '/';
     }
+}
+
+bool mount_at(const char *target, const char *source, const char *type, unsigned long flags, const char *options)
+{
+    char directory[64];
+    snprintf(directory, sizeof directory, "%s/", target);
+    make_parents(directory, 0, 0);
+    return mount(source, target, type, flags, options) == 0;
+}
+
+/* For a source that has no path any more. */
+void bind_at(const char *target, int directory, const char *name)
+{
+    char source[64];
+    snprintf(source, sizeof source, "/proc/self/fd/%d/%s", directory, name);
+    if (!mount_at(target, source, NULL, MS_BIND | MS_REC, NULL))
+        warn("cannot mount %s", target);
 }
 
 int64_t now_milliseconds(void)

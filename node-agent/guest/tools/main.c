@@ -3,7 +3,6 @@
  * The agent sends this program when it first needs it. So unlike init, it is frozen into no checkpoint,
  * and can change from one release to the next.
  */
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -53,8 +52,10 @@ int main(int count, char **arguments)
     umask(022);
     if (count == 2 && !strcmp(verb, "sync"))
         sync();
+    else if (count == 2 && !strcmp(verb, "sftp"))
+        serve_sftp();
     else if (count == 2 && !strcmp(verb, "stop-others"))
-        kill(-1, SIGSTOP);
+        stop_others();
     else if (count > 2 && !strcmp(verb, "resolve"))
         put_resolved(arguments + 2);
     else if (count % 2 == 0 && !strcmp(verb, "lend"))
@@ -81,7 +82,7 @@ int main(int count, char **arguments)
     else if (count != 7 || !run_file_op(verb, arguments[2], arguments[3], number(arguments[4]),
                                        number(arguments[5]), number(arguments[6]))) {
         fputs("usage: sync | pack PATH | unpack PATH UID GID | install PATH LENGTH MODE UID GID | exec COMMAND...\n"
-              "     | stop-others | resolve PATH... | lend [FILE PATH]... | take-back [FILE PATH]...\n"
+              "     | sftp | stop-others | resolve PATH... | lend [FILE PATH]... | take-back [FILE PATH]...\n"
               "     | activity | free-ranges DEVICE THRESHOLD | mount DEVICE BYTES PATH READ_ONLY\n"
               "     | knock PORT ADDRESS... | connect PORT ADDRESS... | FILE_OP PATH OTHER DEPTH UID GID\n", stderr);
         return 2;

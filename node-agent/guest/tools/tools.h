@@ -60,6 +60,7 @@ void remove_path(const char *path);
 void put_resolved(char **paths);
 void put_samples(void);
 void put_activity(void);
+void stop_others(void);
 void mount_volume(const char *device, uint64_t bytes, char *path, bool read_only);
 void hold_free_ranges(const char *device, uint64_t threshold);
 
@@ -77,5 +78,7 @@ void take_back(char **pairs);
 
 int dial(int port, char **own_addresses);
 void relay(int connection);
+
+void serve_sftp(void);
 
 int exec_without_input(char **arguments);

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from emberbox_api.checkpoint import Template
 from emberbox_api.sandbox import SandboxSpec
+from emberbox_api.workload import RestartPolicy
 from emberbox_node.wire import ClusterAddresses, Feature
 
 _PURPOSES = {
@@ -14,6 +15,7 @@ _PURPOSES = {
     Feature.HISTORY: "keep a history, or rewind",
     Feature.VOLUMES: "mount volumes",
     Feature.BUILDS: "run a template's steps or its waitFor",
+    Feature.RESTARTS: "restart a command",
 }
 
 
@@ -26,6 +28,7 @@ def needed(guest: SandboxSpec, cluster: ClusterAddresses) -> list[Feature]:
         Feature.CREDENTIALS: guest.credentials,
         Feature.HISTORY: guest.history,
         Feature.VOLUMES: guest.volumes,
+        Feature.RESTARTS: guest.restart_policy not in (None, RestartPolicy.NEVER),
     }
     return [feature for feature, is_needed in needs.items() if is_needed]
 
@@ -37,4 +40,8 @@ def why_too_old(needs: Collection[Feature], offered: Collection[str]) -> str | N
 
 
 def needed_to_build(template: Template | None) -> list[Feature]:
-    return [Feature.BUILDS] if template and (template.steps or template.wait_for) else []
+    needs: dict[Feature, object] = {
+        Feature.BUILDS: template and (template.steps or template.wait_for),
+        Feature.RESTARTS: template and template.restart_policy,
+    }
+    return [feature for feature, is_needed in needs.items() if is_needed]

@@ -22,6 +22,12 @@ class LastWords:
         """A guest that crashes cannot be asked afterwards."""
         self._following = self._following or asyncio.create_task(self._follow(command))
 
+    def begin_again(self) -> None:
+        """For the next run of the command, whose output is added."""
+        if self._following:
+            self._following.cancel()
+        self._offset, self._following = 0, None
+
     async def catch_up(self, command: Process) -> None:
         with suppress(GuestError):
             for _ in range(KEPT_OUTPUT // CHUNK_LIMIT):

@@ -40,6 +40,7 @@ class Live:
     step: Step | None = None
     problem: Problem | None = None
     progress: str = ""
+    is_being_captured: bool = False
     needs: list[Need] = field(default_factory=list)
     bindings: str | None = None
     claimed: Size | None = None
@@ -69,6 +70,8 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
     is_fenced = live.is_fenced and not step and bool(plan.next_step(desired, record, live.node_suspended))
     is_unfinished = bool(plan.wanted_step(desired, record))
     problem = live.problem or (_NOT_PROBED if step is Step.PROBE else None)
+    if step is Step.RESTART and not problem:
+        problem = restarting(record)
     if live.frozen_for_space and stage in (Stage.RUNNING, Stage.STOPPING) and not desired.leaving:
         problem = _STORE_FULL
     if live.node_suspended and is_unfinished and not problem:
@@ -78,6 +81,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         phase=_phase(record, desired.state, None if problem else step),
         problem=problem,
         progress=live.progress,
+        is_being_captured=live.is_being_captured,
         needs=live.needs,
         bindings=live.bindings,
         needs_ticket=live.needs_ticket,
@@ -102,6 +106,8 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         else [],
         has_command=bool(machine and machine.workload.commands),
         exit_code=record.exit_code,
+        command_restarts=record.command_restarts,
+        awaits_restart=plan.awaits_restart(desired, record),
         network=_network(desired, record) if machine and not live.limits_pending else None,
         node_class=_node_class(record, live),
         wants_point=live.wants_point if desired.point_seconds else None,
@@ -116,6 +122,11 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
             desired.leaving and not (live.step or live.has_vm or plan.step_to_leave(desired.leaving, record))
         ),
     )
+
+
+def restarting(record: SandboxRecord) -> Problem:
+    message = f"Its command exited with {record.exit_code}, and will be started again. See its logs."
+    return Problem(reason=Reason.RESTARTING, message=message)
 
 
 def _node_class(record: SandboxRecord, live: Live) -> str | None:

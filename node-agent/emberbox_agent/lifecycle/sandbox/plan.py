@@ -32,6 +32,7 @@ class Step(Enum):
     SUCCEED = auto()
     REWIND = auto()
     AFTER_CAPTURE = auto()
+    RESTART = auto()
     ATTACH = auto()
     DETACH = auto()
 
@@ -116,9 +117,19 @@ def guest_step(desired: DesiredSandbox, record: SandboxRecord) -> Step | None:
         return Step.AFTER_CAPTURE
     if goal is State.RUNNING and desired.guest.credentials and lacks_trust(desired, record):
         return Step.TRUST
-    probe = workload(desired, record).readiness_probe
     must_be_ready = goal is State.RUNNING or record.pause_when_ready
+    if must_be_ready and record.stage is Stage.RUNNING and awaits_restart(desired, record):
+        return Step.RESTART
+    probe = workload(desired, record).readiness_probe
     return Step.PROBE if must_be_ready and probe and probe != record.passed_probe else None
+
+
+def awaits_restart(desired: DesiredSandbox, record: SandboxRecord) -> bool:
+    """Whether its command has ended, and is to be started again. A template's must succeed at once."""
+    policy, exit_code = workload(desired, record).restart_policy, record.exit_code
+    return bool(
+        policy and exit_code is not None and policy.restarts_after(exit_code) and not desired.is_build
+    )
 
 
 def pending_setup(start: Start, desired: DesiredSandbox, record: SandboxRecord) -> Start | None:

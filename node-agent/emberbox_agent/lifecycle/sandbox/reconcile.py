@@ -16,6 +16,7 @@ from emberbox_agent.lifecycle.sandbox.steps import (
     fetch,
     move,
     pause,
+    restart,
     restore,
     rewind,
     setup,
@@ -42,6 +43,7 @@ _STEPS = {
     Step.RUN_STEPS: (stages.run_steps, "its template's steps"),
     Step.BUILD: (build.build, "its template to be built"),
     Step.TRUST: (setup.trust_broker, "its guest to take the broker's certificate"),
+    Step.RESTART: (restart.restart, "its command to start again"),
     Step.PROBE: (setup.probe, "its readiness probe"),
     Step.PAUSE: (pause.pause, "its memory to be stored"),
     Step.STOP: (stop.stop, "its guest to shut down"),
@@ -98,7 +100,8 @@ async def _take(sandbox: SandboxWorker, step: Step) -> None:
             await function(sandbox)
             with metrics.stage("cleanup"):
                 await sandbox.clean_up()
-        sandbox.restart_idle_timer()
+        if step is not Step.RESTART:
+            sandbox.restart_idle_timer()
     finally:
         sandbox.step = None
     log.info("%s: %s done, now %s", sandbox, name, sandbox.record.stage)

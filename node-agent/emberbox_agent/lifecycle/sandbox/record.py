@@ -46,7 +46,7 @@ class Start(StrEnum):
 
 _PORTABLE = (
     *("inherited", "restarts", "applied", "pending_setup", "files_written", "scripts_done", "position"),
-    *("passed_probe", "pause_when_ready", "exit_code", "rested_at"),
+    *("passed_probe", "pause_when_ready", "exit_code", "command_restarts", "rested_at"),
     *("rewind", "rewinds", "is_rewound", "point_taken_at", "powered_off_at"),
 )
 
@@ -83,6 +83,7 @@ class SandboxRecord(Record):
     pause_when_ready: bool = False
     """True if it was started only to be paused, so that the pause waits for the probe."""
     exit_code: int | None = None
+    command_restarts: int = 0
     rested_at: datetime | None = None
     """When it came to this stage, if that is one at rest."""
     lacks_after_restore: bool = False
@@ -159,6 +160,7 @@ class SandboxRecord(Record):
             applied=manifest.applied or self.applied,
             files_written=is_own,
             restarts=self.restarts,
+            command_restarts=self.command_restarts,
             powered_off_at=self.powered_off_at,
             rewind=RewindOutcome(request=request),
             rewinds=self.rewinds + 1,
@@ -260,6 +262,9 @@ class SandboxRecord(Record):
 
     def with_exit_code(self, exit_code: int) -> Self:
         return self._with(exit_code=exit_code)
+
+    def with_command_restarted(self) -> Self:
+        return self._with(exit_code=None, command_restarts=self.command_restarts + 1, passed_probe=None)
 
     def with_disk_errors(self) -> Self:
         return self._with_machine(disk_failed=True)

@@ -7,7 +7,9 @@ from pathlib import Path
 from emberbox_agent.builds.log import name_of
 from emberbox_agent.builds.plan import export_key, exports_of
 from emberbox_agent.errors import AgentError
+from emberbox_agent.lifecycle.progress import CAPTURE
 from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.backoff import Backoff
 from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
 from emberbox_agent.lifecycle.sandbox.last_words import LastWords
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
@@ -57,6 +59,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.point_timer = PointTimer(self.wake)
         self.last_words = LastWords(directory)
         self.after_restore = AfterRestore()
+        self.backoff = Backoff()
         self.last_said: tuple[str, ...] = ()
         self.redactors: dict[int, Redactor] = {}
         """These two are for a build's log. There is a redactor for each process of the present VM."""
@@ -154,6 +157,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             step=self.step,
             problem=self.problem,
             progress=str(self.progress),
+            is_being_captured=self.progress.has_waited_long_for(CAPTURE),
             needs=self.secrets.needs,
             bindings=self.credentials.stamp,
             claimed=self.claimed,
@@ -244,6 +248,11 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.after_restore.cancel()
         self.vm, self.after_restore, self.pause_failed, self._command_exit = vm, AfterRestore(), False, None
         vm.process.exited.add_done_callback(lambda _: self.wake())
+
+    def command_restarted(self) -> None:
+        self._command_exit = None
+        self.backoff.started()
+        self.last_words.begin_again()
 
     async def end_vm(self, because: str) -> None:
         if self.vm:

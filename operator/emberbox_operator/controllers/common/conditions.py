@@ -13,6 +13,8 @@ ConditionStatus = Literal["True", "False", "Unknown"]
 
 WARNING_REASONS = frozenset(Reason) - {
     Reason.PROBE_PENDING,
+    Reason.RESTARTING,
+    Reason.CAPTURING,
     Reason.EXPIRED,
     Reason.POWERED_OFF,
     Reason.REWINDING,

@@ -31,7 +31,8 @@ from emberbox_operator.runtime.keys import BUCKET, key_of
 from emberbox_operator.scheduling.features import why_too_old
 
 _DATA_FIELDS = {
-    *("resources", "network", "image_digest", "restarts", "exit_code", "lineage", "credentials"),
+    *("resources", "network", "image_digest", "restarts", "command_restarts", "exit_code"),
+    *("lineage", "credentials"),
     *("bytes", "digests", "compatibility", "captured_at"),
 }
 """Those of either kind's status that describe its data."""

@@ -55,6 +55,7 @@ def next_status(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, now: dat
             "restarts": observed.restarts,
             "checkpoint": observed.checkpoint,
             "exit_code": observed.exit_code,
+            "command_restarts": observed.command_restarts or None,
             "network": observed.network or sandbox.status.network,
         }
     if policy:
@@ -62,7 +63,7 @@ def next_status(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, now: dat
         fields["powered_off_at"] = (observed and observed.powered_off_at) or sandbox.status.powered_off_at
     updates = [*_readiness(sandbox, seen, policy, phase), _running(observed, phase)]
     if observed.has_command if observed else sandbox.status.condition(ConditionType.COMPLETED):
-        updates.append(_completed(observed.exit_code if observed else sandbox.status.exit_code))
+        updates.append(_completed(observed, sandbox.status))
     updates += [seen.moving] if seen.moving else []
     bucket_fields, durable = seen.bucket_fields(sandbox)
     fields, updates = fields | bucket_fields, updates + durable
@@ -193,6 +194,8 @@ def _readiness(sandbox: Sandbox, seen: Seen, policy: RunPolicy | None, phase: Ph
     notices = f"{_notices(sandbox, observed)} {seen.notice}".strip()
     # A hold matters only if the sandbox would be somewhere else without it.
     if not policy.hold or not (observed.held_back or policy.hold.state is State.STOPPED):
+        if observed.is_being_captured:
+            return conditions.ready(Reason.CAPTURING, f"It is being captured for a copy. {notices}".strip())
         return conditions.ready(phase, notices)
     if policy.hold.reason in _READY_HOLDS:
         return conditions.ready(policy.hold.reason, f"{policy.message} {notices}".strip())
@@ -238,8 +241,10 @@ def _running(observed: ObservedSandbox | None, phase: Phase) -> ConditionUpdate:
     return ConditionUpdate(ConditionType.RUNNING, by_phase.get(phase, "False"), phase)
 
 
-def _completed(exit_code: int | None) -> ConditionUpdate:
-    if exit_code is None:
+def _completed(observed: ObservedSandbox | None, status: SandboxStatus) -> ConditionUpdate:
+    if (exit_code := (observed or status).exit_code) is None:
         return ConditionUpdate(ConditionType.COMPLETED, "False", "NotEnded")
+    if observed and observed.awaits_restart:
+        return ConditionUpdate(ConditionType.COMPLETED, "False", Reason.RESTARTING)
     reason = "Failed" if exit_code else "Succeeded"
     return ConditionUpdate(ConditionType.COMPLETED, "True", reason, f"The command exited with {exit_code}.")
