@@ -9,7 +9,6 @@ import pytest
 
 from emberbox_local import system
 from emberbox_local.nodes import emulated
-from tests.doubles.internet import OPEN, B
 from tests.support import debian, plugin
 from tests.support.builds import write_tree
 from tests.support.clusters import NETWORK, running_cluster
@@ -21,6 +20,7 @@ from tests.support.world import World
 pytestmark = [pytest.mark.xdist_group("machine"), pytest.mark.timeout(3600)]
 
 TIMEOUT = 900
+OPEN, CLOSED = "203.0.113.40", "203.0.113.20"
 IMAGE = {"image": "emberbox.local/machine"}
 SERVICE = """[Service]
 ExecStart=/bin/sleep infinity
@@ -85,8 +85,9 @@ def test_systemd_boots_pauses_and_stops_cleanly(own_tenant):
 def test_an_ordinary_user_pings_mounts_with_fuse_and_rsyncs(own_tenant, tmp_path):
     system._require({"ssh": "openssh-client", "rsync": "rsync"})
     guest = own_tenant.sandbox("dev", IMAGE, user="daemon")
-    script = "cd /tmp; cp /bin/ping .; ./ping -qc1 127.0.0.1 >&2; mkdir etc; bindfs --no-allow-other /etc etc; cat etc/hostname"
-    assert guest.sh(f"set -e; {script}") == "dev"
+    # A copy has no capabilities.
+    guest.sh("cp /bin/ping /tmp && /tmp/ping -c1 127.0.0.1")
+    assert guest.sh("cd /tmp && mkdir etc && bindfs --no-allow-other /etc etc && cat etc/hostname") == "dev"
     (tmp_path / "config").write_text(plugin.run(own_tenant, "ssh", "dev", "--print-config"))
     write_tree(tmp_path / "tree", {"a": "a", "b/c": "c" * 1_000_000})
     for copy in (("tree", "dev.emberbox:/tmp"), ("dev.emberbox:/tmp/tree/", "back")):
@@ -117,9 +118,7 @@ def test_containers_serve_after_a_pause_and_in_a_fork_and_keep_to_the_rules(own_
     def check(name):
         admission = tenant.sdk(name).admission()
         assert curl(admission.url(8000), f"-HEmberbox-Token: {admission.token}") == "built\n"
-        script = (
-            f"/busybox wget -qO- web; for each in {OPEN} {B}; do echo $each | /busybox nc $each 7000; done"
-        )
+        script = f"/busybox wget -qO- web; for each in {OPEN} {CLOSED}; do echo $each | /busybox nc $each 7000; done"
         inside = tenant.sdk(name).run(["docker", "exec", "app-client-1", "/busybox", "sh", "-c", script])
         assert inside.stdout.split() == ["built", OPEN], inside.stderr
 
