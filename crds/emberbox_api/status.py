@@ -63,6 +63,7 @@ class Reason(StrEnum):
     NETWORK_INVALID = "NetworkInvalid"
     PROBE_PENDING = "ProbePending"
     RESTARTING = "Restarting"
+    IMAGE_UNAVAILABLE = "ImageUnavailable"
     CAPTURING = "Capturing"
     QUOTA_EXCEEDED = "QuotaExceeded"
     STORE_FULL = "StoreFull"

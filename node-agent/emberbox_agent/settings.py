@@ -67,6 +67,9 @@ class Images(_Section):
     max_size: Annotated[_Bytes, Field(gt=0)] = 32 << 30
     preloaded: list[Path] = Field(default_factory=list)
     max_files: PositiveInt = 1_000_000
+    share_from: _Bytes = 32 << 20
+    fill_after: NonNegativeFloat = 10
+    cache_size: _Bytes = 100 << 30
     keep_free: _Bytes = 3 << 30
 
 

@@ -16,6 +16,7 @@ from emberbox_api.names import AGENT_ADDRESS_ANNOTATION, PEER_ADDRESS_ANNOTATION
 from emberbox_api.steps import LogPage
 from emberbox_api.streams import AT_REST, MESSAGE_LIMIT, Subresource
 from emberbox_api.usage import NamespaceUsage, NodeUsage
+from emberbox_node.images import Answer, Loan, LoanRequest
 from emberbox_node.tickets import BucketTicket, Grant, Ticket, UploadTicket
 from emberbox_node.tls import agent_hostname
 from emberbox_node.wire import (
@@ -119,6 +120,15 @@ class AgentClient:
     async def put_ticket(self, uid: str, ticket: Ticket | BucketTicket) -> None:
         await self._request("PUT", f"/objects/{uid}/ticket", ticket.to_json())
 
+    async def lend_image(self, table: str, request: LoanRequest) -> Grant:
+        return Grant.model_validate(await self._request("POST", f"/images/{table}/loans", request.to_json()))
+
+    async def return_image(self, loan: Loan) -> None:
+        await self._request("DELETE", f"/images/{loan.table}/loans/{loan.id}")
+
+    async def answer(self, question: str, answer: Answer) -> None:
+        await self._request("PUT", f"/questions/{question}", answer.to_json())
+
     async def orphan(self, uid: str) -> bool:
         """Tell the agent that this UID's object is gone, and return whether the agent has its data."""
         return bool((await self._request("POST", f"/objects/{uid}/orphan"))["held"])
@@ -160,10 +170,13 @@ class AgentClient:
     async def unsuspend(self) -> None:
         await self._request("DELETE", "/suspend")
 
-    async def watch(self) -> AsyncGenerator[Report]:
+    async def watch(self, answers: bool = False) -> AsyncGenerator[Report]:
+        """With `answers`, the agent may wait for the answers to its questions about images."""
         heartbeat = self._session.timeout.total
         with self._translated_errors():
-            async with await self._websocket("/watch", _REPORT_LIMIT, heartbeat) as socket:
+            async with await self._websocket(
+                "/watch" + "?answers" * answers, _REPORT_LIMIT, heartbeat
+            ) as socket:
                 async for message in socket:
                     if message.type is aiohttp.WSMsgType.TEXT:
                         yield Report.model_validate_json(message.data)

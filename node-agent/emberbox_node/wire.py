@@ -21,6 +21,7 @@ from emberbox_api.steps import ContextName, Stage, StepSecret
 from emberbox_api.stored import StoredCheckpoint
 from emberbox_api.volume import VolumeMount
 from emberbox_api.workload import GuestSpec
+from emberbox_node.images import ImageReport
 from emberbox_node.tickets import BucketCopy, Sha256, UploadTerms
 
 DEFAULT_PORT = 7447
@@ -412,3 +413,5 @@ class Report(Model):
     features: list[str] = Field(default_factory=list)
     classes: list[str] = Field(default_factory=list)
     """The node's own class, and then the others whose memory it restores."""
+    images: ImageReport | None = None
+    """Left out while it stays the same."""

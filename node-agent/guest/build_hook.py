@@ -1,4 +1,4 @@
-"""Compile the guest's programs into the wheel, where a compiler for them exists."""
+"""Compile the guest's programs and the image reader into the wheel, where a compiler for them exists."""
 
 import os
 import platform
@@ -15,6 +15,7 @@ _PROGRAMS = {
     "init": ["init/*.c"],
     "tools": ["tools/*.c"],
     "copier": ["copier/*.c", "tools/copy.c", "tools/errors.c"],
+    "reader": ["../reader/*.c"],
 }
 _OUTPUT = "node-agent/emberbox_agent/guest/bin"
 

@@ -26,8 +26,8 @@ from emberbox_operator.bucket import upkeep
 from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.controllers.checkpoint.reconciler import CheckpointReconciler
 from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.node import images, unclaimed
 from emberbox_operator.controllers.node import reconciler as node
-from emberbox_operator.controllers.node import unclaimed
 from emberbox_operator.controllers.orphan import reconciler as orphan
 from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
 from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
@@ -38,6 +38,7 @@ from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.errors import ReconcileError, RetryError
 from emberbox_operator.runtime.events import Recorder
 from emberbox_operator.runtime.keys import (
+    IMAGES,
     NAMESPACE,
     NODE,
     UNCLAIMED,
@@ -60,6 +61,7 @@ _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
     Kind.SANDBOX_SET: SandboxSetReconciler.reconcile,
     Kind.VOLUME: VolumeReconciler.reconcile,
     NODE: node.reconcile,
+    IMAGES: images.reconcile,
     UNCLAIMED: unclaimed.reconcile,
     ORPHAN_KIND: orphan.reconcile,
 }

@@ -11,7 +11,9 @@ if [ ! -e /var/lib/emberbox/ext4 ]; then
 fi
 mkdir -p /data /run/bin /etc/systemd/system
 mount -o loop,noinit_itable /var/lib/emberbox/ext4 /data
-for name in iptables iptables-save iptables-restore ip6tables; do ln -s /usr/sbin/xtables-nft-multi /run/bin/$name; done
+for name in iptables ip6tables; do
+    for suffix in '' -save -restore; do ln -s /usr/sbin/xtables-nft-multi /run/bin/$name$suffix; done
+done
 echo 1 >/proc/sys/net/ipv4/ip_forward
 echo messagebus:x:100:100::/:/bin/false >>/etc/passwd
 printf 'root:x:0:\nmessagebus:x:100:\n' >/etc/group

@@ -6,12 +6,13 @@ from emberbox_api.names import SYSTEM_NAMESPACE
 
 HOST = "sandboxes.localhost"
 NODE_PORT = 30443
+_LOADER = "/lib64/ld-linux-x86-64.so.2"
 
 
 def install(cluster_dir, plane, program):
     identity = cluster_dir.authority("ingress").server("ingress", [HOST, f"*.{HOST}"])
-    files = (f"--cert={identity}/tls.crt", f"--key={identity}/tls.key")
-    plane.kubectl("create", "secret", "tls", "ingress", *files, "-n", SYSTEM_NAMESPACE)
+    pair = (f"--cert={identity}/tls.crt", f"--key={identity}/tls.key")
+    plane.kubectl("create", "secret", "tls", "ingress", *pair, "-n", SYSTEM_NAMESPACE)
     plane.kubectl("create", "serviceaccount", "traefik")
     plane.kubectl(
         "create",
@@ -26,9 +27,10 @@ def install(cluster_dir, plane, program):
         "image": "emberbox.local/pause",
         "command": ["/traefik", "--providers.kubernetesingress", "--global.checknewversion=false"],
         "args": ["--entrypoints.secure.address=:8443", "--entrypoints.secure.http.tls"],
-        "volumeMounts": [{"name": "program", "mountPath": "/traefik"}],
+        "volumeMounts": [{"name": "program", "mountPath": "/traefik"}, {"name": "ld", "mountPath": _LOADER}],
     }
-    mounts = [{"name": "program", "hostPath": {"path": str(program)}}]
+    files = {"program": str(program), "ld": _LOADER}
+    mounts = [{"name": name, "hostPath": {"path": path}} for name, path in files.items()]
     pod = {"serviceAccountName": "traefik", "containers": [container], "volumes": mounts}
     about = {"name": "traefik", "labels": (labels := {"app": "traefik"})}
     service = {"type": "NodePort", "selector": labels, "ports": [{"port": 8443, "nodePort": NODE_PORT}]}

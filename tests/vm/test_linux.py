@@ -39,11 +39,12 @@ def test_an_ordinary_user_has_what_docker_would_give(guest):
 def test_modules_load_when_they_are_needed_and_containers_have_room(guest):
     assert "bridge" not in guest.cat("/proc/modules")
     said = guest.sh("""set -e
-        ip link add a type bridge; ip link add b type veth; ip link set b master a; modprobe br_netfilter
+        ip link add hub type bridge; ip link add wire type veth; ip link set wire master hub
+        modprobe br_netfilter
         cd /var/lib/docker; mkdir lower upper work all
         mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay all; echo written > all/file
-        cat upper/file /proc/sys/net/bridge/bridge-nf-call-iptables; ls /sys/class/net/a/brif""")
-    assert said.split() == ["written", "1", "b"]
+        cat upper/file /proc/sys/net/bridge/bridge-nf-call-iptables; ls /sys/class/net/hub/brif""")
+    assert said.split() == ["written", "1", "wire"]
 
 
 def test_top_and_version(tenant, guest):
@@ -116,7 +117,8 @@ def test_a_command_is_restarted_as_its_policy_says(tenant, source):
         lambda: condition(body := tenant.get("job"), "Completed")["status"] == "True" and body, TIMEOUT
     )
     assert (done["status"]["exitCode"], done["status"]["commandRestarts"]) == (0, 2)
-    assert (tenant.sdk("job").logs().wait().stdout, guest.sh("pgrep -x sleep | wc -l")) == ("run 3\n", "1")
+    left_behind = guest.sh("cat /sys/fs/cgroup/emberbox/04*/cgroup.procs").split()
+    assert (tenant.sdk("job").logs().wait().stdout, len(left_behind)) == ("run 3\n", 1)
 
     tenant.patch("job", restartPolicy="Always")
     tenant.wait("job", "Restarting")

@@ -107,7 +107,7 @@ def test_containers_serve_after_a_pause_and_in_a_fork_and_keep_to_the_rules(own_
         IMAGE,
         resources={"memory": "1Gi"},
         command=["dockerd"],
-        readinessProbe={"exec": {"command": ["test", "-S", "/run/docker.sock"]}},
+        readinessProbe={"exec": {"command": ["docker", "info"]}, "timeoutSeconds": 60},
         files=files,
         workingDir="/app",
         network={"egress": {"allowOut": [OPEN]}},
@@ -118,7 +118,9 @@ def test_containers_serve_after_a_pause_and_in_a_fork_and_keep_to_the_rules(own_
     def check(name):
         admission = tenant.sdk(name).admission()
         assert curl(admission.url(8000), f"-HEmberbox-Token: {admission.token}") == "built\n"
-        script = f"/busybox wget -qO- web; for each in {OPEN} {CLOSED}; do echo $each | /busybox nc $each 7000; done"
+        script = (
+            f"/busybox wget -qO- web; for to in {OPEN} {CLOSED}; do echo $to | /busybox nc $to 7000; done"
+        )
         inside = tenant.sdk(name).run(["docker", "exec", "app-client-1", "/busybox", "sh", "-c", script])
         assert inside.stdout.split() == ["built", OPEN], inside.stderr
 

@@ -81,7 +81,7 @@ def _sorted(usage: dict[str, printing.Json], by: Measure | None) -> list[tuple[s
     return sorted(usage.items(), key=lambda item: -item[1][field] if by else 0)
 
 
-@command("version", without=("wait", "namespace"))
+@command("version", without=("wait",))
 async def version(
     config: Config, client: Annotated[bool, typer.Option("--client", help="Do not ask the cluster.")] = False
 ) -> None:

@@ -34,7 +34,7 @@ _SCRIPT_SECONDS = 300
 _MODULES = (
     *("kvm_amd", "virtio_blk", "virtio_net", "virtio_rng", "9pnet_virtio", "9p", "xfs", "tun", "loop"),
     *("nft_chain_nat", "nft_connlimit", "nft_ct", "nft_limit", "nft_masq", "nft_redir", "nft_reject_inet"),
-    *("nf_conntrack_netlink", "veth"),
+    *("nf_conntrack_netlink", "veth", "nbd"),
 )
 # QEMU can overlook a timer interrupt that comes just as the node enters a guest. The timer is set again only
 # by its own handler, so the node then stands still until some device interrupts it. `init.sh` keeps reading
@@ -171,11 +171,10 @@ class EmulatedNode(Node):
             "timeouts": TIMEOUTS,
             "spares": {"delay": 3},
             "capacity": CAPACITY,
+            "images": {"preloaded": _preloaded(), "fillAfter": 30},
             # A cluster may have begun with these, before the pinned release came within reach.
             "transfers": {"trustedPrograms": FALLBACK_PROGRAMS},
         }
-        if preloaded := _preloaded():
-            settings["images"] = {"preloaded": preloaded}
         if self._bucket.exists:
             shutil.copytree(self._bucket.credentials, boot / _CONFIG.relative_to("/") / "bucket")
             settings["bucket"] = self._bucket.settings(BUCKET, _CONFIG / "bucket")

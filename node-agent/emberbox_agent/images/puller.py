@@ -7,10 +7,13 @@ slow registry delays only those who use it.
 """
 
 import asyncio
+import hashlib
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from emberbox_agent.errors import AgentError
@@ -24,7 +27,7 @@ from emberbox_agent.images.registries_conf import RegistriesConf
 from emberbox_agent.images.registry import RegistryClient, ResolvedImage
 from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
-from emberbox_agent.store import durable
+from emberbox_agent.store import durable, shared
 from emberbox_agent.store.blobs import Blobs
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import Image
@@ -36,6 +39,22 @@ from emberbox_api.status import Reason
 class _Pull:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     stage: Callable[[], str] = field(default=lambda: "asking the registry")
+
+    def show(self, stage: str) -> None:
+        self.stage = lambda: stage
+
+
+class Peers(Protocol):
+    """The other nodes, which may have converted a large image already."""
+
+    def asked_for(
+        self, repository: str, digest: str, is_public: bool | None, on_stage: Callable[[str], None]
+    ) -> AbstractAsyncContextManager[Image | None]:
+        """Yield the image if one has it. If not, others may wait until the block ends, and then ask us.
+
+        `is_public` is None if the registry has not been asked. Then only a public image will do."""
+
+    async def offer(self, image: Image, table: bytes) -> None: ...
 
 
 class ImagePuller:
@@ -52,6 +71,7 @@ class ImagePuller:
         reference: str,
         docker_configs: Sequence[bytes] = (),
         on_progress: Callable[[str], None] = lambda _: None,
+        peers: Peers | None = None,
     ) -> Image:
         """Return the image, pulling it if needed. Safe to cancel.
 
@@ -63,6 +83,7 @@ class ImagePuller:
                     Reference.parse(reference),
                     docker_configs,
                     lambda stage: on_progress(f"Pulling {reference}: {stage}"),
+                    peers,
                 )
         except RateLimitedError as error:
             failure, wait = _pull_failed(reference, str(error)), error.until - datetime.now(UTC)
@@ -75,12 +96,22 @@ class ImagePuller:
             raise _pull_failed(reference, f"it took more than {limit:g} s") from error
 
     async def _get(
-        self, reference: Reference, docker_configs: Sequence[bytes], on_stage: Callable[[str], None]
+        self,
+        reference: Reference,
+        docker_configs: Sequence[bytes],
+        on_stage: Callable[[str], None],
+        peers: Peers | None,
     ) -> Image:
         repository, limits = reference.repository, self._settings.images
         self._require_allowed(repository)
         if reference.digest and (image := await self._images.get_public(repository, reference.digest)):
             return image
+        pull = _Pull()
+        if reference.digest and peers:
+            with progress.reporting(lambda: pull.stage(), on_stage):
+                async with peers.asked_for(repository, reference.digest, None, pull.show) as image:
+                    if image:
+                        return image
         conf = await asyncio.to_thread(RegistriesConf, self._settings.registries_conf)
         candidates = await asyncio.to_thread(
             logins.matching, docker_configs, repository, conf.locations(repository)
@@ -97,41 +128,64 @@ class ImagePuller:
                 pull = self._pulls.setdefault((repository, resolved.digest), pull)
                 async with pull.lock:
                     image = await self._images.get_authorized(repository, resolved.digest, not resolved.login)
-                    return image or await self._pull(registry, resolved, pull)
+                    return image or await self._pull(registry, resolved, pull, peers)
 
     def _require_allowed(self, repository: str) -> None:
         allowed = self._settings.images.allowed_registries
         if allowed and not any(is_within(repository, prefix) for prefix in allowed):
             raise PullError(f"this node allows images only from {', '.join(allowed)}, and not {repository}")
 
-    async def _pull(self, registry: RegistryClient, resolved: ResolvedImage, pull: _Pull) -> Image:
-        scratch = self._scratch / f"pull-{secrets.token_hex(8)}"
-        layout, erofs = scratch / "oci", scratch / "rootfs"
+    async def _pull(
+        self, registry: RegistryClient, resolved: ResolvedImage, pull: _Pull, peers: Peers | None
+    ) -> Image:
         origin = (resolved.repository, resolved.digest, not resolved.login)
         for ready in self._settings.images.preloaded:
             if await asyncio.to_thread(oci.digest_in, ready) == resolved.digest:
-                pull.stage = lambda: "copying it from the node's own disk"
+                pull.show("copying it from the node's own disk")
                 async with self._builds.setdefault(resolved.digest, asyncio.Lock()):
                     image = await self._images.add_repository(*origin)
                     return image or await self._images.add(
                         *origin, ready / "rootfs.erofs", oci.Configuration.read(ready)
                     )
+        for_platform, manifest = await registry.for_this_platform(resolved)
+        size = manifest.download_bytes
+        if not peers or size < self._settings.images.share_from:
+            return await self._convert(registry, for_platform, size, origin, pull, None)
+        async with peers.asked_for(*origin, pull.show) as image:
+            return image or await self._convert(registry, for_platform, size, origin, pull, peers)
+
+    async def _convert(
+        self,
+        registry: RegistryClient,
+        source: ResolvedImage,
+        size: int,
+        origin: tuple[str, str, bool],
+        pull: _Pull,
+        peers: Peers | None,
+    ) -> Image:
+        scratch = self._scratch / f"pull-{secrets.token_hex(8)}"
+        layout, erofs = scratch / "oci", scratch / "rootfs"
         scratch.mkdir(mode=0o700)
         try:
             layout.mkdir()
-            budget = Budget(self._settings, layout)
-            for_platform, manifest = await registry.for_this_platform(resolved)
-            total, start = manifest.download_bytes, registry.proxy.received
-            budget.require_size(total)
-            pull.stage = lambda: _fraction(registry.proxy.received - start, total)
-            await registry.download(for_platform, layout, budget.watch)
+            budget, start = Budget(self._settings, layout), registry.proxy.received
+            budget.require_size(size)
+            pull.stage = lambda: _fraction(registry.proxy.received - start, size)
+            await registry.download(source, layout, budget.watch)
             configuration = await asyncio.to_thread(oci.Configuration.read, layout)
-            pull.stage = lambda: "unpacking"
-            async with self._builds.setdefault(resolved.digest, asyncio.Lock()):
+            pull.show("unpacking")
+            async with self._builds.setdefault(origin[1], asyncio.Lock()):
                 if image := await self._images.add_repository(*origin):
                     return image
                 await rootfs.build(self._settings, layout, erofs)
-                return await self._images.add(*origin, erofs, configuration)
+                if not peers:
+                    return await self._images.add(*origin, erofs, configuration)
+                table = await asyncio.to_thread(shared.table_of, erofs)
+                image = await self._images.add(
+                    *origin, erofs, configuration, hashlib.sha256(table).hexdigest()
+                )
+                await peers.offer(image, table)
+                return image
         finally:
             await asyncio.to_thread(durable.discard, scratch)
 

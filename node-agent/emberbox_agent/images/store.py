@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from emberbox_agent.errors import CorruptError
+from emberbox_agent.errors import AgentError
 from emberbox_agent.images import oci
 from emberbox_agent.store import records
 from emberbox_agent.store.blobs import Blobs
@@ -62,18 +62,34 @@ class ImageStore:
         return image
 
     async def add(
-        self, repository: str, digest: str, is_public: bool, rootfs: Path, configuration: oci.Configuration
+        self,
+        repository: str,
+        digest: str,
+        is_public: bool,
+        rootfs: Path,
+        configuration: oci.Configuration,
+        table: str | None = None,
     ) -> Image:
         process = configuration.config
         async with self._gc_lock:
             record = ImageRecord(
                 digest=digest,
                 rootfs=await asyncio.to_thread(self._blobs.add, rootfs, "rootfs"),
+                table=table,
                 repositories={repository: is_public},
                 **(process.model_dump(by_alias=False, exclude_none=True) if process else {}),
             )
             await self._save(record)
         return record.image
+
+    async def adopt(self, image: Image, repository: str, is_public: bool) -> None:
+        """For one that another node has converted, before its root filesystem is here."""
+        async with self._gc_lock:
+            await self._save(ImageRecord(**dict(image), repositories={repository: is_public}))
+
+    def peek(self, digest: str) -> ImageRecord | None:
+        """Its root filesystem is not verified, and the look does not count as a use."""
+        return records.load(ImageRecord, self._path(digest))
 
     async def _load_and_touch(self, digest: str) -> ImageRecord | None:
         async with self._gc_lock:
@@ -83,8 +99,8 @@ class ImageStore:
             return record
 
     async def _verified(self, record: ImageRecord) -> Image | None:
-        with suppress(CorruptError):
-            await asyncio.to_thread(self._blobs.verified_path, record.rootfs)
+        with suppress(AgentError):
+            await asyncio.to_thread(self._blobs.readable_path, record.rootfs, record.table)
             return record.image
         return None
 

@@ -12,6 +12,7 @@ from emberbox_agent.errors import AgentError
 from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
+from emberbox_agent.sharing.exchange import ImageExchange
 from emberbox_agent.store import extents, records, volume
 from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.store import Store
@@ -33,6 +34,7 @@ class Dependencies:
     host: Host
     store: Store
     images: ImagePuller
+    exchange: ImageExchange
     builds: BuildCache
     build_logs: BuildLogs
     network: Network
@@ -61,11 +63,13 @@ class Dependencies:
         if cluster := records.load(ClusterAddresses, layout.cluster_addresses):
             network.cluster = cluster.ranges
         network.install()
+        grants = Grants(store.blobs, settings.transfers.ticket_lifetime)
         return cls(
             settings=settings,
             host=Host.read(settings),
             store=store,
             images=ImagePuller(settings, layout, store.blobs, store.gc_lock),
+            exchange=ImageExchange(settings, store, grants),
             builds=(builds := BuildCache(settings, store)),
             build_logs=BuildLogs(builds),
             network=network,
@@ -73,7 +77,7 @@ class Dependencies:
             runtime=await runtime.install(settings, store.blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,
-            grants=Grants(store.blobs, settings.transfers.ticket_lifetime),
+            grants=grants,
             imports=asyncio.Semaphore(settings.transfers.at_once),
             urgent_imports=asyncio.Semaphore(settings.transfers.at_once),
             bucket=Bucket(settings.bucket) if settings.bucket else None,

@@ -13,6 +13,7 @@ from emberbox_agent.admission.quotas import Purpose
 from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.lifecycle.progress import share_of
 from emberbox_agent.lifecycle.worker import AnyWorker
+from emberbox_agent.sharing import borrowing
 from emberbox_agent.store import assembly, durable
 from emberbox_agent.store.blobs import Artifact, Blob
 from emberbox_agent.store.checkpoint import (
@@ -81,6 +82,13 @@ class Import:
     async def _download(self, purpose: Purpose) -> CheckpointRef:
         worker, manifest, in_thread = self._worker, self.manifest, self.remote.in_thread
         blobs = await in_thread(lambda: [each for each in manifest.blobs if not self._has(each)])
+        image = manifest.machine.image
+        if image.table and image.rootfs in blobs:
+            try:
+                if await borrowing.for_checkpoint(worker.deps.exchange, image, worker.progress.show):
+                    blobs.remove(image.rootfs)
+            finally:
+                worker.progress.show("")
         size = sum(each.length for each in (*blobs, *whole_files(manifest).values()))
         size += chunked_bytes(manifest)
         await worker.node.quotas.reserve(worker, size, purpose)

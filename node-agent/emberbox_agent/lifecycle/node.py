@@ -54,6 +54,8 @@ class Node:
         return [worker for worker in self._workers.values() if isinstance(worker, SandboxWorker)]
 
     async def start(self) -> None:
+        self.deps.exchange.on_change = self._on_images_changed
+        await self.deps.exchange.load()
         found = await recovery.recover(self, self._tombstones)
         self.unreadable, self.kept_jails = found.unreadable, found.kept_jails
         await self.measure_store(found.workers.values())
@@ -155,12 +157,13 @@ class Node:
     async def watch(self) -> AsyncGenerator[Report]:
         """Changes are merged while the reader is busy, so a slow one costs no memory."""
         changed = asyncio.Event()
-        self._watchers[changed] = set(self._workers)
+        self._watchers[changed], sent_images = set(self._workers), None
         try:
             while True:
                 uids, self._watchers[changed] = self._watchers[changed], set()
                 changed.clear()
                 present = [self._workers[uid] for uid in uids if uid in self._workers]
+                is_news, sent_images = self.deps.exchange.report is not sent_images, self.deps.exchange.report
                 yield Report(
                     sandboxes=[each.observe() for each in present if isinstance(each, SandboxWorker)],
                     checkpoints=[each.observe() for each in present if isinstance(each, CheckpointWorker)],
@@ -169,6 +172,7 @@ class Node:
                     capacity=self.capacity.total,
                     features=[each for each in Feature if each is not Feature.BUCKET or self.deps.bucket],
                     classes=self.deps.host.classes,
+                    images=sent_images if is_news else None,
                 )
                 await changed.wait()
         finally:
@@ -186,7 +190,7 @@ class Node:
     def blobs_in_use(self) -> set[Blob]:
         """Apart from those of checkpoints."""
         lists = [each.blobs for each in self.sandboxes] + [each.importing for each in self.workers]
-        return set(self.deps.runtime.blobs).union(*lists)
+        return set(self.deps.runtime.blobs).union(*lists, self.deps.exchange.lent)
 
     def builds_in_use(self) -> set[Path]:
         cache = self.deps.builds
@@ -205,6 +209,16 @@ class Node:
             if worker.waits_for_room:
                 worker.lacks_room, worker.waits_for_room = None, False
                 worker.wake()
+
+    def sandboxes_of(self, table: str) -> list[SandboxWorker]:
+        return [each for each in self.sandboxes if each.record.machine and each.machine.image.table == table]
+
+    def _on_images_changed(self, table: str | None) -> None:
+        # Whatever has failed for want of the image can be tried again at once.
+        for sandbox in self.sandboxes_of(table) if table else ():
+            sandbox.wake()
+        for changed in self._watchers:
+            changed.set()
 
     async def _change(self, worker: AnyWorker, desired: Desired) -> None:
         if worker.deleted.is_set() or (desired.replica and desired.epoch != worker.desired.epoch):

@@ -126,6 +126,7 @@ class _Upload:
                 if name := await writer.in_thread(lambda: self._known(writer, blob)):  # noqa: B023
                     on_progress(blob.length)
                 else:
+                    await self._worker.deps.exchange.wait_until_whole(manifest.machine.image)
                     path = self._worker.store.blobs.path(blob)
                     name = await writer.in_thread(lambda: writer.write_blob(blob, path))  # noqa: B023
                     self._uploader.recent_blobs.put(key, name, self._ends_at - time.monotonic())

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 async def collect(node: Node, request: GcRequest) -> GcReport:
-    store = node.deps.store
+    store, settings = node.deps.store, node.deps.settings
     orphans = [each for each in node.workers if each.desired.orphaned and not each.deleted.is_set()]
     kept = list(node.kept_jails)
     if not request.orphans:
@@ -30,13 +30,16 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
             }
             kept += [f"checkpoint {id}: no record names it; --orphans removes it" for id in sorted(unknown)]
             roots = Roots(set(store.checkpoints.held()), node.blobs_in_use(), removable=unheld - unknown)
-            plan = await asyncio.to_thread(GcPlan, store, roots, node.deps.settings.upkeep.grace)
+            plan = await asyncio.to_thread(
+                GcPlan, store, roots, settings.upkeep.grace, settings.images.cache_size
+            )
         except (AgentError, ClockError, OSError) as error:
             log.warning("collected nothing: %s", error)
             metrics.COLLECTIONS.labels("refused").inc()
             return GcReport(kept=kept, refusal=str(error))
         if not request.dry_run:
             await asyncio.to_thread(plan.apply)
+            await node.deps.exchange.keep_only(plan.wanted)
             metrics.COLLECTIONS.labels("done").inc()
 
     for what in () if request.dry_run else kept:

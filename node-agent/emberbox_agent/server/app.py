@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from datetime import datetime
 from functools import partial
 
@@ -17,7 +17,7 @@ from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.maintenance import gc, preflight, top
 from emberbox_agent.maintenance.deny_list import DenyList
 from emberbox_agent.programs import ProgramError
-from emberbox_agent.server import builds, streams
+from emberbox_agent.server import builds, images, streams
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import GATEWAY, OPERATOR
 from emberbox_api.schema import describe
@@ -49,6 +49,7 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
     uid = "{uid:" + UID_PATTERN + "}"
     namespace = "/v1/namespaces/{namespace:[a-z0-9][-a-z0-9]*}"
     context, both = namespace + "/contexts/{name:" + CONTEXT_PATTERN + "}", (OPERATOR, GATEWAY)
+    loans = "/v1/images/{table:[0-9a-f]{64}}/loans"
     routes: list[tuple[str | tuple[str, ...], str, str, Handler]] = [
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
@@ -63,6 +64,9 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "PUT", f"/v1/objects/{uid}/ticket", _put_ticket),
         (OPERATOR, "PUT", f"/v1/objects/{uid}/upload", _upload),
         (OPERATOR, "POST", f"/v1/objects/{uid}/orphan", _orphan),
+        (OPERATOR, "POST", loans, partial(images.lend, node)),
+        (OPERATOR, "DELETE", loans + "/{id:[0-9a-f]{32}}", partial(images.take_back, node)),
+        (OPERATOR, "PUT", "/v1/questions/{id}", partial(images.answer, node)),
         (OPERATOR, "POST", "/v1/suspend", _suspend),
         (OPERATOR, "DELETE", "/v1/suspend", _unsuspend),
         (both, "GET", context, partial(builds.has_context, node)),
@@ -218,7 +222,11 @@ async def _watch(request: web.Request) -> web.StreamResponse:
     await socket.prepare(request)
 
     async def report() -> None:
-        with suppress(ConnectionError):
+        questions = request.app[_NODE].deps.exchange.questions
+        with (
+            suppress(ConnectionError),
+            questions.being_answered() if "answers" in request.query else nullcontext(),
+        ):
             async with aclosing(request.app[_NODE].watch()) as reports:
                 async for each in reports:
                     await socket.send_str(each.model_dump_json(exclude_none=True))

@@ -10,7 +10,6 @@ from aiohttp import web
 
 from emberbox_agent import metrics
 from emberbox_agent.store import durable
-from emberbox_agent.store.checkpoint import MANIFEST
 from emberbox_agent.store.chunks import CHUNK
 from emberbox_agent.transfer import protocol
 from emberbox_agent.transfer.grants import Grants, Readable
@@ -33,11 +32,10 @@ class PeerServer:
 
     async def _send_small_file(self, request: web.Request) -> web.Response:
         readable, name = self._readable(request), request.match_info["name"]
-        content = readable.record if name == protocol.RECORD else None
-        if name == MANIFEST:
-            content = await asyncio.to_thread(durable.read, _path(readable, name))
-        if not content:
+        if (content := readable.small_files.get(name)) is None:
             raise web.HTTPNotFound(text="the ticket names no such file")
+        if isinstance(content, Path):
+            content = await asyncio.to_thread(durable.read, _existing(content))
         await self._pace(len(content))
         return web.Response(body=content)
 
@@ -87,6 +85,10 @@ class PeerServer:
 def _path(readable: Readable, name: str) -> Path:
     if not (path := readable.files.get(name)):
         raise web.HTTPNotFound(text="the ticket names no such file")
+    return _existing(path)
+
+
+def _existing(path: Path) -> Path:
     if not path.exists():
         raise web.HTTPGone(text="this node no longer has the checkpoint")
     return path

@@ -8,10 +8,14 @@ from typing import Annotated
 
 from pydantic import Field
 
+from emberbox_agent.errors import AgentError
 from emberbox_agent.store import durable
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.verified import VerifiedFiles, sha256_of
 from emberbox_api.schema import Model
+from emberbox_api.status import Reason
+
+NO_DEVICE = "this node has no nbd devices to read an image on demand"
 
 _READ_AND_RUN = 0o555
 
@@ -29,6 +33,8 @@ class Blobs:
     def __init__(self, layout: Layout, verified: VerifiedFiles) -> None:
         self._layout = layout
         self._verified = verified
+        self.partial: dict[str, Path | None] = {}
+        """The device of each image that is still arriving, by its table. None if the node cannot make one."""
 
     def path(self, blob: Blob) -> Path:
         return self._layout.blobs / blob.sha256 / blob.name
@@ -36,6 +42,14 @@ class Blobs:
     def verified_path(self, blob: Blob) -> Path:
         self._verified.verify_whole(self.path(blob), blob.length, blob.sha256)
         return self.path(blob)
+
+    def readable_path(self, blob: Blob, table: str | None) -> Path:
+        """Of an image's root filesystem, which need not be whole."""
+        if table not in self.partial or self.path(blob).exists():
+            return self.verified_path(blob)
+        if not (device := self.partial.get(table)):
+            raise AgentError(Reason.IMAGE_UNAVAILABLE, f"It waits for its whole image, since {NO_DEVICE}.")
+        return device
 
     def add(self, source: Path, name: str) -> Blob:
         """Copy a file in, or move it from scratch, unless the same bytes are there already."""

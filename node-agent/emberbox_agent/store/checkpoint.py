@@ -61,8 +61,13 @@ class Checkpoint:
         """Verify every file, and the image and programs that a restore needs."""
         for name in (*self.whole_files, *self.chunked_files):
             self.verified_path(name)
-        for blob in self.manifest.blobs:
+        for blob in self.manifest.runtime.blobs if self.manifest.runtime else ():
             self._blobs.verified_path(blob)
+        self.image_path()
+
+    def image_path(self) -> Path:
+        image = self.manifest.machine.image
+        return self._blobs.readable_path(image.rootfs, image.table)
 
     def verified_path(self, name: str) -> Path:
         def find_damage(fd: int) -> str | None:

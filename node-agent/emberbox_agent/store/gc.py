@@ -19,6 +19,8 @@ from emberbox_agent.store.store import Store
 from emberbox_api.maintenance import Garbage
 
 _CLOCK_SLACK_SECONDS = 60
+_IN_USE_SECONDS = 60
+"""The time that a sandbox has to name an image that it has just been given."""
 
 
 class ClockError(Exception):
@@ -37,7 +39,8 @@ class Roots:
 class GcPlan:
     """What a pass would remove. Making the plan changes nothing, and fails if anything cannot be read."""
 
-    def __init__(self, store: Store, roots: Roots, grace_seconds: float) -> None:
+    def __init__(self, store: Store, roots: Roots, grace_seconds: float, cache_bytes: int) -> None:
+        """Images that nothing needs stay for the grace period, but only the latest `cache_bytes` of them."""
         layout, self._checkpoints = store.layout, store.checkpoints
         self._now, self._grace = time.time(), grace_seconds
         self._needed: set[Path] = set()
@@ -54,18 +57,22 @@ class GcPlan:
             self._consider(path, "checkpoint", path.name)
 
         self._needed |= {layout.blobs / blob.sha256 for blob in blobs}
-        of_kept_images = set()
-        for path in layout.images.glob("*.json"):
+        of_kept_images: set[Path] = set()
+        evicted: set[Path] = set()
+        for path in sorted(layout.images.glob("*.json"), key=lambda each: -each.stat().st_mtime):
             if image := records.load(Image, path):
+                rootfs = layout.blobs / image.rootfs.sha256
                 if image.rootfs in blobs:
                     self._needed.add(path)
-                self._consider(path, "image", image.digest)
-                if path not in self._garbage:
-                    of_kept_images.add(layout.blobs / image.rootfs.sha256)
+                else:
+                    cache_bytes -= image.rootfs.length
+                self._consider(path, "image", image.digest, is_excess=cache_bytes < 0)
+                (evicted if path in self._garbage else of_kept_images).add(rootfs)
+        self.wanted = {path.name for path in self._needed | of_kept_images if path.parent == layout.blobs}
+        """The digests of the blobs that have a use, whether or not they are there yet."""
         for path in set(layout.blobs.iterdir()) - of_kept_images:
-            self._consider(
-                path, "blob", " ".join([f"sha256:{path.name}", *(file.name for file in path.iterdir())])
-            )
+            name = " ".join([f"sha256:{path.name}", *(file.name for file in path.iterdir())])
+            self._consider(path, "blob", name, is_excess=cache_bytes < 0 and path in evicted)
 
     @property
     def garbage(self) -> list[Garbage]:
@@ -90,11 +97,12 @@ class GcPlan:
         except CorruptError as error:
             raise CorruptError(f"what checkpoint {id} needs is unknown: {error}") from error
 
-    def _consider(self, path: Path, kind: str, name: str) -> None:
+    def _consider(self, path: Path, kind: str, name: str, is_excess: bool = False) -> None:
         # A checkpoint can be released at any moment.
         with suppress(FileNotFoundError):
             age = self._now - path.lstat().st_mtime
             if age < -_CLOCK_SLACK_SECONDS:
                 raise ClockError(f"{path} is dated {-age:.0f} s in the future: check the node's clock")
-            if path not in self._needed and age >= self._grace:
+            grace = min(self._grace, _IN_USE_SECONDS) if is_excess else self._grace
+            if path not in self._needed and age >= grace:
                 self._garbage[path] = Garbage(kind=kind, name=name, bytes=usage.allocated(path))

@@ -13,6 +13,7 @@ class Layout:
         self.checkpoints = root / "checkpoints"
         self.blobs = root / "blobs"
         self.images = root / "images"
+        self.shared = root / "shared"
         self.builds = root / "builds"
         self.deleted = root / "deleted"
         self.jails = root / "jails"

@@ -20,6 +20,8 @@ VOLUMES = [f"volume{slot}" for slot in range(VOLUME_LIMIT)]
 class Image(Model):
     digest: str
     rootfs: Blob
+    table: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None
+    """The digest of the digests of its chunks. Only a large image has one, and can be read on demand."""
     user: str = ""
     working_dir: str = ""
     env: list[str] = Field(default_factory=list)

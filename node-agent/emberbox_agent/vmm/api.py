@@ -101,6 +101,9 @@ class Firecracker:
     async def fill_drive(self, volume: str) -> None:
         await self._request("PATCH", f"/drives/{volume}", {"drive_id": volume, "path_on_host": volume})
 
+    async def reopen_image(self) -> None:
+        await self._request("PATCH", "/drives/image", {"drive_id": "image", "path_on_host": jail.IMAGE})
+
     async def throttle(self, limits: RateLimits, volumes: list[str]) -> None:
         """A snapshot keeps these."""
         network, disk = (

@@ -90,6 +90,10 @@ def expose_to_oom_killer(pid: int) -> None:
         Path(f"/proc/{pid}/oom_score_adj").write_text("0")
 
 
+def has_block_device(pid: int) -> bool:
+    return any(each.is_block_device() for each in Path(f"/proc/{pid}/fd").glob("*"))
+
+
 def written(pid: int) -> int:
     """The bytes of files that it has dirtied, or 0 once it has gone."""
     with suppress(FileNotFoundError, ProcessLookupError):

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import Field
@@ -19,6 +20,7 @@ from emberbox_agent.network.uplink import Uplink
 from emberbox_agent.settings import Timeouts
 from emberbox_agent.store.assembly import Snapshot
 from emberbox_agent.store.manifest import Runtime
+from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_agent.vmm import api, console, jail, process
 from emberbox_agent.vmm.api import Firecracker
 from emberbox_agent.vmm.jail import Jail
@@ -124,6 +126,17 @@ class Vm:
         """Freeze or thaw as `frozen_for_space` says. It waits for no step, which may be what writes."""
         async with self._switching:
             await (self._freeze() if self.frozen_for_space else self._thaw_unless_needed())
+
+    async def replace_image(self, path: Path, verified: VerifiedFiles) -> None:
+        """With a file of the same content, if the VMM has been reading a device."""
+        if process.has_block_device(self.record.process.pid):
+            link = self.jail.root / jail.IMAGE
+            link.unlink(missing_ok=True)
+            await asyncio.to_thread(verified.link, path, link)
+            try:
+                await self.api.reopen_image()
+            finally:
+                await asyncio.to_thread(verified.unlink, path, link)
 
     def written(self) -> int:
         """The bytes that the VMM has written to files so far."""

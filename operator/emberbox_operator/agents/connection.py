@@ -27,6 +27,7 @@ class AgentConnection:
         on_change: Callable[[], None],
         on_report: Callable[[str], None],
         on_room: Callable[[], None],
+        on_images: Callable[[], None],
     ) -> None:
         self.client = client
         self.up = False
@@ -40,6 +41,7 @@ class AgentConnection:
         self._addresses_lock = asyncio.Lock()
         self._on_change = on_change
         self._on_report = on_report
+        self._on_images = on_images
         self._task = asyncio.create_task(self._follow())
 
     async def send(self, kind: Kind, desired: Desired) -> None:
@@ -71,7 +73,7 @@ class AgentConnection:
         delay = _FIRST_DELAY
         while True:
             try:
-                async for report in self.client.watch():
+                async for report in self.client.watch(answers=True):
                     self._receive(report)
                     delay = _FIRST_DELAY
             except Exception as error:
@@ -95,3 +97,5 @@ class AgentConnection:
         for uid in self.inventory.apply(report, is_complete=is_first, now=time.monotonic()):
             self._sent.pop(uid, None)
             self._on_report(uid)
+        if report.images:
+            self._on_images()

@@ -17,6 +17,7 @@ from emberbox_operator.runtime.keys import (
     ANY_NODE,
     Key,
     data_key,
+    images_key,
     key_of_report,
     node_key,
     orphan_key,
@@ -75,6 +76,7 @@ class NodeRegistry:
                 on_change=lambda: self.notify(name),
                 on_report=lambda uid: self._on_report(name, uid),
                 on_room=lambda: self._cache.notify(ANY_NODE),
+                on_images=lambda: self._on_images(name),
             )
         return self.agents.get(name)
 
@@ -95,6 +97,9 @@ class NodeRegistry:
 
     def is_tracked(self, uid: str) -> bool:
         return uid in self._keys
+
+    def key_of(self, uid: str) -> Key | None:
+        return self._keys.get(uid)
 
     def reported_names(self) -> list[Key]:
         return list(self._named)
@@ -156,6 +161,12 @@ class NodeRegistry:
             self._forget(uid)
         self._enqueue(self._keys.get(uid) or unclaimed_key(name, uid))
         self._enqueue(node_key(name))
+
+    def _on_images(self, name: str) -> None:
+        self._enqueue(node_key(name))
+        for other, agent in self.agents.items():
+            if agent.inventory.images.questions or agent.inventory.images.loans:
+                self._enqueue(images_key(other))
 
     def _forget(self, uid: str) -> None:
         del self._reporters[uid]

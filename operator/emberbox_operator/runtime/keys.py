@@ -13,6 +13,7 @@ from emberbox_node.wire import Observed, ObservedSandbox
 NODE = "Node"
 NAMESPACE = "Namespace"
 UNCLAIMED = "Unclaimed"
+IMAGES = "Images"
 
 Resource = Sandbox | Checkpoint | SandboxSet | SandboxVolume
 
@@ -41,6 +42,10 @@ def key_of_report(observed: Observed) -> Key:
 
 def node_key(name: str) -> Key:
     return Key(NODE, "", name)
+
+
+def images_key(node: str) -> Key:
+    return Key(IMAGES, "", node)
 
 
 def namespace_key(name: str) -> Key:

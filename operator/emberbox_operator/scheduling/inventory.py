@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from emberbox_node.images import ImageReport
 from emberbox_node.wire import Feature, Observed, ObservedCheckpoint, ObservedSandbox, Problem, Report, Size
 
 _IMAGE_GRACE = 3600
@@ -16,6 +17,9 @@ class Inventory:
         self.sandboxes: dict[str, ObservedSandbox] = {}
         self.checkpoints: dict[str, ObservedCheckpoint] = {}
         self.unreadable: dict[str, Problem] = {}
+        self.images = ImageReport()
+        self.answered: set[str] = set()
+        """The ids of its questions that have an answer, or are about to."""
         self.features: set[str] = set()
         self.classes: list[str] = []
         self.capacity = self.used = _NOTHING
@@ -29,6 +33,11 @@ class Inventory:
     @property
     def count(self) -> int:
         return len(self.sandboxes) + len(self.checkpoints) + len(self._reserved)
+
+    @property
+    def is_occupied(self) -> bool:
+        """Whether anything would be lost with the node."""
+        return bool(self.count or self.unreadable or self.images.loans)
 
     def get(self, uid: str) -> Observed | None:
         return self.sandboxes.get(uid) or self.checkpoints.get(uid)
@@ -65,6 +74,11 @@ class Inventory:
         self.checkpoints |= {each.uid: each for each in report.checkpoints}
         if report.capacity.disk_mib > self.capacity.disk_mib:
             self._on_room()
+        if report.images or is_complete:
+            self.images = report.images or ImageReport()
+            self.answered = {
+                each.id for each in self.images.questions if each.is_answered or each.id in self.answered
+            }
         self.unreadable, self.capacity = report.unreadable, report.capacity
         for uid in removed:
             self.checkpoints.pop(uid, None)

@@ -61,6 +61,16 @@ class NodeInfo:
         return any(each["key"] == _OUT_OF_SERVICE for each in self.taints)
 
     @property
+    def isolation(self) -> set[tuple[str, str]]:
+        """The taints with which an administrator keeps it for some sandboxes."""
+        return {
+            (each["key"], each.get("value", ""))
+            for each in self.taints
+            if each["effect"] != TaintEffect.PREFER_NO_SCHEDULE
+            and not each["key"].startswith(("node.kubernetes.io/", *_AUTOSCALERS_TAINTS))
+        }
+
+    @property
     def is_closing(self) -> bool:
         """Whether it has been marked as each kind of drain marks a node first."""
         return self.cordoned or any(each["key"] in _AUTOSCALERS_TAINTS for each in self.taints)

@@ -35,7 +35,7 @@ from emberbox_api.checkpoint import Contents
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
-from emberbox_node.wire import Bindings, DesiredSandbox, ObservedSandbox, Size, sandbox_id
+from emberbox_node.wire import Bindings, DesiredSandbox, ObservedSandbox, Problem, Size, sandbox_id
 
 
 class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
@@ -155,7 +155,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
     def observe(self) -> ObservedSandbox:
         live = Live(
             step=self.step,
-            problem=self.problem,
+            problem=self._image_problem or self.problem,
             progress=str(self.progress),
             is_being_captured=self.progress.has_waited_long_for(CAPTURE),
             needs=self.secrets.needs,
@@ -286,6 +286,12 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             if jail.startswith(self.id):
                 await self.deps.launcher.remove_jail(jail)
         await super().remove()
+
+    @property
+    def _image_problem(self) -> Problem | None:
+        """The cause of any other that it has, since a VMM does nothing else while it waits for a read."""
+        is_reading = self.record.machine and (self.vm or self.step or self.problem)
+        return self.deps.exchange.problem_with(self.machine.image) if is_reading else None
 
     @property
     def _awaits_request(self) -> bool:

@@ -7,7 +7,7 @@ from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import Reason
 from emberbox_node import tls
 from emberbox_node.client import AgentCallError
-from emberbox_node.tickets import Ticket
+from emberbox_node.tickets import Grant, Ticket
 from emberbox_node.wire import Desired, Observed, ObservedCheckpoint, Problem, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common.context import Context
@@ -43,13 +43,17 @@ async def ask_for_replica(ctx: Context, original: Desired, node: str) -> None:
 async def send_ticket(ctx: Context, replica: Observed, node: str, peer: str, **vouched: object) -> None:
     """Let the replica on `node` read the same object on `peer`. What is `vouched` overrules that node."""
     grant = await agent_on(ctx, peer).client.grant(replica.uid)
+    ticket = ticket_for(ctx, peer, grant, **{"epoch": replica.epoch} | vouched)
+    await agent_on(ctx, node).client.put_ticket(replica.uid, ticket)
+
+
+def ticket_for(ctx: Context, peer: str, grant: Grant, **vouched: object) -> Ticket:
     fields = dict(grant) | {
         "node": peer,
         "address": ctx.nodes.known[peer].peer_address,
         "server_name": tls.ANY_AGENT if ctx.options.agents_share_certificate else tls.agent_hostname(peer),
-        "epoch": replica.epoch,
     }
-    await agent_on(ctx, node).client.put_ticket(replica.uid, Ticket.model_validate(fields | vouched))
+    return Ticket.model_validate(fields | vouched)
 
 
 async def feed_replicas(ctx: Context, original: ObservedCheckpoint) -> None:

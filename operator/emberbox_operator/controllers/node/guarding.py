@@ -17,7 +17,7 @@ async def keep_guard(ctx: Context, name: str) -> None:
         ctx.queue.add_within(node_key(name), 1)
         return
     pod, agent = ctx.guards.pods.get(name), ctx.nodes.agents.get(name)
-    is_occupied = bool(agent and (agent.inventory.count or agent.inventory.unreadable))
+    is_occupied = bool(agent and agent.inventory.is_occupied)
     if not pod:
         if is_occupied and (namespace := ctx.cache.get(namespace_key(ctx.options.namespace))):
             await ctx.guards.create(name, namespace)

@@ -67,7 +67,7 @@ def _why_stuck(ctx: Context, key: Key, inventory: Inventory) -> str | None:
 def wanted_annotations(
     present: Json, inventory: Inventory, maintenance: Maintenance | None, why_stuck: str | None
 ) -> Json:
-    wanted = {IN_USE_ANNOTATION: "true"} if inventory.count or inventory.unreadable else {}
+    wanted = {IN_USE_ANNOTATION: "true"} if inventory.is_occupied else {}
     if why_stuck:
         # An administrator's own "false" stands.
         wanted |= {name: "true" for name in _NO_SCALE_DOWN if present.get(name, "true") == "true"}

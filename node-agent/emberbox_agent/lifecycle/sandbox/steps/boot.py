@@ -37,13 +37,13 @@ async def boot(sandbox: SandboxWorker) -> None:
 
 def verified_files(sandbox: SandboxWorker) -> dict[str, Path]:
     """Those that a VMM needs for a boot."""
-    deps, blobs = sandbox.deps, sandbox.store.blobs
+    deps, blobs, image = sandbox.deps, sandbox.store.blobs, sandbox.machine.image
     for program in (deps.runtime.firecracker, deps.runtime.jailer):
         blobs.verified_path(program)
     return {
         api.KERNEL: blobs.verified_path(deps.runtime.kernel),
         api.INITRAMFS: deps.initramfs,
-        jail.IMAGE: blobs.verified_path(sandbox.machine.image.rootfs),
+        jail.IMAGE: blobs.readable_path(image.rootfs, image.table),
     }
 
 

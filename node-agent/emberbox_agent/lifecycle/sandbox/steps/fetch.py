@@ -4,6 +4,7 @@ import asyncio
 
 from emberbox_agent.lifecycle import copying
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.sharing.borrowing import OtherNodes
 from emberbox_agent.store.manifest import Machine, Workload
 from emberbox_agent.workload import spec
 from emberbox_node.wire import Need
@@ -25,7 +26,8 @@ async def allow_disk(sandbox: SandboxWorker) -> None:
 async def pull(sandbox: SandboxWorker, reference: str) -> Machine:
     secrets = await sandbox.secrets.ask([Need.LOGINS] if sandbox.desired.has_pull_secrets else [])
     try:
-        pulling = sandbox.deps.images.get(reference, secrets.logins, sandbox.progress.show)
+        peers = OtherNodes(sandbox.deps.exchange, sandbox.uid)
+        pulling = sandbox.deps.images.get(reference, secrets.logins, sandbox.progress.show, peers)
         image = await sandbox.unless_deleted(pulling)
     finally:
         sandbox.progress.show("")

@@ -33,6 +33,9 @@ async def restore(sandbox: SandboxWorker) -> None:
     except UnusableCheckpointError as error:
         return await _discard_memory(sandbox, error)
     except AgentError as error:
+        if sandbox.machine.image.table in sandbox.store.blobs.partial:
+            # Its silence may only be a wait for its image.
+            raise
         # A guest that had hung when it was captured restores perfectly, and never answers.
         sandbox.silent_restores += error.reason is Reason.GUEST_UNRESPONSIVE
         if error.reason is Reason.GUEST_UNRESPONSIVE and sandbox.silent_restores >= _SILENT_RESTORE_LIMIT:
@@ -56,7 +59,7 @@ def verified_files(sandbox: SandboxWorker, ref: CheckpointRef) -> tuple[Checkpoi
         sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime, sandbox.desired.any_class)
     checkpoint.verify()
     files = {api.STATE: checkpoint.directory / STATE, api.MEMORY: checkpoint.directory / MEMORY}
-    return checkpoint, files | {jail.IMAGE: sandbox.store.blobs.path(manifest.machine.image.rootfs)}
+    return checkpoint, files | {jail.IMAGE: checkpoint.image_path()}
 
 
 async def _restore_vm(sandbox: SandboxWorker) -> Vm:

@@ -1,0 +1,182 @@
+"""This node's large images: those that it can lend, and those that it is filling."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
+from pathlib import Path
+
+from emberbox_agent.errors import AgentError, NoRoomError
+from emberbox_agent.images.reference import Reference
+from emberbox_agent.images.store import ImageStore
+from emberbox_agent.settings import Settings
+from emberbox_agent.sharing.filling import ROOTFS, Filling
+from emberbox_agent.sharing.questions import Questions
+from emberbox_agent.store import durable, records
+from emberbox_agent.store.blobs import NO_DEVICE, Blob
+from emberbox_agent.store.manifest import Image
+from emberbox_agent.store.shared import ABOUT, HINTS, TABLE, SharedImage
+from emberbox_agent.store.store import Store
+from emberbox_agent.transfer.grants import Grants
+from emberbox_agent.transfer.peer import Peer
+from emberbox_api.sizes import from_bytes
+from emberbox_api.status import Reason
+from emberbox_node.images import Held, ImageReport, LoanRequest
+from emberbox_node.tickets import Grant, Ticket
+from emberbox_node.wire import Problem, Room
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 2
+
+
+class ImageExchange:
+    def __init__(self, settings: Settings, store: Store, grants: Grants) -> None:
+        self.settings, self._store, self._grants = settings, store, grants
+        self.records = ImageStore(store.layout, store.blobs, store.gc_lock)
+        self.questions = Questions(self._changed)
+        self.filled: asyncio.Queue[Filling] = asyncio.Queue()
+        """Those that are whole, and whose devices VMs may still have open."""
+        self.on_change: Callable[[str | None], None] = lambda _: None
+        """Called when the report has changed, or with a table when that image's problem has."""
+        self._shared: dict[str, SharedImage] = {}
+        self._fillings: dict[str, Filling] = {}
+        self._report: ImageReport | None = None
+        self._lock = asyncio.Lock()
+
+    async def load(self) -> None:
+        for directory in self._store.layout.shared.iterdir():
+            try:
+                if shared := SharedImage.load(directory):
+                    self._shared[shared.id] = shared
+                    if shared.data.exists():
+                        await self._fill(shared, None)
+            except (AgentError, OSError) as error:
+                log.error("cannot go on with the image in %s: %s", directory, error)
+
+    @property
+    def report(self) -> ImageReport:
+        """The same object for as long as nothing changes."""
+        if not self._report:
+            partial = [id for id, each in self._fillings.items() if not each.is_whole.is_set()]
+            self._report = ImageReport(
+                held=[
+                    Held(table=id, digest=each.image.digest, has_hints=(each.directory / HINTS).exists())
+                    for id, each in self._shared.items()
+                    if id not in partial and self._store.blobs.path(each.image.rootfs).exists()
+                ],
+                partial=partial,
+                questions=self.questions.open,
+                loans=[loan for each in self._shared.values() for loan in each.loans.values()],
+            )
+        return self._report
+
+    @property
+    def lent(self) -> list[Blob]:
+        return [each.image.rootfs for each in self._shared.values() if each.loans]
+
+    def problem_with(self, image: Image) -> Problem | None:
+        return filling.problem if (filling := self._fillings.get(image.table or "")) else None
+
+    async def offer(self, image: Image, table: bytes) -> None:
+        """For an image that this node has just converted."""
+        async with self._lock:
+            if image.table not in self._shared:
+                shared = await asyncio.to_thread(SharedImage.create, self._store.layout, image, table, False)
+                self._shared[shared.id] = shared
+        self._changed()
+
+    async def lend(self, table: str, request: LoanRequest) -> Grant:
+        async with self._store.gc_lock:
+            shared = self._shared.get(table)
+            if not shared or not (rootfs := self._store.blobs.path(shared.image.rootfs)).exists():
+                raise AgentError(Reason.SOURCE_NOT_FOUND, "this node does not have that image whole")
+            small: dict[str, Path | bytes] = {
+                TABLE: shared.directory / TABLE,
+                HINTS: shared.hints_as_stored(),
+            }
+            if request.reference:
+                record = self.records.peek(shared.image.digest)
+                repository = Reference.parse(request.reference).repository
+                if not record or record.table != table or repository not in record.repositories:
+                    raise AgentError(Reason.SOURCE_NOT_FOUND, f"that image has not come from {repository}")
+                known = {repository: record.repositories[repository]}
+                small[ABOUT] = records.encode(record.model_copy(update={"repositories": known}))
+            await asyncio.to_thread(shared.lend, request.borrower)
+        self._changed()
+        return self._grants.issue_for(table, {ROOTFS: rootfs}, small)
+
+    async def take_back(self, table: str, loan: str) -> None:
+        async with self._store.gc_lock:
+            if shared := self._shared.get(table):
+                await asyncio.to_thread(shared.end_loans, [loan])
+        self._changed()
+
+    async def borrow(self, image: Image, ticket: Ticket, on_progress: Callable[[str], None]) -> None:
+        """Return once VMs can read the image. Something must keep the collector from it meanwhile."""
+        async with self._lock:
+            if not (filling := self._fillings.get(ticket.checkpoint)):
+                self._require_room(image.rootfs.length)
+                with closing(peer := Peer(ticket, self.settings)):
+                    shared = await peer.in_thread(lambda: self._create_partial(image, peer))
+                self._shared[shared.id] = shared
+                filling = await asyncio.shield(self._fill(shared, ticket))
+        while not (self._store.blobs.partial.get(ticket.checkpoint) or filling.is_whole.is_set()):
+            if filling.problem:
+                raise AgentError(Reason.IMAGE_UNAVAILABLE, filling.problem.message)
+            on_progress(f"fetching all of it first, since {NO_DEVICE}: {filling.partial.share:.0%}")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(filling.is_whole.wait(), _PROGRESS_SECONDS)
+
+    async def wait_until_whole(self, image: Image) -> None:
+        if filling := self._fillings.get(image.table or ""):
+            filling.is_urgent.set()
+            await filling.is_whole.wait()
+
+    async def end_filling(self, filling: Filling) -> None:
+        async with self._lock:
+            if self._fillings.pop(filling.shared.id, None):
+                await filling.end()
+
+    async def keep_only(self, wanted: Collection[str]) -> None:
+        """After a collection. `wanted` has the digest of each blob that has a use."""
+        async with self._lock:
+            for id, shared in list(self._shared.items()):
+                rootfs = shared.image.rootfs
+                if rootfs.sha256 not in wanted and not self._store.blobs.path(rootfs).exists():
+                    if filling := self._fillings.pop(id, None):
+                        await filling.end()
+                    del self._shared[id]
+                    await asyncio.to_thread(durable.remove, shared.directory)
+                    self._changed()
+
+    def _require_room(self, size: int) -> None:
+        if self._store.free_bytes() - size < (keep_free := self.settings.images.keep_free):
+            message = (
+                f"Its image has {from_bytes(size)}, and its node must keep {from_bytes(keep_free)} free."
+            )
+            raise NoRoomError(Reason.STORE_FULL, message, Room.STORE)
+
+    def _create_partial(self, image: Image, peer: Peer) -> SharedImage:
+        table, hints = peer.small_file(TABLE), peer.small_file(HINTS)
+        shared = SharedImage.create(self._store.layout, image, table, is_partial=True)
+        if hints:
+            shared.save_hints(shared.indexes_in(hints))
+        return shared
+
+    async def _fill(self, shared: SharedImage, ticket: Ticket | None) -> Filling:
+        filling = Filling(self.settings, self._store, shared, self.questions, self._on_filling_changed)
+        self._fillings[shared.id] = filling
+        self._changed()
+        await filling.start(ticket)
+        return filling
+
+    def _on_filling_changed(self, filling: Filling) -> None:
+        self.on_change(filling.shared.id)
+        if filling.is_whole.is_set():
+            self.filled.put_nowait(filling)
+            self._changed()
+
+    def _changed(self) -> None:
+        self._report = None
+        self.on_change(None)

@@ -1,0 +1,218 @@
+"""Fetches a partial image: first what VMs wait for, then what a start is known to read, and last the rest."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from emberbox_agent.errors import AgentError, CorruptError, as_agent_error
+from emberbox_agent.settings import Settings
+from emberbox_agent.sharing.device import Device
+from emberbox_agent.sharing.partial import PartialImage
+from emberbox_agent.sharing.questions import Questions
+from emberbox_agent.store import durable
+from emberbox_agent.store.chunks import LocalFile
+from emberbox_agent.store.shared import SharedImage, chunk_count
+from emberbox_agent.store.store import Store
+from emberbox_agent.store.verified import sha256_of
+from emberbox_agent.transfer.peer import Peer
+from emberbox_agent.transfer.remote import Transfer
+from emberbox_api.status import Reason
+from emberbox_node.tickets import Ticket
+from emberbox_node.wire import Problem
+
+log = logging.getLogger(__name__)
+
+ROOTFS = "rootfs"
+ANSWER_SECONDS = 30
+
+_BATCH = 64
+_HINTED_SHARE = 20
+"""At most this part of an image is fetched ahead."""
+_LONGEST_DELAY = 6
+"""In multiples of `images.fillAfter`."""
+_LONGEST_RETRY_SECONDS = 5
+
+
+class Filling:
+    def __init__(
+        self,
+        settings: Settings,
+        store: Store,
+        shared: SharedImage,
+        questions: Questions,
+        on_change: Callable[["Filling"], None],
+    ) -> None:
+        """`on_change` hears of a change of `problem` or `is_whole`."""
+        self.shared, self.device, self.partial = shared, Device(settings, shared), PartialImage(shared)
+        self.problem: Problem | None = None
+        self.is_whole = asyncio.Event()
+        self.is_urgent = asyncio.Event()
+        """Set by whoever needs all of it."""
+        self._settings, self._store, self._questions, self._on_change = settings, store, questions, on_change
+        self._ticket: Ticket | None = None
+        self._asking = asyncio.Lock()
+        self._failed_node: str | None = None
+        self._failure = "Its source is slow."
+        self._hint_limit = chunk_count(shared.image) // _HINTED_SHARE
+        self._hints = dict.fromkeys(shared.hints()[: self._hint_limit])
+        self._began_at = self._wanted_at = time.monotonic()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, ticket: Ticket | None) -> None:
+        self._ticket, blobs = ticket, self._store.blobs
+        if self.device.index is None:
+            await asyncio.to_thread(self.partial.forget_damage)
+        blobs.partial[self.shared.id] = device = await self.device.connect()
+        if not device:
+            self.is_urgent.set()
+        work = (self.device.keep_reader(), self._serve_wants(), self._fill())
+        self._tasks = [asyncio.create_task(each) for each in work]
+
+    async def end(self) -> None:
+        """Remove all that only a partial image has."""
+        shared, store = self.shared, self._store
+        store.blobs.partial.pop(shared.id, None)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.device.disconnect()
+        self.partial.close()
+        if (whole := store.blobs.path(shared.image.rootfs)).exists():
+            store.verified.unlink(whole, shared.data)
+        for path in (shared.data, shared.present, shared.wants, shared.arrivals):
+            path.unlink(missing_ok=True)
+
+    async def _serve_wants(self) -> None:
+        loop, is_asked, source = asyncio.get_running_loop(), asyncio.Event(), _Source(self._settings)
+        try:
+            while True:
+                while not (wanted := self.partial.wanted()):
+                    is_asked.clear()
+                    loop.add_reader(self.partial.wants, is_asked.set)
+                    await is_asked.wait()
+                    loop.remove_reader(self.partial.wants)
+                self._hints |= dict.fromkeys(wanted[: self._hint_limit - len(self._hints)])
+                late = loop.call_later(self._settings.timeouts.quiet, self._report_wait)
+                try:
+                    await self._fetch(wanted, source)
+                finally:
+                    late.cancel()
+                self._wanted_at = time.monotonic()
+                self._set_problem(None)
+        finally:
+            loop.remove_reader(self.partial.wants)
+            source.close()
+
+    async def _fill(self) -> None:
+        source, delay = _Source(self._settings), self._settings.images.fill_after
+        try:
+            await self._fetch(list(self._hints), source)
+            # A start has the node and the network to itself.
+            latest = self._began_at + _LONGEST_DELAY * delay
+            while (left := min(self._wanted_at + delay, latest) - time.monotonic()) > 0:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.is_urgent.wait(), left)
+                    break
+            while True:
+                await self._fetch(self.partial.lacking(), source)
+                try:
+                    if await Transfer().in_thread(self._publish):
+                        break
+                except (AgentError, OSError) as error:
+                    log.error("cannot finish an image: %s", error)
+                    await asyncio.sleep(self._settings.timeouts.longest_retry)
+        finally:
+            source.close()
+        self._set_problem(None)
+        self.is_whole.set()
+        self._on_change(self)
+
+    async def _fetch(self, indexes: Sequence[int], source: "_Source") -> None:
+        """Try until they are all there."""
+        delay = self._settings.timeouts.first_retry
+        for start in range(0, len(indexes), _BATCH):
+            while batch := self.partial.lacking(indexes[start : start + _BATCH]):
+                try:
+                    await self._fetch_once(batch, source)
+                except (AgentError, OSError) as error:
+                    if self._failure != (failure := str(as_agent_error(error))):
+                        log.warning("cannot fetch an image: %s", failure)
+                        self._failure = failure
+                    if self.problem or not self._store.blobs.partial.get(self.shared.id):
+                        self._report_wait()
+                    await asyncio.sleep(delay)
+                    delay = min(2 * delay, _LONGEST_RETRY_SECONDS)
+
+    async def _fetch_once(self, batch: list[int], source: "_Source") -> None:
+        # It may have come whole by another way, as from the bucket.
+        if (whole := self._store.blobs.path(self.shared.image.rootfs)).exists():
+            with suppress(CorruptError), durable.opened(whole) as fd:
+                return await Transfer().in_thread(
+                    lambda: self.partial.fetch(batch, LocalFile(fd), "this node")
+                )
+        peer = source.peer_for(ticket := await self._valid_ticket())
+        try:
+            return await peer.in_thread(lambda: self.partial.fetch(batch, peer.file(ROOTFS), peer.name))
+        except AgentError:
+            source.close()
+            if self._ticket is ticket:
+                self._ticket, self._failed_node = None, ticket.node
+            raise
+
+    async def _valid_ticket(self) -> Ticket:
+        async with self._asking:
+            if not self._ticket:
+                asking = self._questions.asking(ANSWER_SECONDS, table=self.shared.id, avoid=self._failed_node)
+                async with asking as ticket:
+                    self._ticket = ticket
+            if not self._ticket:
+                raise AgentError(Reason.IMAGE_UNAVAILABLE, "No node that has the whole image answers.")
+            return self._ticket
+
+    def _publish(self) -> bool:
+        """Return False if some chunks must be fetched again."""
+        shared, blobs, rootfs = self.shared, self._store.blobs, self.shared.image.rootfs
+        with suppress(CorruptError):
+            return bool(blobs.verified_path(rootfs))
+        # The table is only a peer's word. Other images name this file by its own digest.
+        with durable.opened(shared.data) as fd:
+            if sha256_of(fd) != rootfs.sha256:
+                if self.partial.forget_damage():
+                    return False
+                raise CorruptError(f"{shared.data} matches its table, and not its digest")
+        shared.save_hints(list(self._hints))
+        os.link(shared.data, staged := self._store.layout.scratch / f"rootfs-{secrets.token_hex(8)}")
+        blobs.publish(staged, rootfs)
+        return True
+
+    def _report_wait(self) -> None:
+        message = f"It waits for a part of its image. {self._failure} It goes on when that part has come."
+        self._set_problem(Problem(reason=Reason.IMAGE_UNAVAILABLE, message=message))
+
+    def _set_problem(self, problem: Problem | None) -> None:
+        if problem != self.problem:
+            self.problem = problem
+            self._on_change(self)
+
+
+class _Source:
+    """One connection. Reads that a VM waits for have their own, so that they never queue behind the rest."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._open: tuple[Ticket, Peer] | None = None
+
+    def peer_for(self, ticket: Ticket) -> Peer:
+        if not self._open or self._open[0] is not ticket:
+            self.close()
+            self._open = ticket, Peer(ticket, self._settings)
+        return self._open[1]
+
+    def close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None

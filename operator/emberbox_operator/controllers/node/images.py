@@ -1,0 +1,108 @@
+"""Answers a node's questions about images, and ends its loans once their borrowers have no more need."""
+
+import logging
+import random
+
+from emberbox_api.names import Kind
+from emberbox_api.sandbox import Sandbox
+from emberbox_node.client import AgentCallError
+from emberbox_node.images import Answer, Loan, LoanRequest, Question
+from emberbox_node.tickets import Ticket
+from emberbox_operator.controllers.common import transit
+from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.runtime.keys import Key
+
+log = logging.getLogger(__name__)
+
+_AGAIN_SECONDS = 5
+_LENDERS_TRIED = 3
+
+
+async def reconcile(ctx: Context, key: Key) -> None:
+    if not (agent := ctx.nodes.reachable(key.name)):
+        return
+    report = agent.inventory.images
+    # The node that it waits for may fail, and that reports nothing.
+    if report.questions or report.loans:
+        ctx.queue.add_within(key, _AGAIN_SECONDS)
+    for question in report.questions:
+        if question.id in agent.inventory.answered or not ctx.nodes.has_heard_from_all():
+            continue
+        holders = _holders(ctx, key.name, question)
+        if not holders and _is_being_converted(ctx, key.name, question):
+            continue
+        # Noted before any wait, so that no other node is told to convert it too.
+        agent.inventory.answered.add(question.id)
+        try:
+            await agent.client.answer(
+                question.id, Answer(ticket=await _borrow(ctx, key.name, question, holders))
+            )
+        except AgentCallError:
+            agent.inventory.answered.discard(question.id)
+            raise
+    for loan in report.loans:
+        if await _is_over(ctx, loan):
+            await agent.client.return_image(loan)
+
+
+def _holders(ctx: Context, asker: str, question: Question) -> list[tuple[str, str]]:
+    """Each node with the table that it has, the best first."""
+    found = [
+        (node == question.avoid, not held.has_hints, random.random(), node, held.table)
+        for node, inventory in ctx.nodes.inventories().items()
+        for held in inventory.images.held
+        if node != asker
+        and (held.table == question.table or (held.digest == question.digest and _trusts(ctx, asker, node)))
+    ]
+    return [each[-2:] for each in sorted(found)[:_LENDERS_TRIED]]
+
+
+def _is_being_converted(ctx: Context, asker: str, question: Question) -> bool:
+    return bool(question.converts_from) and any(
+        other.id in inventory.answered
+        and (other.digest, other.converts_from) == (question.digest, question.converts_from)
+        for node, inventory in ctx.nodes.inventories().items()
+        if node != asker and _trusts(ctx, asker, node)
+        for other in inventory.images.questions
+    )
+
+
+def _trusts(ctx: Context, asker: str, converter: str) -> bool:
+    """A conversion cannot be checked, so it must not come from a node that more sandboxes can get to."""
+    return ctx.nodes.known[asker].isolation <= ctx.nodes.known[converter].isolation
+
+
+async def _borrow(
+    ctx: Context, asker: str, question: Question, holders: list[tuple[str, str]]
+) -> Ticket | None:
+    reference = _image_of(ctx, asker, question.sandbox)
+    for node, table in holders:
+        if table == question.table or reference:
+            request = LoanRequest(borrower=asker, reference=None if table == question.table else reference)
+            try:
+                grant = await transit.agent_on(ctx, node).client.lend_image(table, request)
+            except AgentCallError as error:
+                log.info("%s", error)
+            else:
+                return transit.ticket_for(ctx, node, grant, checkpoint=table)
+    return None
+
+
+def _image_of(ctx: Context, node: str, uid: str | None) -> str | None:
+    """From the object, so that a node can ask only for what its own sandboxes name."""
+    body = ctx.cache.get(key) if uid and (key := ctx.nodes.key_of(uid)) else None
+    if (
+        not body
+        or body["kind"] != Kind.SANDBOX
+        or (sandbox := Sandbox.model_validate(body)).status.node_name != node
+    ):
+        return None
+    return sandbox.spec.source.image
+
+
+async def _is_over(ctx: Context, loan: Loan) -> bool:
+    if not (agent := ctx.nodes.reachable(loan.borrower)):
+        return bool(await ctx.nodes.why_lost(loan.borrower))
+    report = agent.inventory.images
+    may_be_arriving = any(each.table in (None, loan.table) for each in report.questions)
+    return loan.table not in report.partial and not may_be_arriving
