@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import broker, bucket, builds, clients, machines, moves, report, scale, undo
+from benchmarks import broker, bucket, builds, clients, images, machines, moves, report, scale, undo
 from benchmarks.results import Results
 from emberbox_local.shell import step
 
@@ -26,6 +26,7 @@ ON_THEIR_OWN = {
     "broker": broker.measure,
     "undo": undo.measure,
     "builds": builds.measure,
+    "images": images.measure,
     "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
     "scale": lambda *arguments: asyncio.run(scale.scale(*arguments)),
 }

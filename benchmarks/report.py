@@ -63,6 +63,12 @@ TARGETS = [
     Target("build with no change / warm start", 2, "build with no change s", "start from that build s"),
     Target("earlier steps repeated", 0, "earlier steps repeated"),
     Target("run_code / a command", 2, "run_code s", "a command s"),
+    Target("fetched for a start / image", 0.1, "fetched for a start MiB", "large image MiB"),
+    Target("start on demand / with the image", 2, "start on demand s", "start with the image s"),
+    Target(
+        "reading a filled image / converted", 1.1, "reading a filled image s", "reading a converted image s"
+    ),
+    Target("room for a conversion / image", 1.5, "peak room for a conversion MiB", "large image MiB"),
     Target("exec, SDK - agent, s", 0.03, "exec by the SDK s", less="exec at the agent s"),
     Target("apply to Ready / floor", 2.5, "apply s", "floor apply s"),
     Target("burst of 1,000 / floor", 2.5, "burst s", "floor burst s"),

@@ -34,10 +34,16 @@ MAKE_HOST = f"""
 """
 RESPOND = r"""#!/bin/sh
 read -r _ path _
-while read -r line && [ ${#line} -gt 1 ]; do :; done
+while read -r name value && [ -n "$value" ]; do
+    case $name in *-[Kk]ey:) key=${value%?} ;; esac
+done
 if [ $path = /socket ]; then
-    printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n'
-    exec cat
+    accept=$(printf %s258EAFA5-E914-47DA-95CA-C5AB0DC85B11 $key | sha1sum | head -c 40 | xxd -r -p | base64)
+    printf 'HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n'
+    printf 'Sec-WebSocket-Accept: %s\r\n\r\n' $accept
+    head -c 7 >/dev/null
+    printf '\201\005pong\n'
+    exec cat >/dev/null
 fi
 printf 'HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nfirst\n'
 until [ -e /go-on ]; do sleep 1; done
@@ -165,10 +171,11 @@ def test_requests_streams_and_websockets_pass_the_ingress_controller(release):
         assert b"first\n" in lines
         dev.run("touch /go-on", check=True)
         assert b"second\n" in lines
-    with asking(8001, "/socket", "Connection: Upgrade", "Upgrade: websocket") as (secure, lines):
+    upgrade = ("Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13")
+    with asking(8001, "/socket", *upgrade, f"Sec-WebSocket-Key: {'A' * 22}==") as (secure, lines):
         assert (b" 101 " in next(lines), b"\r\n" in lines) == (True, True)
-        secure.sendall(b"echo\n")
-        assert next(lines) == b"echo\n"
+        secure.sendall(b"\x81\x81\0\0\0\0!")
+        assert next(lines) == b"\x81\x05pong\n"
 
 
 @pytest.mark.usefixtures("emulated_only")

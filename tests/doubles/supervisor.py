@@ -38,6 +38,7 @@ from emberbox_agent import __main__ as agent
 from emberbox_agent.images import isolation
 from emberbox_agent.maintenance import store_guard
 from emberbox_agent.network import uplink
+from emberbox_agent.sharing import device
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model
 from emberbox_node.bucket.client import Bucket
@@ -168,6 +169,7 @@ def note(name, line):
 
 def drop_needs_for_root():
     host.require_virtualisation = lambda: None
+    device.Device.connect = lambda _: asyncio.sleep(0)
     uplink.Network.install = lambda _: None
     uplink.Network.adopt = lambda _, inside: os.close(inside) or NoUplink()
     uplink.Network.create = lambda *_: asyncio.sleep(0, NoUplink())

@@ -1,13 +1,15 @@
 """The local cluster as `emberbox up` makes it, with real Firecracker. If it cannot start, tests fail."""
 
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from emberbox_local import system
 from emberbox_local.downloads import firecracker
-from tests.support.clusters import running_cluster
+from tests.support.clusters import running_cluster, second_node
+from tests.support.moves import drain
 from tests.support.nodes import leftovers, spares
 from tests.support.tenant import BUSYBOX, Tenant
 from tests.support.waiting import eventually
@@ -105,17 +107,31 @@ def module_tenant(home_tenant, is_clean):
     yield from _cleared_afterwards(home_tenant, is_clean)
 
 
+def _emulated(held, request, tenant_fixture):
+    """The shared cluster, or one that ends with `held`: a native node is not ours to break."""
+    if not (cluster := request.getfixturevalue("cluster")).config.native:
+        return cluster, request.getfixturevalue(tenant_fixture)
+    held.enter_context(mock.patch.object(system, "why_not_native", return_value="the test changes its node"))
+    cluster = held.enter_context(running_cluster(request.getfixturevalue("workspace") / "emulated"))
+    return cluster, Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
+
+
 @pytest.fixture
-def scene(cluster, request, workspace):
-    """A native node is this machine, whose network is not the test's to change."""
+def scene(cluster, request):
     with ExitStack() as held:
-        if cluster.config.native:
-            held.enter_context(
-                mock.patch.object(system, "why_not_native", return_value="the test makes hosts")
-            )
-            cluster = held.enter_context(running_cluster(workspace / "emulated"))
-            tenant, source = Tenant(cluster.dir, cluster.control_plane, TIMEOUT), BUSYBOX
-        else:
-            tenant, source = request.getfixturevalue("tenant"), request.getfixturevalue("source")
-        held.callback((world := World(cluster.nodes[0])).close)
-        yield tenant, source, world
+        own, tenant = _emulated(held, request, "tenant")
+        held.callback((world := World(own.nodes[0])).close)
+        yield tenant, request.getfixturevalue("source") if own is cluster else BUSYBOX, world
+
+
+@pytest.fixture(scope="module")
+def two_nodes(cluster, request):
+    """The second joins for one file's tests only."""
+    with ExitStack() as held:
+        own, tenant = _emulated(held, request, "module_tenant")
+        second = held.enter_context(second_node(own))
+        yield SimpleNamespace(cluster=own, tenant=tenant, nodes=(own.nodes[0], second))
+        tenant.clear(keeping="template")
+        # The shared cluster's own template must be where it was.
+        if leftovers(second):
+            drain(tenant, second)

@@ -107,6 +107,8 @@ def test_containers_serve_after_a_pause_and_in_a_fork_and_keep_to_the_rules(own_
         IMAGE,
         resources={"memory": "1Gi"},
         command=["dockerd"],
+        # On a slow node, its first wait for containerd can run out.
+        restartPolicy="OnFailure",
         readinessProbe={"exec": {"command": ["docker", "info"]}, "timeoutSeconds": 60},
         files=files,
         workingDir="/app",

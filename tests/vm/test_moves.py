@@ -4,15 +4,12 @@ import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 
 from emberbox import NotReadyError
-from emberbox_local import system
 from emberbox_local.nodes.node import peer_port_name
-from tests.support.clusters import boot, drop_lease, running_cluster, second_node, start_dying_operator
+from tests.support.clusters import boot, drop_lease, start_dying_operator
 from tests.support.curl import curl
 from tests.support.faults import arm, fault
 from tests.support.moves import (
@@ -26,8 +23,8 @@ from tests.support.moves import (
     on,
     set_cordon,
 )
-from tests.support.nodes import EMULATED_CONTROL, flip_byte, leftovers, reconfigure_emulated
-from tests.support.tenant import BUSYBOX, SMALL, Tenant, condition, manifest, sandbox_set
+from tests.support.nodes import EMULATED_CONTROL, flip_byte, reconfigure_emulated
+from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
 from tests.support.undo import DATA, volume
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
@@ -44,25 +41,12 @@ TEMPLATE = {
 
 
 @pytest.fixture(scope="module")
-def pair(cluster, workspace, request):
-    """A tenant with the template `base`, and two emulated nodes."""
-    with ExitStack() as held:
-        if cluster.config.native:
-            held.enter_context(
-                mock.patch.object(system, "why_not_native", return_value="the tests kill agents")
-            )
-            cluster = held.enter_context(running_cluster(workspace / "pair"))
-            tenant = Tenant(cluster.dir, cluster.control_plane, TIMEOUT)
-        else:
-            tenant = request.getfixturevalue("module_tenant")
-        tenant.apply(manifest("Checkpoint", "base", source={"template": BUSYBOX | TEMPLATE | on("node-1")}))
-        second = held.enter_context(second_node(cluster))
-        tenant.wait("base", "Ready", kind="checkpoint")
-        yield tenant, cluster.nodes[0], second
-        tenant.clear(keeping="template")
-        # The shared cluster's own template must be where it was.
-        if leftovers(second):
-            drain(tenant, second)
+def pair(two_nodes):
+    """With the template `base`."""
+    tenant = two_nodes.tenant
+    tenant.apply(manifest("Checkpoint", "base", source={"template": BUSYBOX | TEMPLATE | on("node-1")}))
+    tenant.wait("base", "Ready", kind="checkpoint")
+    return tenant, *two_nodes.nodes
 
 
 @pytest.fixture

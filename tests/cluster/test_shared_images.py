@@ -1,0 +1,106 @@
+"""Large images between nodes. The double has no nbd devices, so each is fetched whole before a start."""
+
+import json
+import secrets
+
+import pytest
+
+from emberbox_local.downloads import debian
+from tests.support import plugin
+from tests.support.images import PASSWORD, USER, Repository, behind_a_password, entry, layer
+from tests.support.moves import cordoned, drain, fail_to_drain, on
+from tests.support.nodes import flip_byte, restart_agent
+from tests.support.tenant import SMALL, manifest
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def nodes(cluster, tenant):
+    for node in cluster.nodes:
+        node.configure(images={"shareFrom": "1Mi"}, upkeep={"grace": 0})
+        restart_agent(node)
+    yield cluster.nodes
+    tenant.clear()
+    eventually(lambda: plugin.run(tenant, "gc") and not conversions(cluster.nodes))
+    for node in cluster.nodes:
+        node.configure()
+        restart_agent(node)
+
+
+@pytest.fixture
+def image(cluster):
+    repository = Repository(cluster.dir, f"large-{secrets.token_hex(4)}")
+    pushed = repository.image(layer(entry("file", secrets.token_bytes(2 << 20))))
+    return {"image": f"{repository.reference}@{pushed['digest']}"}
+
+
+def conversions(nodes):
+    """No two conversions give the same bytes."""
+    return {each.name for node in nodes for each in node.store.glob("shared/*")}
+
+
+def apply(tenant, name, image, node, **spec):
+    tenant.apply(manifest("Sandbox", name, source=image, resources=SMALL, **on(node), **spec))
+
+
+def test_nodes_that_want_it_at_once_convert_it_once(tenant, nodes, image):
+    for node in nodes:
+        apply(tenant, node.name, image, node.name)
+    for node in nodes:
+        tenant.wait(node.name, "Running")
+    assert len(conversions(nodes)) == 1
+
+
+def test_a_copy_brings_it_along(tenant, nodes, image):
+    tenant.sandbox("first", image, **on("node-1"))
+    tenant.sandbox("fork", {"sandbox": "first"}, **on("node-2"))
+    assert conversions(nodes[:1]) == conversions(nodes[1:]) != set()
+
+
+def test_a_dedicated_node_takes_no_conversion_from_an_open_one(tenant, nodes, image):
+    tenant.sandbox("open", image, **on("node-1"))
+    tenant.merge("/api/v1/nodes/node-2", {"spec": {"taints": [{"key": "team", "effect": "NoSchedule"}]}})
+    try:
+        tenant.sandbox("apart", image, **on("node-2"), tolerations=[{"key": "team", "operator": "Exists"}])
+    finally:
+        tenant.merge("/api/v1/nodes/node-2", {"spec": {"taints": None}})
+    assert len(conversions(nodes)) == 2
+
+
+def test_a_private_image_needs_its_login_on_each_node(cluster, tenant, nodes, image):
+    login = {"auths": {"emberbox.local": {"username": USER, "password": PASSWORD}}}
+    secret = {
+        "type": "kubernetes.io/dockerconfigjson",
+        "stringData": {".dockerconfigjson": json.dumps(login)},
+    }
+    tenant.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}} | secret)
+    with behind_a_password(cluster.dir, cluster.registry):
+        tenant.sandbox("owner", image, **on("node-1"), imagePullSecrets=[{"name": "login"}])
+        apply(tenant, "stranger", image, "node-2")
+        tenant.wait("stranger", "ImagePullFailed")
+        assert not conversions(nodes[1:])
+        tenant.sandbox("second", image, **on("node-2"), imagePullSecrets=[{"name": "login"}])
+    assert len(conversions(nodes)) == 1
+
+
+def test_a_lender_keeps_it_and_cannot_be_drained_until_it_has_arrived(cluster, tenant, nodes, image):
+    first, _ = nodes
+    tenant.sandbox("first", image, **on("node-1"))
+    (about,) = first.store.glob("shared/*/image.json")
+    rootfs = first.store / "blobs" / json.loads(about.read_text())["rootfs"]["sha256"] / "rootfs"
+    flip_byte(first, rootfs, 1 << 20)
+    cluster.registry.daemon.stop()
+    try:
+        apply(tenant, "second", image, "node-2")
+        tenant.wait("second", "ImagePullFailed")
+        tenant.sdk("first").delete()
+        plugin.run(tenant, "gc", "--node=node-1")
+        with cordoned(tenant, "node-1"):
+            fail_to_drain(tenant, first)
+            flip_byte(first, rootfs, 1 << 20)
+            drain(tenant, first)
+        tenant.wait("second", "Running")
+    finally:
+        cluster.registry.start(debian.files() / "registry")
