@@ -121,3 +121,14 @@ def test_an_orphan_runs_again_if_its_object_comes_back(agent, node):
     agent.wait(agent.put(agent.desired[uid]), lambda seen: seen.phase == "Running")
     assert agent.collect(orphans=True).removed == []
     assert agent.guest(uid).recall("value") == "kept"
+
+
+def test_beyond_the_cache_s_size_an_unused_image_goes_sooner(agent, node):
+    agent.restart(images={"cacheSize": 1})
+    uid = agent.sandbox()
+    age(node, 120)
+    assert agent.collect().removed == []
+    agent.delete(uid)
+    assert agent.collect().removed == []
+    age(node, 120)
+    assert kinds(agent.collect()) == ["blob", "image"]
