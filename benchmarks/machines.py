@@ -7,13 +7,14 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
-from benchmarks.contenders import Agent, Baselines
+from benchmarks.contenders import Agent, Baselines, new
 from benchmarks.results import Results
 from emberbox_agent.vmm.api import BOOT_ARGUMENTS
 from emberbox_api.sandbox import State
 from emberbox_local.cluster import Cluster
 from emberbox_local.downloads import firecracker
 from emberbox_local.nodes.node import CAPACITY
+from emberbox_node.wire import Desired
 
 ROUNDS = 10
 TRUE = ["true"]
@@ -21,6 +22,7 @@ SMALL_MIB = 256
 CHILDREN = 20
 # Not zeros, which Emberbox would not have to hash.
 SEED = "head -c 1048576 /dev/urandom > /dev/shm/s"
+_LARGEST_VM = "cat /sys/fs/cgroup/emberbox*/spare-*/memory.current | sort -n | tail -1"
 DIRTY_16_MIB = f"cd /dev/shm; cat {'s ' * 16} 1<> dirty"
 
 
@@ -103,6 +105,13 @@ async def start(rig: Rig, results: Results) -> None:
             await rig.rest()
             results.add_whole("bare start", await others("bare_restore"))
         await others("end")
+        warmer = await agent.put(Desired(**new(checkpoint=template), warm=1))
+        for _ in range(ROUNDS):
+            await rig.rest()
+            await agent.delete(await to_first_result("warm start", None))
+        await rig.rest()
+        results.add("memory of a warm guest MiB", int(rig.cluster.nodes[0].run(_LARGEST_VM)) / (1 << 20))
+        await agent.delete(warmer)
 
 
 async def pause(rig: Rig, results: Results) -> None:

@@ -28,6 +28,7 @@ class Target(NamedTuple):
 TARGETS = [
     Target("resume / bare", 1, "resume s", "bare resume s"),
     Target("start from a checkpoint / bare", 1, "start s", "bare start s"),
+    Target("start with a warm guest / bare", 0.6, "warm start s", "bare start s"),
     Target("pause / full-copy", 0.1, "pause 1024 MiB s", "full-copy pause 1024 MiB s"),
     Target("pause, 2 GiB / 256 MiB", 1.5, "pause 2048 MiB s", "pause 256 MiB s"),
     Target("50th cycle / 2nd", 1.2, "cycles 46-50 s", "cycles 2-6 s"),

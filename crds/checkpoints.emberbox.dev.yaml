@@ -1158,6 +1158,12 @@ spec:
                       type: string
                     maxProperties: 64
                     type: object
+              warm:
+                description: How many restored guests wait on each node that has a copy, so that starts are quicker.
+                  By default a template gets a few while it is in steady use.
+                maximum: 32
+                minimum: 0
+                type: integer
               deleteAfter:
                 description: Delete the object this long after its capture.
                 maxLength: 40

@@ -120,6 +120,9 @@ class CheckpointSpec(Model):
     volume: ObjectName | None = None
     """Set by the operator on a Checkpoint that has this SandboxVolume's content, and no machine."""
     prefetch: Prefetch | None = None
+    warm: Annotated[int, Field(ge=0, le=32)] | None = None
+    """How many restored guests wait on each node that has a copy, so that starts are quicker. By default a
+    template gets a few while it is in steady use."""
     delete_after: Duration | None = None
     """Delete the object this long after its capture."""
 

@@ -124,6 +124,8 @@ class Upkeep(_Section):
 class Spares(_Section):
     count: int = Field(default=2, ge=0, le=256)
     delay: NonNegativeFloat = 0.2
+    warm_by_use: int = Field(default=2, ge=0, le=32)
+    most_warm: int = Field(default=64, ge=0, le=1024)
 
 
 _Class = Annotated[str, Field(pattern="^[0-9a-f]{12}$")]

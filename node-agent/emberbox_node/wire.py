@@ -3,7 +3,7 @@
 from datetime import datetime
 from enum import StrEnum
 from ipaddress import IPv4Network
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -60,6 +60,8 @@ class Feature(StrEnum):
     """The agent takes `DesiredSandbox.build` and contexts."""
     RESTARTS = "restarts"
     """The agent follows `restartPolicy`."""
+    WARM = "warm"
+    """The agent stores `Desired.warm`."""
 
 
 class Size(Model):
@@ -137,6 +139,8 @@ class Desired(Model):
     """Only stored and reported: the credentials that it has inherited, signed by the operator."""
     contexts: list[ContextName] | None = None
     """Those of a template. The node keeps them, since it may have to be built again."""
+    warm: int | Literal["ByUse"] = 0
+    """How many warm guests a pin should have."""
 
     @property
     def is_disposable(self) -> bool:

@@ -99,7 +99,7 @@ class DoubleNode(Node):
             "machineId": self.machine_id(),
             "port": self._cluster_dir.ports[self.name],
             "poolGib": 0,
-            "spares": {"count": 0},
+            "spares": {"count": 0, "warmByUse": 0},
             "timeouts": TIMEOUTS,
             "capacity": {"cpu": 16, "cpuOvercommit": 1, "memory": "64Gi"},
             "quotas": {"keepFree": "64Mi"},

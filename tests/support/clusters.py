@@ -26,6 +26,8 @@ from tests.support.supervised import under_supervisor
 NETWORK = {
     "network": {"resolvers": [internet.RESOLVER], "alsoDeny": [internet.DENIED_BY_NODE]},
     "broker": provider.BROKER_SETTINGS | {"logRequests": True},
+    # On one emulated CPU, warming up would slow every test that follows a start.
+    "spares": {"delay": 3, "warmByUse": 0},
 }
 
 

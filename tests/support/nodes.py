@@ -18,7 +18,7 @@ def leftovers(node):
     """All that the node holds for any sandbox or checkpoint, apart from what they share."""
     listing = node.run(f"""
         cd {shlex.quote(str(node.store))}
-        find sandboxes pins checkpoints scratch -mindepth 1 -maxdepth 1 ! -name initramfs
+        find sandboxes pins checkpoints scratch -mindepth 1 -maxdepth 1 ! -name initramfs ! -name 'warm-*'
         find jails -mindepth 2 -maxdepth 2 ! -name 'spare-*'
         for cgroup in $(find /sys/fs/cgroup/{node.cgroup} -mindepth 1 -type d 2>/dev/null); do
             case $cgroup in */spare-*) [ -d jails/firecracker/${{cgroup##*/}} ] && continue; esac

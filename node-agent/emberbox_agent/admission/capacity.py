@@ -36,6 +36,12 @@ class Capacity:
             promised = int((max(size - given.reserved_disk, 0) >> 30 << 30) * given.disk_overcommit)
         self.total = self.total.model_copy(update={"disk_mib": promised // MIB})
 
+    def has_room_for(self, sizes: Collection[Size]) -> bool:
+        """Beside all claims. Warm guests make none, since they give way to any."""
+        taken = [*sizes, *(each.claimed for each in self._claimants() if each.claimed)]
+        cpu, memory_mib = sum(each.cpu for each in taken), sum(each.memory_mib for each in taken)
+        return cpu <= self.total.cpu and memory_mib <= self.total.memory_mib
+
     def claim(self, claimant: Claimant, size: Size) -> None:
         """The message has no figure that changes, since each change would be a write to the API."""
         taken = [each.claimed for each in self._claimants() if each.claimed and each is not claimant]

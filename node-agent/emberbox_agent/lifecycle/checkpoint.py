@@ -1,6 +1,8 @@
 """A pin: a lasting hold on a checkpoint in the store, for a Checkpoint object or for a transfer."""
 
 import asyncio
+import time
+from collections import deque
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +19,8 @@ from emberbox_api.network import Network
 from emberbox_api.status import Reason
 from emberbox_node.wire import Desired, ObservedCheckpoint
 
+_STEADY_COPIES, _STEADY_WITHIN_SECONDS, _STAYS_WARM_SECONDS = 3, 60, 600
+
 
 class CheckpointRecord(Record):
     network: Network | None = None
@@ -30,6 +34,8 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
     ) -> None:
         super().__init__(node, directory, desired, record)
         self.captured_at: datetime | None = None
+        self._copied_at: deque[float] = deque(maxlen=_STEADY_COPIES)
+        self._is_steady_until = 0.0
         self._is_unused = False
         self._unused_timer = self._start_unused_timer()
 
@@ -40,6 +46,14 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
     @property
     def rested_at(self) -> datetime | None:
         return self.captured_at
+
+    @property
+    def warm_guests_wanted(self) -> int:
+        if self.deleted.is_set() or self.desired.orphaned:
+            return 0
+        if isinstance(self.desired.warm, int):
+            return self.desired.warm
+        return self.deps.settings.spares.warm_by_use if time.monotonic() < self._is_steady_until else 0
 
     def observe(self) -> ObservedCheckpoint:
         held = self.record.checkpoint
@@ -69,6 +83,7 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
         self._unused_timer = self._start_unused_timer()
         self._set_unused(False)
         if self.record.checkpoint:
+            self._note_copy()
             return Content(self.record.checkpoint, self.record.network)
         if not self.is_imported:
             raise AgentError(
@@ -85,6 +100,14 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
             with suppress(OSError):
                 await self.commit(CheckpointRecord())
         await super().remove()
+
+    def _note_copy(self) -> None:
+        self._copied_at.append(now := time.monotonic())
+        is_steady = (
+            len(self._copied_at) == _STEADY_COPIES and now - self._copied_at[0] < _STEADY_WITHIN_SECONDS
+        )
+        if is_steady or now < self._is_steady_until:
+            self._is_steady_until = now + _STAYS_WARM_SECONDS
 
     def _start_unused_timer(self) -> asyncio.TimerHandle:
         delay = self.deps.settings.transfers.keep_unused

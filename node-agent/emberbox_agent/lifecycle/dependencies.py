@@ -21,6 +21,7 @@ from emberbox_agent.transfer.grants import Grants
 from emberbox_agent.vmm import host, runtime
 from emberbox_agent.vmm.host import Host
 from emberbox_agent.vmm.launcher import Launcher
+from emberbox_agent.vmm.warm import WarmGuests
 from emberbox_api.status import Reason
 from emberbox_node.bucket.client import Bucket
 from emberbox_node.wire import ClusterAddresses
@@ -39,6 +40,7 @@ class Dependencies:
     build_logs: BuildLogs
     network: Network
     launcher: Launcher
+    warm: WarmGuests
     runtime: Runtime
     """What a cold boot uses. A restore uses its checkpoint's."""
     initramfs: Path
@@ -73,7 +75,8 @@ class Dependencies:
             builds=(builds := BuildCache(settings, store)),
             build_logs=BuildLogs(builds),
             network=network,
-            launcher=Launcher(settings, store, network),
+            launcher=(launcher := Launcher(settings, store, network)),
+            warm=WarmGuests(launcher),
             runtime=await runtime.install(settings, store.blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,

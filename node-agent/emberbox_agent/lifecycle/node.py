@@ -200,6 +200,7 @@ class Node:
         await asyncio.to_thread(self.deps.builds.make_room, namespace, size, self.builds_in_use())
 
     def announce(self, uid: str) -> None:
+        self.deps.warm.may_have_changed.set()
         for changed, uids in self._watchers.items():
             uids.add(uid)
             changed.set()

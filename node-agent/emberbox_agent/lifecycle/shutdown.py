@@ -36,6 +36,7 @@ async def terminate(node: Node) -> NoReturn:
                 await _outlast_uploads(node)
         # There may be no next agent to remove them.
         await node.deps.launcher.spares.close()
+        await node.deps.warm.close()
     except Exception:
         log.exception("cannot shut down cleanly")
     exit_now()

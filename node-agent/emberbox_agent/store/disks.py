@@ -34,6 +34,13 @@ def replace_with_clone(disk: Path, source: Path) -> None:
         extents.clone(old, new)
 
 
+def move(staged: Path, disk: Path) -> None:
+    """From a directory of its own, which goes too."""
+    durable.sync(staged)
+    durable.publish(staged, disk)
+    durable.discard(staged.parent)
+
+
 def grow(disk: Path, mib: int) -> int:
     """Return the size in MiB. The guest grows the filesystem when it boots."""
     with durable.opened(disk, os.O_RDWR) as fd:

@@ -127,15 +127,18 @@ class Firecracker:
         await self._request("PATCH", "/vm", {"state": "Resumed"})
 
     async def thaw_from_unknown_state(self) -> None:
-        """On 1.16.0 and 1.16.1 a resume leaves vsock dead unless a snapshot came just before it. One that
-        fails for want of a directory counts, and keeps the dirty bits."""
+        """On 1.16.0 and 1.16.1 a resume leaves vsock dead unless a snapshot came just before it."""
         # This waits its turn behind any snapshot that an earlier agent asked for.
         about = await self._request("GET", "/", timeout=self._timeouts.snapshot)
         if b'"Paused"' not in about:
             return
+        await self.pretend_to_snapshot()
+        await self.thaw_after_snapshot()
+
+    async def pretend_to_snapshot(self) -> None:
+        """One that fails for want of a directory counts for a thaw, and keeps the dirty bits."""
         with suppress(RejectedError):
             await self.snapshot(diff=True, state="missing/state")
-        await self.thaw_after_snapshot()
 
     async def _request(self, method: str, path: str, body: Any = None, timeout: float = 0) -> bytes:
         """By hand, since an HTTP client takes longer to set up than Firecracker does to answer."""

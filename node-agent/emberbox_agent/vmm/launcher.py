@@ -51,7 +51,7 @@ class Launcher:
     @asynccontextmanager
     async def starting(
         self,
-        owner: str,
+        owner: str | None,
         runtime: Runtime,
         size: Size,
         drives: Mapping[str, Path],
@@ -59,12 +59,14 @@ class Launcher:
         egress: Egress,
         credentials: Credentials,
     ) -> AsyncIterator[Vm]:
-        """Yield a VMM with no guest yet, which can open the `read_only` files. It ends on a failure."""
-        spare = self.spares.take(runtime, egress)
-        slot = spare or self._new_slot(f"{owner}-")
+        """Yield a VMM with no guest yet, which can open the `read_only` files. It ends on a failure.
+
+        With no `owner` it counts as a spare, until `hand_over`."""
+        spare = self.spares.take(runtime, egress) if owner else None
+        slot = spare or self._new_slot(f"{owner}-" if owner else jail.SPARE)
 
         def attach_files() -> None:
-            if spare:
+            if spare and owner:
                 slot.jail.claim(owner, _limits(size))
             slot.jail.link_files(drives, slot.uid, read_only, self._verified)
 
@@ -83,6 +85,14 @@ class Launcher:
             finally:
                 await asyncio.to_thread(slot.jail.unlink_files, read_only, self._verified)
         slot.output.close()
+
+    async def hand_over(self, vm: Vm, owner: str, egress: Egress, credentials: Credentials) -> None:
+        """Give a frozen VM its owner's name and rules."""
+        assert vm.uplink
+        vm.uplink.credentials = credentials
+        await vm.uplink.enforce(egress)
+        vm.jail.claim(owner, {})
+        vm.record = vm.record.model_copy(update={"jail": vm.jail.id})
 
     def adopt(self, record: VmRecord, credentials: Credentials) -> Vm:
         """The VM may have ended since, or have been left in the middle of a capture."""

@@ -116,6 +116,11 @@ class Vm:
             self._must_stay_frozen = True
             await self._freeze()
 
+    async def freeze_for_a_quick_thaw(self) -> None:
+        await self.freeze()
+        await self.api.pretend_to_snapshot()
+        self._just_snapshotted = True
+
     async def thaw(self) -> None:
         """Safe to repeat, whatever became of earlier requests."""
         async with self._switching:

@@ -15,7 +15,7 @@ from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.checkpoint import build, parking, replicas, status
 from emberbox_operator.controllers.checkpoint.build import BuildFailedError
 from emberbox_operator.controllers.common import source, transit, uploads, versions
-from emberbox_operator.controllers.common.desired import common_state, source_of
+from emberbox_operator.controllers.common.desired import common_state, source_of, warm_guests_of
 from emberbox_operator.controllers.common.objects import (
     builder_key,
     durability_of,
@@ -189,6 +189,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
             "contents": spec.contents or Contents.FULL,
             "point": self.obj.point_cause,
             "volume": spec.volume,
+            "warm": warm_guests_of(self.obj),
             "contexts": (spec.source.template and spec.source.template.contexts) or None,
         }
         return common_state(self.obj, self._arrival or source_of(self.seen.parent)).model_copy(update=fields)

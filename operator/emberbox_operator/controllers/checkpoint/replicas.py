@@ -11,7 +11,7 @@ from emberbox_node.wire import Feature, ObservedCheckpoint, Problem, Source
 from emberbox_operator.controllers.common import conditions, source, transit
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.desired import common_state
+from emberbox_operator.controllers.common.desired import common_state, warm_guests_of
 from emberbox_operator.controllers.common.objects import is_template, node_of, uid_on_node
 from emberbox_operator.runtime.keys import ANY_NODE, key_of, node_key
 from emberbox_operator.scheduling import placement
@@ -58,7 +58,9 @@ class Replicas:
     def __init__(self, ctx: Context, checkpoint: Checkpoint, home: str, original: ObservedCheckpoint) -> None:
         self._ctx, self._checkpoint, self._home, self._original = ctx, checkpoint, home, original
         self._pins = {node: pin for node, pin in transit.pins(ctx, original.uid).items() if node != home}
-        self._desired = common_state(checkpoint, Source())
+        self._desired = common_state(checkpoint, Source()).model_copy(
+            update={"warm": warm_guests_of(checkpoint)}
+        )
 
     def nodes(self) -> list[str]:
         """The others that have a copy. One that does not answer is taken to have what it had."""
@@ -101,7 +103,7 @@ class Replicas:
             # Another capture, which a restore of etcd has made the status forget.
             if not pin.orphaned:
                 await agent.client.orphan(pin.uid)
-        elif not pin.replica:
+        elif not pin.replica or (pin.warm != self._desired.warm and Feature.WARM in agent.inventory.features):
             changes = {"replica": True, "revision": max(pin.revision, self._desired.revision)}
             await agent.send(Kind.CHECKPOINT, self._desired.model_copy(update=changes))
         elif is_damaged or self._ctx.is_draining(node) or (pin.unused and not is_wanted):

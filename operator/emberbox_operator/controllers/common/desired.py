@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Collection
+from typing import Literal
 
 from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.kube import Json
@@ -47,6 +48,11 @@ def common_state(obj: Placed, source: Source) -> Desired:
         source=source,
         epoch=epoch_of(obj),
     )
+
+
+def warm_guests_of(checkpoint: Checkpoint) -> int | Literal["ByUse"]:
+    spec = checkpoint.spec
+    return "ByUse" if spec.source.template and spec.warm is None else spec.warm or 0
 
 
 def original_of(obj: Placed) -> Original:

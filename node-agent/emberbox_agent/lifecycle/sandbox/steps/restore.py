@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from emberbox_agent import metrics
@@ -10,10 +12,13 @@ from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Stage, Start
 from emberbox_agent.lifecycle.sandbox.steps import start
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
+from emberbox_agent.lifecycle.worker import AnyWorker
+from emberbox_agent.store import disks
 from emberbox_agent.store.checkpoint import MEMORY, STATE, Checkpoint
-from emberbox_agent.store.manifest import CheckpointRef, Manifest
+from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.vmm import api, jail
 from emberbox_agent.vmm.vm import Vm
+from emberbox_agent.vmm.warm import WarmGuest
 from emberbox_api.network import RateLimits
 from emberbox_api.sandbox import OnMemoryLoss, State
 from emberbox_api.status import Reason
@@ -51,28 +56,47 @@ async def restore(sandbox: SandboxWorker) -> None:
     return None
 
 
-def verified_files(sandbox: SandboxWorker, ref: CheckpointRef) -> tuple[Checkpoint, dict[str, Path]]:
+def verified_files(worker: AnyWorker, ref: CheckpointRef) -> tuple[Checkpoint, dict[str, Path]]:
     """Verify all of a checkpoint, and that this node can use it. Return the files that a VMM loads."""
-    checkpoint = sandbox.store.checkpoints.open(ref.id)
+    checkpoint = worker.store.checkpoints.open(ref.id)
     manifest = checkpoint.manifest
     if manifest.compatibility and manifest.runtime:
-        sandbox.deps.host.require_match(manifest.compatibility, manifest.runtime, sandbox.desired.any_class)
+        any_class = isinstance(worker, SandboxWorker) and worker.desired.any_class
+        worker.deps.host.require_match(manifest.compatibility, manifest.runtime, any_class)
     checkpoint.verify()
     files = {api.STATE: checkpoint.directory / STATE, api.MEMORY: checkpoint.directory / MEMORY}
     return checkpoint, files | {jail.IMAGE: checkpoint.image_path()}
 
 
 async def _restore_vm(sandbox: SandboxWorker) -> Vm:
-    def verify_and_clone() -> tuple[Manifest, dict[str, Path]]:
-        assert sandbox.record.checkpoint
-        checkpoint, files = verified_files(sandbox, sandbox.record.checkpoint)
-        sandbox.replace_drives(checkpoint)
-        return checkpoint.manifest, files
-
+    ref = sandbox.record.checkpoint
+    assert ref
     with metrics.stage("verify"):
-        manifest, files = await asyncio.to_thread(verify_and_clone)
-    assert manifest.runtime
+        checkpoint, files = await asyncio.to_thread(verified_files, sandbox, ref)
+    manifest = checkpoint.manifest
     is_copy = manifest.sandbox_uid != sandbox.uid
+    # A volume must be in the jail from the start.
+    warm = (
+        sandbox.deps.warm.take(ref.id, sandbox.limits.egress)
+        if is_copy and not sandbox.record.volumes
+        else None
+    )
+    async with _thawed(sandbox, warm) if warm else _loaded(sandbox, checkpoint, files) as vm:
+        vm.rate_limits, vm.index = None if manifest.throttled else RateLimits(), manifest.index
+        await start.greet(sandbox, vm, is_new=is_copy)
+    if is_copy or sandbox.record.is_rewound:
+        vm.readers.take_over(expected_back=False)
+    return vm
+
+
+@asynccontextmanager
+async def _loaded(
+    sandbox: SandboxWorker, checkpoint: Checkpoint, files: dict[str, Path]
+) -> AsyncIterator[Vm]:
+    manifest = checkpoint.manifest
+    assert manifest.runtime
+    with metrics.stage("verify"):
+        await asyncio.to_thread(sandbox.replace_drives, checkpoint)
     async with sandbox.deps.launcher.starting(
         sandbox.id,
         manifest.runtime,
@@ -84,11 +108,23 @@ async def _restore_vm(sandbox: SandboxWorker) -> Vm:
     ) as vm:
         with metrics.stage("load"):
             await vm.api.restore()
-        vm.rate_limits, vm.index = None if manifest.throttled else RateLimits(), manifest.index
-        await start.greet(sandbox, vm, is_new=is_copy)
-    if is_copy or sandbox.record.is_rewound:
-        vm.readers.take_over(expected_back=False)
-    return vm
+        yield vm
+
+
+@asynccontextmanager
+async def _thawed(sandbox: SandboxWorker, warm: WarmGuest) -> AsyncIterator[Vm]:
+    """Its rules are in force before it runs again."""
+    try:
+        with metrics.stage("claim"):
+            await sandbox.deps.launcher.hand_over(
+                warm.vm, sandbox.id, sandbox.limits.egress, sandbox.credentials
+            )
+            await asyncio.to_thread(disks.move, warm.disk, sandbox.disk)
+            await warm.vm.thaw()
+        yield warm.vm
+    except Exception:
+        await sandbox.deps.warm.discard(warm)
+        raise
 
 
 async def _discard_memory(sandbox: SandboxWorker, cause: AgentError) -> None:
