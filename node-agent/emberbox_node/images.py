@@ -13,7 +13,8 @@ class Held(Model):
     """An image that a node has whole."""
 
     table: Sha256
-    digest: str
+    digest: str | None = None
+    """None if it has only come with a checkpoint, which gives no right to pull it."""
     has_hints: bool = False
     """Whether the node knows which chunks a start reads."""
 

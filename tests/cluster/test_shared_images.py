@@ -15,11 +15,14 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+LATE = 3 << 20
+"""A byte that takes seconds to reach."""
+
 
 @pytest.fixture
 def nodes(cluster, tenant):
     for node in cluster.nodes:
-        node.configure(images={"shareFrom": "1Mi"}, upkeep={"grace": 0})
+        node.configure(images={"shareFrom": "1Mi"}, upkeep={"grace": 0}, transfers={"sendRate": "512Ki"})
         restart_agent(node)
     yield cluster.nodes
     tenant.clear()
@@ -32,13 +35,18 @@ def nodes(cluster, tenant):
 @pytest.fixture
 def image(cluster):
     repository = Repository(cluster.dir, f"large-{secrets.token_hex(4)}")
-    pushed = repository.image(layer(entry("file", secrets.token_bytes(2 << 20))))
+    pushed = repository.image(layer(entry("file", secrets.token_bytes(3 << 20))))
     return {"image": f"{repository.reference}@{pushed['digest']}"}
 
 
 def conversions(nodes):
     """No two conversions give the same bytes."""
     return {each.name for node in nodes for each in node.store.glob("shared/*")}
+
+
+def rootfs_on(node):
+    (about,) = node.store.glob("shared/*/image.json")
+    return node.store / "blobs" / json.loads(about.read_text())["rootfs"]["sha256"] / "rootfs"
 
 
 def apply(tenant, name, image, node, **spec):
@@ -88,19 +96,33 @@ def test_a_private_image_needs_its_login_on_each_node(cluster, tenant, nodes, im
 def test_a_lender_keeps_it_and_cannot_be_drained_until_it_has_arrived(cluster, tenant, nodes, image):
     first, _ = nodes
     tenant.sandbox("first", image, **on("node-1"))
-    (about,) = first.store.glob("shared/*/image.json")
-    rootfs = first.store / "blobs" / json.loads(about.read_text())["rootfs"]["sha256"] / "rootfs"
-    flip_byte(first, rootfs, 1 << 20)
+    rootfs = rootfs_on(first)
     cluster.registry.daemon.stop()
     try:
         apply(tenant, "second", image, "node-2")
-        tenant.wait("second", "ImagePullFailed")
+        eventually(lambda: list(first.store.glob("shared/*/loan-*")))
+        flip_byte(first, rootfs, LATE)
         tenant.sdk("first").delete()
         plugin.run(tenant, "gc", "--node=node-1")
         with cordoned(tenant, "node-1"):
             fail_to_drain(tenant, first)
-            flip_byte(first, rootfs, 1 << 20)
+            flip_byte(first, rootfs, LATE)
             drain(tenant, first)
         tenant.wait("second", "Running")
     finally:
         cluster.registry.start(debian.files() / "registry")
+
+
+def test_a_node_that_has_been_drained_or_has_a_damaged_copy_lends_nothing(tenant, nodes, image):
+    first, second = nodes
+    tenant.sandbox("first", image, **on("node-1"))
+    tenant.sdk("first").delete()
+    with cordoned(tenant, "node-1"):
+        drain(tenant, first)
+        tenant.sandbox("second", image, **on("node-2"))
+    assert len(conversions(nodes)) == 2
+
+    plugin.run(tenant, "gc", "--node=node-1")
+    flip_byte(second, rootfs_on(second), LATE)
+    tenant.sandbox("third", image, **on("node-1"))
+    assert (len(conversions(nodes)), list(second.store.glob("shared/*/loan-*"))) == (2, [])

@@ -99,6 +99,8 @@ class ImageStore:
             return record
 
     async def _verified(self, record: ImageRecord) -> Image | None:
+        if record.table in self._blobs.starved:
+            return None
         with suppress(AgentError):
             await asyncio.to_thread(self._blobs.readable_path, record.rootfs, record.table)
             return record.image

@@ -83,7 +83,8 @@ class Import:
         worker, manifest, in_thread = self._worker, self.manifest, self.remote.in_thread
         blobs = await in_thread(lambda: [each for each in manifest.blobs if not self._has(each)])
         image = manifest.machine.image
-        if image.table and image.rootfs in blobs:
+        # What the bucket can give must not come to depend on a node.
+        if image.table and image.rootfs in blobs and isinstance(self.ticket, Ticket):
             try:
                 if await borrowing.for_checkpoint(worker.deps.exchange, image, worker.progress.show):
                     blobs.remove(image.rootfs)

@@ -94,5 +94,6 @@ class OtherNodes:
         if image := await exchange.records.add_repository(repository, digest, is_public):
             return image
         await exchange.records.adopt(record.image, repository, is_public)
+        exchange.note_pulled(record.image)
         await exchange.borrow(record.image, ticket, on_stage)
         return record.image

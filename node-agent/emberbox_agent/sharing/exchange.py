@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 from pathlib import Path
 
-from emberbox_agent.errors import AgentError, NoRoomError
+from emberbox_agent.errors import AgentError, CorruptError, NoRoomError
 from emberbox_agent.images.reference import Reference
 from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
@@ -41,6 +41,7 @@ class ImageExchange:
         """Called when the report has changed, or with a table when that image's problem has."""
         self._shared: dict[str, SharedImage] = {}
         self._fillings: dict[str, Filling] = {}
+        self._pulled: set[str | None] = set()
         self._report: ImageReport | None = None
         self._lock = asyncio.Lock()
 
@@ -49,6 +50,8 @@ class ImageExchange:
             try:
                 if shared := SharedImage.load(directory):
                     self._shared[shared.id] = shared
+                    if (record := self.records.peek(shared.image.digest)) and record.table == shared.id:
+                        self._pulled.add(shared.id)
                     if shared.data.exists():
                         await self._fill(shared, None)
             except (AgentError, OSError) as error:
@@ -61,7 +64,11 @@ class ImageExchange:
             partial = [id for id, each in self._fillings.items() if not each.is_whole.is_set()]
             self._report = ImageReport(
                 held=[
-                    Held(table=id, digest=each.image.digest, has_hints=(each.directory / HINTS).exists())
+                    Held(
+                        table=id,
+                        digest=each.image.digest if id in self._pulled else None,
+                        has_hints=(each.directory / HINTS).exists(),
+                    )
                     for id, each in self._shared.items()
                     if id not in partial and self._store.blobs.path(each.image.rootfs).exists()
                 ],
@@ -84,9 +91,12 @@ class ImageExchange:
             if image.table not in self._shared:
                 shared = await asyncio.to_thread(SharedImage.create, self._store.layout, image, table, False)
                 self._shared[shared.id] = shared
-        self._changed()
+        self.note_pulled(image)
 
     async def lend(self, table: str, request: LoanRequest) -> Grant:
+        # One that has begun may only lack chunks that are sound.
+        if (shared := self._shared.get(table)) and not shared.has_lent_to(request.borrower):
+            await asyncio.to_thread(self._store.blobs.verified_path, shared.image.rootfs)
         async with self._store.gc_lock:
             shared = self._shared.get(table)
             if not shared or not (rootfs := self._store.blobs.path(shared.image.rootfs)).exists():
@@ -114,24 +124,23 @@ class ImageExchange:
 
     async def borrow(self, image: Image, ticket: Ticket, on_progress: Callable[[str], None]) -> None:
         """Return once VMs can read the image. Something must keep the collector from it meanwhile."""
-        async with self._lock:
-            if not (filling := self._fillings.get(ticket.checkpoint)):
-                self._require_room(image.rootfs.length)
-                with closing(peer := Peer(ticket, self.settings)):
-                    shared = await peer.in_thread(lambda: self._create_partial(image, peer))
-                self._shared[shared.id] = shared
-                filling = await asyncio.shield(self._fill(shared, ticket))
-        while not (self._store.blobs.partial.get(ticket.checkpoint) or filling.is_whole.is_set()):
-            if filling.problem:
-                raise AgentError(Reason.IMAGE_UNAVAILABLE, filling.problem.message)
+        # Shielded, since a directory that nothing here knows of would keep its room for ever.
+        if not (filling := await asyncio.shield(self._begin(image, ticket))):
+            return
+        filling.require_progress()
+        while not self._store.blobs.partial.get(ticket.checkpoint) and not await _becomes_whole(filling):
             on_progress(f"fetching all of it first, since {NO_DEVICE}: {filling.partial.share:.0%}")
-            with suppress(TimeoutError):
-                await asyncio.wait_for(filling.is_whole.wait(), _PROGRESS_SECONDS)
+
+    def note_pulled(self, image: Image) -> None:
+        """It has a record now, so other nodes can ask for it by its digest."""
+        self._pulled.add(image.table)
+        self._changed()
 
     async def wait_until_whole(self, image: Image) -> None:
         if filling := self._fillings.get(image.table or ""):
             filling.is_urgent.set()
-            await filling.is_whole.wait()
+            while not await _becomes_whole(filling):
+                pass
 
     async def end_filling(self, filling: Filling) -> None:
         async with self._lock:
@@ -147,8 +156,23 @@ class ImageExchange:
                     if filling := self._fillings.pop(id, None):
                         await filling.end()
                     del self._shared[id]
+                    self._pulled.discard(id)
                     await asyncio.to_thread(durable.remove, shared.directory)
                     self._changed()
+
+    async def _begin(self, image: Image, ticket: Ticket) -> Filling | None:
+        """None if it is whole."""
+        with suppress(CorruptError):
+            await asyncio.to_thread(self._store.blobs.verified_path, image.rootfs)
+            return None
+        async with self._lock:
+            if filling := self._fillings.get(ticket.checkpoint):
+                return filling
+            self._require_room(image.rootfs.length)
+            with closing(peer := Peer(ticket, self.settings)):
+                shared = await peer.in_thread(lambda: self._create_partial(image, peer))
+            self._shared[shared.id] = shared
+            return await self._fill(shared, ticket)
 
     def _require_room(self, size: int) -> None:
         if self._store.free_bytes() - size < (keep_free := self.settings.images.keep_free):
@@ -180,3 +204,11 @@ class ImageExchange:
     def _changed(self) -> None:
         self._report = None
         self.on_change(None)
+
+
+async def _becomes_whole(filling: Filling) -> bool:
+    """Within a moment. Raise if nothing is coming."""
+    with suppress(TimeoutError):
+        return await asyncio.wait_for(filling.is_whole.wait(), _PROGRESS_SECONDS)
+    filling.require_progress()
+    return False

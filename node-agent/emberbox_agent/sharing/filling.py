@@ -76,6 +76,7 @@ class Filling:
         """Remove all that only a partial image has."""
         shared, store = self.shared, self._store
         store.blobs.partial.pop(shared.id, None)
+        store.blobs.starved.discard(shared.id)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -85,6 +86,10 @@ class Filling:
             store.verified.unlink(whole, shared.data)
         for path in (shared.data, shared.present, shared.wants, shared.arrivals):
             path.unlink(missing_ok=True)
+
+    def require_progress(self) -> None:
+        if self.shared.id in self._store.blobs.starved:
+            raise AgentError(Reason.IMAGE_UNAVAILABLE, f"Its image is not whole on its node. {self._failure}")
 
     async def _serve_wants(self) -> None:
         loop, is_asked, source = asyncio.get_running_loop(), asyncio.Event(), _Source(self._settings)
@@ -127,22 +132,27 @@ class Filling:
                     await asyncio.sleep(self._settings.timeouts.longest_retry)
         finally:
             source.close()
+        self._store.blobs.starved.discard(self.shared.id)
         self._set_problem(None)
         self.is_whole.set()
         self._on_change(self)
 
     async def _fetch(self, indexes: Sequence[int], source: "_Source") -> None:
         """Try until they are all there."""
-        delay = self._settings.timeouts.first_retry
+        blobs, timeouts, id = self._store.blobs, self._settings.timeouts, self.shared.id
         for start in range(0, len(indexes), _BATCH):
+            delay, began = timeouts.first_retry, time.monotonic()
             while batch := self.partial.lacking(indexes[start : start + _BATCH]):
                 try:
                     await self._fetch_once(batch, source)
+                    blobs.starved.discard(id)
                 except (AgentError, OSError) as error:
                     if self._failure != (failure := str(as_agent_error(error))):
                         log.warning("cannot fetch an image: %s", failure)
                         self._failure = failure
-                    if self.problem or not self._store.blobs.partial.get(self.shared.id):
+                    if time.monotonic() - began >= timeouts.quiet:
+                        blobs.starved.add(id)
+                    if self.problem:
                         self._report_wait()
                     await asyncio.sleep(delay)
                     delay = min(2 * delay, _LONGEST_RETRY_SECONDS)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from emberbox_agent.errors import AgentError
+from emberbox_agent.errors import AgentError, CorruptError
 from emberbox_agent.store import durable
 from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.verified import VerifiedFiles, sha256_of
@@ -35,6 +35,8 @@ class Blobs:
         self._verified = verified
         self.partial: dict[str, Path | None] = {}
         """The device of each image that is still arriving, by its table. None if the node cannot make one."""
+        self.starved: set[str] = set()
+        """The tables of those for which no fetch has worked in a while."""
 
     def path(self, blob: Blob) -> Path:
         return self._layout.blobs / blob.sha256 / blob.name
@@ -45,8 +47,11 @@ class Blobs:
 
     def readable_path(self, blob: Blob, table: str | None) -> Path:
         """Of an image's root filesystem, which need not be whole."""
-        if table not in self.partial or self.path(blob).exists():
+        try:
             return self.verified_path(blob)
+        except CorruptError:
+            if table not in self.partial:
+                raise
         if not (device := self.partial.get(table)):
             raise AgentError(Reason.IMAGE_UNAVAILABLE, f"It waits for its whole image, since {NO_DEVICE}.")
         return device

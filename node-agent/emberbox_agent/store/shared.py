@@ -71,7 +71,10 @@ class SharedImage:
                     os.posix_fallocate(fd, 0, image.rootfs.length)
                 for fifo in (staged.wants, staged.arrivals):
                     os.mkfifo(fifo)
-            durable.remove(directory := layout.shared / str(image.table))
+            # A damaged image is fetched again, and is still owed to its borrowers.
+            for loan in (directory := layout.shared / str(image.table)).glob(f"{_LOAN}*"):
+                os.link(loan, staged.directory / loan.name)
+            durable.remove(directory)
             durable.publish(staged.directory, directory)
         finally:
             durable.discard(staged.directory)
@@ -98,6 +101,9 @@ class SharedImage:
     def indexes_in(self, content: bytes) -> list[int]:
         whole = content[: len(content) - len(content) % INDEX.size]
         return [index for (index,) in INDEX.iter_unpack(whole) if index < chunk_count(self.image)]
+
+    def has_lent_to(self, borrower: str) -> bool:
+        return any(each.borrower == borrower for each in self.loans.values())
 
     def lend(self, borrower: str) -> None:
         """A borrower has one loan, so that the return of an earlier one cannot end it."""

@@ -47,14 +47,18 @@ async def reconcile(ctx: Context, key: Key) -> None:
 
 def _holders(ctx: Context, asker: str, question: Question) -> list[tuple[str, str]]:
     """Each node with the table that it has, the best first."""
-    found = [
-        (node == question.avoid, not held.has_hints, random.random(), node, held.table)
-        for node, inventory in ctx.nodes.inventories().items()
-        for held in inventory.images.held
-        if node != asker
-        and (held.table == question.table or (held.digest == question.digest and _trusts(ctx, asker, node)))
-    ]
-    return [each[-2:] for each in sorted(found)[:_LENDERS_TRIED]]
+    found, is_filling = [], question.table in ctx.nodes.agents[asker].inventory.images.partial
+    for node, inventory in ctx.nodes.inventories().items():
+        is_closing = ctx.nodes.known[node].is_closing
+        # Its drain may have returned, so that it can go at any moment.
+        if node == asker or (is_closing and not (inventory.is_occupied or is_filling)):
+            continue
+        for held in inventory.images.held:
+            has_digest = held.digest and held.digest == question.digest and _trusts(ctx, asker, node)
+            if has_digest or held.table == question.table:
+                rank = node == question.avoid, is_closing, not held.has_hints, random.random()
+                found.append((rank, (node, held.table)))
+    return [holder for _, holder in sorted(found)[:_LENDERS_TRIED]]
 
 
 def _is_being_converted(ctx: Context, asker: str, question: Question) -> bool:

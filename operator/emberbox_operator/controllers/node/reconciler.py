@@ -52,16 +52,25 @@ async def _mark(ctx: Context, key: Key) -> None:
 def _why_stuck(ctx: Context, key: Key, inventory: Inventory) -> str | None:
     """The answer can be a few seconds old, since it takes a look at every node. No drain relies on it."""
     last, now = ctx.mobility.pop(key.name, None), time.monotonic()
-    if not (inventory.count or inventory.unreadable):
+    if not inventory.is_occupied:
         return None
     if not last or now >= last.valid_until:
         why, is_draining = mobility.why_stuck(ctx, key.name), ctx.is_draining(key.name)
+        why = why or _why_lending(ctx, inventory)
         if why and is_draining and not (last and last.was_draining and last.why_stuck == why):
             ctx.events.record_for_node(key.name, Event("Warning", "DrainBlocked", why))
         last = Mobility(why, is_draining, now + _MOBILITY_SECONDS)
     ctx.mobility[key.name] = last
     ctx.queue.add_within(key, last.valid_until - now)
     return last.why_stuck
+
+
+def _why_lending(ctx: Context, inventory: Inventory) -> str | None:
+    """A loan to a node that answers soon ends by itself."""
+    silent = (each.borrower for each in inventory.images.loans if not ctx.nodes.reachable(each.borrower))
+    return next(
+        (f"{node} has only a part of an image from here, and does not answer." for node in silent), None
+    )
 
 
 def wanted_annotations(
