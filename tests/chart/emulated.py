@@ -31,12 +31,13 @@ VALUES = {
     "image": {"repository": "emberbox.local/emberbox", "tag": "latest"},
     "agentTimeoutSeconds": 120,
     "probes": {"timeoutSeconds": 60, "periodSeconds": 20, "patienceSeconds": 1200},
-    "operator": {"replicas": 1, "leaseSeconds": 120},
-    # The API server gives up on a gateway that is kept from the one CPU for five seconds.
-    "gateway": {"replicas": 1, "resources": {"requests": {"cpu": "750m"}}},
+    "operator": {"replicas": 1, "leaseSeconds": 120, "resources": {"requests": {"cpu": "40m"}}},
+    # The API server gives up on a gateway that is kept from the one CPU for five seconds. Two of
+    # it must fit, for an upgrade.
+    "gateway": {"replicas": 1, "resources": {"requests": {"cpu": "400m"}}},
     "agent": {
         "sizes": {"shares": {"emulated": {"cpu": 3, "memoryMiB": 1024}}},
-        "requests": {"cpu": "100m"},
+        "requests": {"cpu": "40m"},
         "dataPath": "/data",
         "registriesConf": registry.registries_conf(emulated.REGISTRY),
         "settings": {

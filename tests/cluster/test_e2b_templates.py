@@ -120,6 +120,7 @@ def test_a_snapshot_s_name_can_have_a_tag_and_be_used_again(cluster, tenant, key
             call(cluster, key, "POST", f"/sandboxes/{sandbox.sandbox_id}/{what}", {})[1]
         )
     assert [Sandbox.delete_snapshot("saved") for _ in range(2)] == [True, False]
+    assert value_in(tenant, "saved:v_2") == "two"
 
 
 def test_a_namespace_gets_base_once_and_in_any_size(tenant):
@@ -129,3 +130,23 @@ def test_a_namespace_gets_base_once_and_in_any_size(tenant):
     assert [each.get_info().memory_mb for each in sandboxes] == [128, 128]
     build(saying("mine"), "base")
     assert value_in(tenant, None) == "mine"
+
+
+def test_asking_about_a_build_deletes_nothing_that_was_applied(cluster, tenant, key):
+    login = {"imagePullSecrets": [{"name": "absent"}]}
+    tenant.apply(manifest("Checkpoint", "mine", source={"template": BUSYBOX | login}))
+    uid = tenant.wait("mine", "SecretNotFound", kind="checkpoint")["metadata"]["uid"]
+    assert call(cluster, key, "GET", f"/templates/mine/builds/{uid}/status")[1]["status"] == "error"
+    assert "deletionTimestamp" not in tenant.get("mine", "checkpoint")["metadata"]
+
+
+def test_a_build_in_the_background_and_the_rarer_methods(tenant):
+    info = Template.build_in_background(saying("one"), "app", memory_mb=128)
+    eventually(lambda: Template.get_build_status(info).status.value == "ready")
+    guest = tenant.guest((sandbox := Sandbox.create("app")).get_info().name)
+    guest.remember("value", "in RAM")
+    assert sandbox.beta_pause()
+    Sandbox.connect(sandbox.sandbox_id, on_resume="reboot")
+    assert (guest.recall("value"), guest.read("value")) == (None, "one")
+    with pytest.raises(e2b.SandboxException, match="does not support"):
+        sandbox.set_paused_retention(3600)

@@ -197,3 +197,12 @@ def test_the_cache_drops_what_was_used_least_recently_and_never_what_is_needed(t
     with pytest.raises(NoRoomError, match="namespace's 3Mi"):
         cache.make_room("ours", 3 << 20, needed)
     assert [each.name for each in layout.builds.glob("*/*")] == ["needed"]
+
+
+def test_tangled_symlinks_take_bounded_work():
+    detour = "a/" * 800 + "../" * 800
+    links = [
+        entries.Entry(Kind.SYMLINK, (f"l{n}",), 0o777, 0, 0, target=f"{detour}l{n}") for n in range(1000)
+    ]
+    with pytest.raises(ArchiveError, match="too tangled"):
+        copying.require_contained(links)

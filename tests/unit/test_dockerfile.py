@@ -65,7 +65,10 @@ def env(name, value, kind="env", **more):
         ("ENV A=1\nENV A=2 B=$A", [env("A", "1"), env("A", "2"), env("B", "1")]),
         ("ENV PATH=/x OLD=$PATH", [env("OLD", "$PATH", expand=True), env("PATH", "/x")]),
         ("ARG V=1.2\nWORKDIR /v${V%.*}", [env("V", "1.2", "arg"), {"workingDir": "/v1"}]),
-        ("ARG U\nUSER ${U:-app}\nWORKDIR $HOME", [{"user": "app"}, {"workingDir": "$HOME", "expand": True}]),
+        (
+            "ARG U\nUSER ${U:-app}\nWORKDIR $HOME",
+            [{"user": "${U:-app}", "expand": True}, {"workingDir": "$HOME", "expand": True}],
+        ),
         ("EXPOSE 80\nLABEL a=b\nCMD a", [{"cmd": ["/bin/sh", "-c", "a"]}]),
         ('ENTRYPOINT ["a"]', [{"entrypoint": ["a"]}, {"cmd": []}]),
         ('CMD ["b"]\nENTRYPOINT ["a"]', [{"cmd": ["b"]}, {"entrypoint": ["a"]}]),
@@ -212,3 +215,38 @@ def test_what_is_refused_names_its_line(translate, directory, text, words):
     os.truncate(write_tree(directory, {"big": ""}) / "big", (1 << 30) * ("big" in text))
     with pytest.raises(EmberboxError, match=f"line 3.*{words}"):
         translate(f"FROM busybox\n\n{text}\n")
+
+
+def test_a_symlink_to_a_directory_does_not_get_round_dockerignore(translate, directory):
+    write_tree(directory, {".dockerignore": "src/d.log\nsrc/deep"})
+    (directory / "link").symlink_to("src")
+    for text in ("COPY link /a", "COPY link/* /a/"):
+        steps = translate(f"FROM a\n{text}")["steps"]
+        assert [name for each in steps for name in each["copy"]["context"]] == ["link/b.py"]
+
+
+def test_an_arg_with_no_value_leaves_the_image_s_variable(translate):
+    assert translate("FROM a\nARG PATH\nENV PATH=/x:$PATH")["steps"] == [env("PATH", "/x:$PATH", expand=True)]
+
+
+def test_a_secret_s_options_have_docker_s_synonyms(translate):
+    (step,) = translate("FROM a\nRUN --mount=type=secret,src=n,destination=/n a", secrets={"n": "s/k"})[
+        "steps"
+    ]
+    assert step["secrets"] == [{"secretKeyRef": {"name": "s", "key": "k"}, "path": "/n"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("COPY <<EOF /a\nit's $PATH\nEOF", "<<'EOF'"),
+        ("RUN --mount=type=secret,id=n,uid=1 a", "option uid"),
+        ("RUN --mount=type=secret,id=n,target=$HOME/a a", "HOME is needed"),
+        ("RUN --mount=type=secret,id=n,target=a a", "absolute"),
+        ("RUN --mount=type=secret,id=n,required=True a", "needs the secret"),
+        ("ADD --checksum=sha256:00 a.txt /a", "only for a URL"),
+    ],
+)
+def test_what_would_silently_differ_is_refused(translate, text, words):
+    with pytest.raises(EmberboxError, match=f"line 2.*{words}"):
+        translate(f"FROM a\n{text}\n")

@@ -68,10 +68,10 @@ def test_code_keeps_its_state_for_each_client_and_in_a_fork():
 @pytest.mark.long
 def test_contexts_are_apart():
     with e2b_code_interpreter.Sandbox.create(timeout=900) as notebook:
-        other = notebook.create_code_context(cwd="/tmp", request_timeout=600)
+        other = notebook.create_code_context(cwd="/tmp")
         assert notebook.run_code("import os; x = os.getcwd(); x", context=other).text == "/tmp"
         assert notebook.run_code("x").error.name == "NameError"
-        notebook.restart_code_context(other, request_timeout=600)
+        notebook.restart_code_context(other)
         assert notebook.run_code("x", context=other).error.name == "NameError"
         notebook.remove_code_context(other)
         assert other.id not in [each.id for each in notebook.list_code_contexts()]

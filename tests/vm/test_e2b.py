@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import io
+import itertools
 import random
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import pytest
 from e2b import FilesystemEventType as Change
 from e2b import FileType, PtySize
 
+from tests.support.curl import curl
 from tests.support.e2b import call, new_key, point_at
 from tests.support.waiting import eventually
 
@@ -68,6 +70,16 @@ async def terminal(sandbox):
         sandbox.pty.stream_input(shell.pid, keys)
     await done(shell.wait(**{} if is_async else {"on_pty": shown.extend}))
     assert b"31 97" in shown
+    if not is_async:
+        (shell := sandbox.pty.create(PtySize(24, 80))).disconnect()
+        sandbox.pty.send_stdin(shell.pid, b"echo $((6 * 7))\n")
+        outputs = (each for _, _, each in sandbox.pty.connect(shell.pid))
+        assert any(b"42" in each for each in itertools.accumulate(outputs))
+        assert sandbox.pty.kill(shell.pid)
+        counter = sandbox.commands.run("wc -c", background=True, stdin=True)
+        sandbox.commands.stream_input(counter.pid, ["ab", "c"])
+        sandbox.commands.close_stdin(counter.pid)
+        assert counter.wait().stdout.strip() == "3"
 
 
 async def files(sandbox):
@@ -198,6 +210,10 @@ def test_use_wakes_it_and_a_signed_url_serves_one_file(cluster, tenant, key):
     assert {fetch(stale)[0], fetch(url.replace("value", "other"))[0], fetch(url, "POST")[0]} == {401}
     assert sandbox.get_info().state == "paused"
     assert fetch(url) == (200, b"kept")
+    curl("-F", "file=sent;filename=a", sandbox.upload_url("/dev/shm/sent"))
+    assert sandbox.files.read("/dev/shm/sent") == "sent"
+    with pytest.raises(e2b.FileNotFoundException):
+        sandbox.get_mcp_token()
     assert (sandbox.pause(), sandbox.get_info().state) == (True, "paused")
     assert sandbox.files.read("/dev/shm/value") == "kept"
 
@@ -220,14 +236,14 @@ def test_metadata_events_and_a_masked_host_over_https(cluster, tenant, key):
     disk.write("/www/cgi-bin/host", "#!/bin/sh\necho; echo $HTTP_HOST")
     sandbox.commands.run("chmod +x /www/cgi-bin/host; httpd -p 8000 -h /www; httpd -p 49999 -h /www")
 
-    def curl(port, path, *options, scheme="https"):
+    def visit(port, path, *options, scheme="https"):
         trusting = ("curl", "-s", "--noproxy", "*", "--cacert", cluster.control_plane.public_authority)
         return subprocess.check_output(
             [*trusting, *options, f"{scheme}://{sandbox.get_host(port)}{path}"], text=True
         )
 
-    assert [curl(8000, "/cgi-bin/host", scheme=each) for each in ("https", "http")] == ["inside:8000\n"] * 2
+    assert [visit(8000, "/cgi-bin/host", scheme=each) for each in ("https", "http")] == ["inside:8000\n"] * 2
     for_traffic = f"-HE2b-Traffic-Access-Token: {sandbox.traffic_access_token}"
-    assert "needs the access token" in curl(49999, "/a", for_traffic)
-    assert "is private" in curl(49999, "/contexts")
-    assert curl(49999, "/a", f"-HX-Access-Token: {sandbox._envd_access_token}") == "two"
+    assert "needs the access token" in visit(49999, "/a", for_traffic)
+    assert "is private" in visit(49999, "/contexts")
+    assert visit(49999, "/a", f"-HX-Access-Token: {sandbox._envd_access_token}") == "two"

@@ -19,8 +19,9 @@ def test_ten_claims_are_each_their_own_and_send_nothing_before_their_rules(scene
     node, egress = world.node, {"egress": {"allowOut": [OPEN]}}
     knock = f"while :; do for to in {OPEN} {CLOSED}; do echo | nc $to 7000; done; sleep 1; done"
     tenant.sandbox("source", source, command=["sh", "-c", knock]).write("value", "kept")
+    eventually(lambda: any(CLOSED in each for each in world.seen()))
     tenant.set_state("source", "Paused")
-    assert any(CLOSED in each for each in world.seen())
+    world.seen()
     tenant.apply(manifest("Checkpoint", "warm", source={"sandbox": "source"}, warm=2))
     eventually(lambda: len(warm_disks(node)) == 2, TIMEOUT)
     assert world.seen() == []

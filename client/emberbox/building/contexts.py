@@ -101,12 +101,20 @@ class Directory:
         )
         below = [entry for child in children if self._may_be_wanted(*child) for entry in self._tree(*child)]
         is_ordinary = is_directory or path.is_symlink() or path.is_file()
-        if is_ordinary and (below or not name or not self._ignored.matches(name)):
+        if is_ordinary and (below or not name or not self._is_ignored(name, path)):
             yield name or ".", path
         yield from below
 
     def _may_be_wanted(self, name: str, path: Path) -> bool:
-        return not self._ignored.matches(name) or (path.is_dir() and self._ignored.may_match_under(name))
+        has_exception = path.is_dir() and any(map(self._ignored.may_match_under, self._names(name, path)))
+        return has_exception or not self._is_ignored(name, path)
+
+    def _is_ignored(self, name: str, path: Path) -> bool:
+        return any(map(self._ignored.matches, self._names(name, path)))
+
+    def _names(self, name: str, path: Path) -> set[str]:
+        """Below a symlink to a directory, a file has two."""
+        return {name, os.path.relpath(path.parent.resolve() / path.name, self._root)} - {"."}
 
     def _resolved(self, name: str) -> Path:
         self._require_inside(name, self._root / name)

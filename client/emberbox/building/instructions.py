@@ -23,6 +23,7 @@ from emberbox_api.kube import Json
 from emberbox_api.schema import shortened
 
 _WITHOUT_EFFECT = ("EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")
+_MOUNT_SYNONYMS = {"source": "id", "src": "id", "dst": "target", "destination": "target"}
 _NAME_LIMIT = 100
 _LONGEST_PROBE = 60
 _AS_A_PROGRAM = [
@@ -129,15 +130,21 @@ class StageBuilder:
 
     def _mount(self, text: str, secrets: Mapping[str, str]) -> Json | None:
         """A cache mount only saves time, so a step does without it."""
-        options = dict(each.partition("=")[::2] for each in self.variables.unset_as_empty(text).split(","))
-        kind, path = options.get("type", "bind"), options.get("target") or options.get("dst")
-        if kind == "cache" and "from" not in options:
+        options = _mount_options(self.variables.unset_as_empty(text))
+        if (kind := options.get("type", "bind")) == "cache" and "from" not in options:
             return None
         if kind != "secret":
             raise EmberboxError(f"RUN --mount=type={kind} is not supported: use COPY")
-        id = options.get("id") or posixpath.basename(path or "")
+        options = _mount_options(self.variables.known(text))
+        if unknown := options.keys() - {"type", "id", "target", "env", "required"}:
+            raise EmberboxError(
+                f"a secret's option {min(unknown)} is not supported: only the step's user can read it"
+            )
+        if not posixpath.isabs(path := options.get("target", "")) and path:
+            raise EmberboxError("give a secret's target as an absolute path")
+        id = options.get("id") or posixpath.basename(path)
         if id not in secrets:
-            if options.get("required") in ("", "true"):
+            if options.get("required", "false").lower() not in ("false", "f", "0"):
                 raise EmberboxError(f"it needs the secret {id}: give --secret {id}=SECRET/KEY")
             return None
         name, _, key = secrets[id].partition("/")
@@ -157,9 +164,7 @@ class StageBuilder:
             if heredocs and (marker := parse_heredoc(raw)):
                 text = _content(heredoc := heredocs[marker.name])
                 copies.append(
-                    sources.text(
-                        heredoc.name, self.variables.unset_as_empty(text, True) if heredoc.expand else text
-                    )
+                    sources.text(heredoc.name, self.variables.in_heredoc(text) if heredoc.expand else text)
                 )
                 continue
             source = self.variables.known(raw)
@@ -171,6 +176,8 @@ class StageBuilder:
                 copies.append(
                     sources.url(source, flags.get("checksum") and self.variables.known(flags["checksum"]))
                 )
+            elif "checksum" in flags:
+                raise EmberboxError("--checksum is only for a URL")
             else:
                 copies += sources.local(source, is_add)
         words = {"to": self.variables.word(destination)}
@@ -226,6 +233,11 @@ class StageBuilder:
             "exec": {"command": self._argv(command, instruction.json)},
             "timeoutSeconds": min(seconds, _LONGEST_PROBE),
         }
+
+
+def _mount_options(text: str) -> dict[str, str]:
+    pairs = (each.partition("=")[::2] for each in text.split(","))
+    return {_MOUNT_SYNONYMS.get(name.lower(), name.lower()): value for name, value in pairs}
 
 
 def _expansion(*words: Word) -> Json:

@@ -36,28 +36,38 @@ class Variables:
             del self.values[name]
 
     def word(self, raw: str) -> Word:
-        if not (needs := self.named_in(raw) - self.values.keys()):
+        """An ARG with no value leaves the image's variable of that name as it is."""
+        if not (needs := frozenset(each for each in self.named_in(raw) if self.values.get(each) is None)):
             return Word(self.unset_as_empty(raw))
-        if re.search(PATTERN_EXPANSION, raw) or (self.escape != "\\" and {"\\", self.escape} & set(raw)):
+        if not (
+            re.search(PATTERN_EXPANSION, raw) or (self.escape != "\\" and {"\\", self.escape} & set(raw))
+        ):
+            return Word(raw, needs)
+        if unknown := needs - self.values.keys():
             raise EmberboxError(
-                f"${min(needs)} comes from the image, and can be used only as $A, ${{A:-b}} or ${{A:+b}}"
+                f"${min(unknown)} comes from the image, and can be used only as $A, ${{A:-b}} or ${{A:+b}}"
             )
-        return Word(raw, frozenset(needs))
+        return Word(self.unset_as_empty(raw))
 
     def known(self, raw: str) -> str:
-        if (word := self.word(raw)).needs:
+        if unknown := self.named_in(raw) - self.values.keys():
+            raise EmberboxError(f"${min(unknown)} is needed before the build starts: set it with ARG or ENV")
+        return self.unset_as_empty(raw)
+
+    def in_heredoc(self, text: str) -> str:
+        if unknown := self.named_in(text, keeps_quotes=True) - self.values.keys():
             raise EmberboxError(
-                f"${min(word.needs)} is needed before the build starts: set it with ARG or ENV"
+                f"${min(unknown)} is not set by ARG or ENV. To keep it as text, write <<'EOF'"
             )
-        return word.text
+        return self.unset_as_empty(text, keeps_quotes=True)
 
     def unset_as_empty(self, raw: str, keeps_quotes: bool = False) -> str:
         values = {name: value for name, value in self.values.items() if value is not None}
         lexer = ShellLex(self.escape, skip_process_quotes=keeps_quotes, env=values, skip_unset_env=False)
         return lexer.process_word(raw)
 
-    def named_in(self, raw: str) -> frozenset[str]:
-        ShellLex(self.escape, env=(asked := _Asked())).process_word(raw)
+    def named_in(self, raw: str, keeps_quotes: bool = False) -> frozenset[str]:
+        ShellLex(self.escape, skip_process_quotes=keeps_quotes, env=(asked := _Asked())).process_word(raw)
         return frozenset(asked.names)
 
 

@@ -14,7 +14,7 @@ from emberbox.resources import manifests
 from emberbox.resources.client import ResourceClient
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase, Template
 from emberbox_api.kube import Json, resource_path, segment
-from emberbox_api.names import CONNECT_GROUP, TWIN_ANNOTATION, VERSION, Kind
+from emberbox_api.names import CONNECT_GROUP, DEFAULT_TEMPLATE_LABEL, GROUP, TWIN_ANNOTATION, VERSION, Kind
 from emberbox_api.steps import LogEntry, LogPage
 from emberbox_api.streams import MESSAGE_LIMIT
 
@@ -59,11 +59,14 @@ async def replaceable(client: ResourceClient, name: str) -> Checkpoint | None:
 
 
 def is_built_from(present: Checkpoint, template: Json) -> bool:
-    """A step that skips the cache asks for a new build each time."""
+    """Only the node can tell for a step that skips the cache, or whose secrets may have changed."""
     with sdk_errors():
         wanted = Template.model_validate(template)
     is_ready = present.status.phase is CheckpointPhase.READY and not present.metadata.deletion_timestamp
-    return is_ready and present.spec.source.template == wanted and not wanted.skips_cache
+    has_secrets = any(
+        step.secrets for stage in (wanted, *(wanted.stages or ())) for step in stage.steps or ()
+    )
+    return is_ready and present.spec.source.template == wanted and not (wanted.skips_cache or has_secrets)
 
 
 async def build(
@@ -80,9 +83,21 @@ async def build(
     twin = (await _build(client, manifests.manifest(Kind.CHECKPOINT, None, name, spec), on_log))["metadata"]
     # The rest of the old one's spec, such as `prefetch`, is its owner's choice.
     spec = present.spec.to_json() | {"source": {"template": template}}
-    successor = manifests.manifest(Kind.CHECKPOINT, name, name, spec, present.metadata.labels)
-    successor["metadata"]["annotations"] = {TWIN_ANNOTATION: twin["name"]}
-    ready = await asyncio.shield(_replace(client, present, successor))
+    labels = {key: each for key, each in present.metadata.labels.items() if key != DEFAULT_TEMPLATE_LABEL}
+    annotations = {key: each for key, each in present.metadata.annotations.items() if not _describes_old(key)}
+    successor = manifests.manifest(Kind.CHECKPOINT, name, name, spec, labels)
+    successor["metadata"]["annotations"] = annotations | {TWIN_ANNOTATION: twin["name"]}
+    replacing = asyncio.create_task(_replace(client, present, successor))
+    try:
+        created = await asyncio.shield(replacing)
+    except asyncio.CancelledError:
+        # Between the two, the name has no template.
+        await replacing
+        raise
+    except EmberboxError as error:
+        error.args = (f"{error}. For an hour, the new build is the Checkpoint {twin['name']}",)
+        raise
+    ready = await client.wait_until_ready(created)
     await _discard(client, twin)
     return ready
 
@@ -120,7 +135,11 @@ async def _build(client: ResourceClient, manifest: Json, on_log: OnLog) -> Json:
 async def _replace(client: ResourceClient, present: Checkpoint, successor: Json) -> Json:
     await _discard(client, present.metadata.to_json())
     await client.wait_until_gone(Kind.CHECKPOINT, present.metadata.name, present.metadata.uid)
-    return await client.wait_until_ready(await client.create(successor))
+    return await client.create(successor)
+
+
+def _describes_old(annotation: str) -> bool:
+    return annotation.startswith((f"{GROUP}/", "kubectl.kubernetes.io/"))
 
 
 async def _discard(client: ResourceClient, metadata: Json) -> None:

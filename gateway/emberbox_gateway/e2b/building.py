@@ -146,7 +146,11 @@ class Building:
             )
         status, why = status_of(build)
         entries = await self._log(build, request.query.get("logsOffset"), wait=status == "building")
-        if why and not Checkpoint.model_validate(build.body).status.holds(ConditionType.STALLED):
+        if (
+            why
+            and build.is_ours
+            and not Checkpoint.model_validate(build.body).status.holds(ConditionType.STALLED)
+        ):
             # The operator would go on trying, and the build could take its tags long after it has failed.
             await tenant.discard(build.body)
         reason = {"reason": {"message": why, "step": _failed_step(build, why)}} if why else {}

@@ -86,6 +86,9 @@ async def delete(request: web.Request, tenant: Tenant) -> web.Response:
     """It never deletes a Checkpoint that someone has applied."""
     name, tag = catalog.split(request.match_info["name"])
     named = await _named(tenant, name)
+    if tag is None and any(map(_snapshot_of, named.builds)):
+        # The bare name is one snapshot's id, and the others could not be made again.
+        tag = DEFAULT_TAG
     chosen = [each for each in named.builds if tag is None or each is named.find(tag)]
     if not (chosen := [each for each in chosen if each.is_ours or _snapshot_of(each)]):
         raise HttpError(HTTPStatus.NOT_FOUND, "There is no snapshot or template that was made with this id.")

@@ -9,6 +9,9 @@ from emberbox_agent.builds.entries import IF_MISSING, ArchiveError, Entry, Kind,
 
 _HOP_LIMIT = 40
 _LINK_DEPTH_LIMIT = 256
+_WORK_OF_A_STEP = 25
+_WORK_LIMIT = 100_000_000
+"""For following all of a context's symlinks, in names that are compared. That takes a second or two."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,25 @@ def require_contained(entries: Iterable[Entry]) -> None:
             raise ArchiveError(f"has {entry.path[:200]!r}, which is below a symlink")
         if entry.kind is Kind.SYMLINK:
             links[entry.parts] = entry.target
+    work = 0
+
+    def spend(more: int) -> None:
+        nonlocal work
+        if (work := work + more) > _WORK_LIMIT:
+            raise ArchiveError("has symlinks that are too long or too tangled to check")
+
     for parts, target in links.items():
-        if _escapes(parts, links):
+        if _escapes(parts, links, spend):
             raise ArchiveError(
                 f"has the symlink {'/'.join(parts)[:200]!r}, which points outside it, to {target[:200]!r}."
                 " List it in .dockerignore, or make it in a step"
             )
 
 
-def _escapes(link: Parts, links: dict[Parts, str]) -> bool:
+def _escapes(link: Parts, links: dict[Parts, str], spend: Callable[[int], None]) -> bool:
     here, ahead, hops = link[:-1], [link[-1]], 0
     while ahead and hops < _HOP_LIMIT:
+        spend(len(here) + _WORK_OF_A_STEP)
         if (name := ahead.pop()) == "..":
             if not here:
                 return True
