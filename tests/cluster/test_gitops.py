@@ -149,3 +149,17 @@ def test_argo_cd_s_health_of_statuses_that_the_operator_wrote(cluster, tenant, h
     )
     tenant.apply(manifest("Checkpoint", "bad", source={"template": BUSYBOX | {"setup": ["exit 3"]}}))
     assert health(tenant.wait("bad", "SetupFailed", "checkpoint")).startswith("Degraded SetupFailed")
+
+
+def test_the_component_rolls_a_set_when_its_template_changes(tenant, tmp_path):
+    def names():
+        built = {each["kind"]: each for each in yaml.safe_load_all(tenant.kubectl("kustomize", str(example)))}
+        source = built["SandboxSet"]["spec"]["template"]["spec"]["source"]["checkpoint"]
+        tenant.kubectl("apply", "--dry-run=server", "-k", str(example))
+        return {source, *(each["metadata"]["name"] for each in built.values())}
+
+    example = shutil.copytree(EXAMPLES / "rolling", tmp_path / "rolling")
+    (before,) = names()
+    (example / "template.yaml").write_text((example / "template.yaml").read_text().replace("hello", "again"))
+    (after,) = names()
+    assert before != after

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from emberbox_agent.lifecycle.sandbox import plan
+from emberbox_agent.lifecycle.sandbox.backoff import Backoff
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
 from emberbox_agent.lifecycle.sandbox.plan import Step
 from emberbox_agent.lifecycle.sandbox.record import _PORTABLE, SandboxRecord, Stage, Start
@@ -209,3 +210,34 @@ def test_an_arriving_record_keeps_all_that_is_not_about_its_node():
     assert set(_PORTABLE) == SandboxRecord.model_fields.keys() - local - {"stage", "machine", "checkpoint"}
     with pytest.raises(ValueError, match="cannot arrive as Running"):
         NEW.arrived(RUNNING, CHECKPOINT, MACHINE)
+
+
+@pytest.mark.parametrize(
+    ("policy", "exit_code", "fields", "step"),
+    [
+        (None, 1, {}, None),
+        ("Never", 1, {}, None),
+        ("OnFailure", 0, {}, None),
+        ("OnFailure", 137, {}, Step.RESTART),
+        ("Always", None, {}, None),
+        ("Always", 0, {}, Step.RESTART),
+        ("Always", 0, {"state": "Paused"}, Step.PAUSE),
+        ("Always", 0, EXPIRED, Step.PAUSE),
+        ("Always", 1, {"setup": []}, None),
+    ],
+)
+def test_when_a_command_is_restarted(policy, exit_code, fields, step):
+    wanted = desired(guest={"restartPolicy": policy}, **fields)
+    assert plan.next_step(wanted, RUNNING.with_exit_code(exit_code), node_suspended=False) is step
+
+
+def test_the_wait_for_a_restart_doubles_and_begins_anew_after_a_long_run():
+    now = 0
+    backoff, waits = Backoff(lambda: now), []
+    for run in [0] * 11 + [599, 600]:
+        now += run
+        waits.append(backoff.seconds_left())
+        now += waits[-1]
+        assert backoff.seconds_left() == 0
+        backoff.started()
+    assert waits == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300, 1]

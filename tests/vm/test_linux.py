@@ -1,9 +1,11 @@
 """A guest as a Linux machine: what it has set up, a command that restarts, and ssh."""
 
+import ast
 import filecmp
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,8 +14,10 @@ from tests.support import plugin
 from tests.support.builds import write_tree
 from tests.support.tenant import condition, manifest
 from tests.support.waiting import eventually
+from tests.support.world import PYTHON
 
 TIMEOUT = 300
+NODE_AGENT = Path(__file__).parents[2] / "node-agent"
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +134,21 @@ def test_a_command_is_restarted_as_its_policy_says(tenant, source):
     tenant.patch("job", restartPolicy="Never")
     status = eventually(lambda: "exitCode" in (status := tenant.wait("job", "Running")["status"]) and status)
     assert len(guest.read("runs").split()) == status["commandRestarts"] + 1
+
+
+def test_doctor_tries_what_the_node_s_kernel_must_have(node, cluster):
+    def faults():
+        script = (
+            "from emberbox_node import requirements as r; print(dict([*r.check(), *r.check_for_a_pool()]))"
+        )
+        found = ast.literal_eval(node.run(f'PYTHONPATH={NODE_AGENT} {PYTHON} -S -c "{script}"'))
+        assert {"veth devices", "loop devices", "XFS"} < found.keys()
+        return [name for name, fault in found.items() if fault]
+
+    assert faults() == []
+    if not cluster.config.native:
+        node.run("mv /dev/loop-control /dev/away")
+        try:
+            assert faults() == ["loop devices"]
+        finally:
+            node.run("mv /dev/away /dev/loop-control")

@@ -63,9 +63,7 @@ def is_built_from(present: Checkpoint, template: Json) -> bool:
     with sdk_errors():
         wanted = Template.model_validate(template)
     is_ready = present.status.phase is CheckpointPhase.READY and not present.metadata.deletion_timestamp
-    has_secrets = any(
-        step.secrets for stage in (wanted, *(wanted.stages or ())) for step in stage.steps or ()
-    )
+    has_secrets = any(step.secrets for step in wanted.all_steps)
     return is_ready and present.spec.source.template == wanted and not (wanted.skips_cache or has_secrets)
 
 

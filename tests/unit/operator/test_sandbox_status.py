@@ -35,6 +35,7 @@ def reconciled(subject, report=None, error=None, maintenance=None, now=NOW):
         (None, StallError("RecordUnreadable"), "Unknown", "False RecordUnreadable Stalled", "Unknown"),
         (None, StallError("VMLost"), "Failed", "False VMLost Stalled", "False"),
         (observed(), None, "Running", "True Running", "True"),
+        (observed(is_being_captured=True), None, "Running", "True Capturing", "True"),
         (observed(revision=0), None, "Running", "False Updating Reconciling", "True"),
         (observed(), WaitError("NodeOutdated"), "Running", "False NodeOutdated Reconciling", "True"),
         (observed("Paused"), None, "Paused", "True Paused", "False"),
