@@ -138,7 +138,7 @@ class KubeletNode(emulated.EmulatedNode):
             "authentication": {"x509": {"clientCAFile": f"{given}/kubeconfig-certificate-authority"}},
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
             "runtimeRequestTimeout": "20m",
-            "shutdownGracePeriod": "600s",
+            "shutdownGracePeriod": "460s",
             "shutdownGracePeriodCriticalPods": "400s",
             # Measuring directories would take most of the one CPU.
             "localStorageCapacityIsolation": False,

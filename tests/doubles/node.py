@@ -99,12 +99,13 @@ class DoubleNode(Node):
             "machineId": self.machine_id(),
             "port": self._cluster_dir.ports[self.name],
             "poolGib": 0,
-            "spares": {"count": 0, "warmByUse": 0},
+            "spares": {"count": 0},
             "timeouts": TIMEOUTS,
             "capacity": {"cpu": 16, "cpuOvercommit": 1, "memory": "64Gi"},
             "quotas": {"keepFree": "64Mi"},
         }
         if not self.release:
+            defaults["spares"]["warmByUse"] = 0
             defaults["peerPort"] = self._cluster_dir.ports[peer_port_name(self.number)]
             defaults["bucket"] = self._bucket.settings() if self._bucket.exists else None
             settings["transfers"] = {"trustedPrograms": TRUSTED} | settings.get("transfers", {})
