@@ -272,15 +272,15 @@ def test_a_pause_is_finished_for_a_client_that_has_hung_up(cluster, tenant, key,
 @pytest.mark.parametrize(("ttl", "state"), [({"action": "Delete"}, "Paused"), ({"idle": "1h"}, "Running")])
 def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, ttl, state):
     class Overtaken(tenants.Tenant):
-        async def change(self, sandbox, **spec):
-            paused = await super().change(sandbox, **spec)
+        async def wait_until_ready(self, body):
+            paused = await super().wait_until_ready(body)
             tenant.patch("dev", ttl=ttl)
             return paused
 
     async def pause():
         async with Kube.connect(tenant.kubeconfig) as kube:
             objects = Overtaken(kube, tenant.namespace, tenant.config)
-            await Pauser().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")))
+            await Pauser().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")), True)
 
     tenant.sandbox("dev", network={"ingress": {"autoResume": True}})
     asyncio.run(pause())
