@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from e2b import (
@@ -279,7 +280,9 @@ def test_a_change_just_before_the_last_write_of_a_pause_is_judged_too(tenant, tt
 
     async def pause():
         async with Kube.connect(tenant.kubeconfig) as kube:
-            objects = Overtaken(kube, tenant.namespace, tenant.config)
+            objects = Overtaken(
+                kube, SimpleNamespace(namespace=tenant.namespace, namespace_uid=""), tenant.config
+            )
             await Pauser().pause(objects, resources.Sandbox.model_validate(tenant.get("dev")), True)
 
     tenant.sandbox("dev", network={"ingress": {"autoResume": True}})

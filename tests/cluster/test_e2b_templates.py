@@ -123,7 +123,8 @@ def test_a_snapshot_s_name_can_have_a_tag_and_be_used_again(cluster, tenant, key
     assert value_in(tenant, "saved:v_2") == "two"
 
 
-def test_a_namespace_gets_base_once_and_in_any_size(tenant):
+def test_a_namespace_gets_base_once_and_in_any_size(cluster, tenant, busybox_layout):
+    cluster.registry.push("python", busybox_layout)
     with ThreadPoolExecutor() as threads:
         sandboxes = list(threads.map(lambda _: Sandbox.create(memory_mb=128), range(2)))
     assert [each["metadata"]["name"] for each in tenant.list("checkpoint")] == ["base-1x128"]
@@ -144,7 +145,7 @@ def test_a_build_in_the_background_and_the_rarer_methods(tenant):
     info = Template.build_in_background(saying("one"), "app", memory_mb=128)
     eventually(lambda: Template.get_build_status(info).status.value == "ready")
     guest = tenant.guest((sandbox := Sandbox.create("app")).get_info().name)
-    guest.remember("value", "in RAM")
+    guest.remember("value", "volatile")
     assert sandbox.beta_pause()
     Sandbox.connect(sandbox.sandbox_id, on_resume="reboot")
     assert (guest.recall("value"), guest.read("value")) == (None, "one")

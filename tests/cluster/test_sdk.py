@@ -92,6 +92,7 @@ USES = {
     "fork": (),
     "checkpoint": (),
     "run": ("true",),
+    "run_code": ("1",),
     "exec": ("true",),
     "spawn": ("true",),
     "processes": (),

@@ -8,7 +8,7 @@ import pytest
 from emberbox_local.downloads import debian
 from tests.support import plugin
 from tests.support.images import PASSWORD, USER, Repository, behind_a_password, entry, layer
-from tests.support.moves import cordoned, drain, fail_to_drain, on
+from tests.support.moves import cordoned, drain, fail_to_drain, guards, on
 from tests.support.nodes import flip_byte, restart_agent
 from tests.support.tenant import SMALL, manifest
 from tests.support.waiting import eventually
@@ -114,11 +114,11 @@ def test_a_lender_keeps_it_and_cannot_be_drained_until_it_has_arrived(cluster, t
 
 
 def test_a_node_that_has_been_drained_or_has_a_damaged_copy_lends_nothing(tenant, nodes, image):
-    first, second = nodes
+    second = nodes[1]
     tenant.sandbox("first", image, **on("node-1"))
     tenant.sdk("first").delete()
     with cordoned(tenant, "node-1"):
-        drain(tenant, first)
+        eventually(lambda: "node-1" not in guards(tenant))
         tenant.sandbox("second", image, **on("node-2"))
     assert len(conversions(nodes)) == 2
 

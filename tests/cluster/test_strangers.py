@@ -122,9 +122,9 @@ def test_no_error_is_large(cluster, tenant):
     log = cluster.control_plane.gateway.log
     logged = log.stat().st_size
 
-    def post(body):
+    def post(body, path=b"/sandboxes"):
         data = json.dumps(body).encode()
-        return b"POST /sandboxes HTTP/1.1", f"X-API-Key: {key}\r\nContent-Length: {len(data)}".encode(), data
+        return b"POST %s HTTP/1.1" % path, f"X-API-Key: {key}\r\nContent-Length: {len(data)}".encode(), data
 
     long = b"x" * 60_000
     requests = {
@@ -132,7 +132,7 @@ def test_no_error_is_large(cluster, tenant):
         "long field": (400, *post({"templateID": "base", "x" * 900_000: 1})),
         "refused by Kubernetes": (
             400,
-            *post({"templateID": "base", "network": {"denyOut": ["x" * 250] * 60}}),
+            *post({"image": "busybox", "network": {"denyOut": ["x" * 250] * 60}}, b"/sandboxes-cold"),
         ),
         "long path": (501, b"GET /" + long + b" HTTP/1.1", f"X-API-Key: {key}".encode(), b""),
         "envd": (501, b"GET /" + long + b" HTTP/1.1", b"Emberbox-Sandbox: a\r\nEmberbox-Port: 49983", b""),
