@@ -124,7 +124,7 @@ def test_an_orphan_runs_again_if_its_object_comes_back(agent, node):
 
 
 def test_beyond_the_cache_s_size_an_unused_image_goes_sooner(agent, node):
-    agent.restart(images={"cacheSize": 1})
+    agent.restart(images={"cacheSize": "1Ki"})
     uid = agent.sandbox()
     age(node, 120)
     assert agent.collect().removed == []

@@ -44,6 +44,8 @@ def test_what_is_deleted_during_a_gap_in_the_watches_is_forgotten(cluster, tenan
                 return sandboxes, any(each.labels.get("node") == "fleeting" for each in found)
 
             eventually(lambda: known() == (1, True))
+            # A write that is still to come would tell the operator of the deletion.
+            tenant.wait("dev", "SourceNotFound")
             answer_watches(relay, "")
             relay.end_watches()
             for name in ("sandbox/dev", "checkpoint/saved", "sandboxset/workers"):

@@ -102,7 +102,9 @@ def test_an_unheld_one_is_garbage_only_if_that_is_certain(store, removed, known,
 
 def test_the_collector_takes_an_unheld_one_and_keeps_the_blobs_of_a_held_one(store):
     unheld, held = publish(store, "gone"), publish(store, "here")
-    plan = GcPlan(store, Roots(held={held.id}, blobs=set(), removable={unheld.id}), grace_seconds=0)
+    plan = GcPlan(
+        store, Roots(held={held.id}, blobs=set(), removable={unheld.id}), grace_seconds=0, cache_bytes=0
+    )
     assert [each.name for each in plan.garbage] == [unheld.id]
     plan.apply()
     assert store.checkpoints.ids() == {held.id}

@@ -168,5 +168,5 @@ def test_a_fork_replaces_only_our_lines_of_the_hosts_file():
 
 
 def test_the_tools_fit_into_the_one_request_that_sends_them():
-    path, content = tools._binary()
+    path, content = tools._binary("tools")
     assert len(protocol.strings(path) + content) + protocol.WRITE_FILE.size <= protocol.PAYLOAD_LIMIT

@@ -6,7 +6,7 @@ from emberbox_operator.agents.connection import AgentConnection
 
 
 def test_a_connection_outlives_an_error_that_nobody_foresaw():
-    async def watch():
+    async def watch(answers):
         if agent.watch.call_count == 1:
             raise KeyError("unforeseen")
         yield Report(capacity=Size(cpu=1, memory_mib=1, disk_mib=1))
@@ -18,6 +18,7 @@ def test_a_connection_outlives_an_error_that_nobody_foresaw():
             agent,
             mock.Mock(),
             lambda: seen.put_nowait((connection.up, connection.error)),
+            mock.Mock(),
             mock.Mock(),
             mock.Mock(),
         )
