@@ -252,10 +252,10 @@ class AsyncSandbox:
             return connection.processes
 
     async def logs(
-        self, *, follow: bool = False, console: bool = False, network: bool = False
+        self, *, follow: bool = False, console: bool = False, network: bool = False, previous: bool = False
     ) -> AsyncProcess:
         """Read the output of the spec's command or the serial console, or the network's log."""
-        wanted = {"follow": follow, "console": console, "network": network}
+        wanted = {"follow": follow, "console": console, "network": network, "previous": previous}
         connect = partial(self._connect, Subresource.LOG, log=wanted)
         connection = await connect()
         return AsyncProcess(connection.id, connect, connection)

@@ -18,7 +18,10 @@ from emberbox.sandbox import AsyncSandbox
 from emberbox.streams.connection import Connection, Warn
 from emberbox_api.streams import Stream, Subresource, TerminalSize
 
-_IN_A_SHELL = 'cd 2>/dev/null; export SHELL="$(command -v bash || command -v sh)"; exec "$SHELL" "$@"'
+_IN_A_SHELL = (
+    'cd 2>/dev/null; export SHELL="$(command -v bash || command -v sh)" USER="$(id -un 2>/dev/null)";'
+    ' export LOGNAME="$USER"; exec "$SHELL" "$@"'
+)
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _FAILED = 255
 
@@ -60,6 +63,7 @@ class _Server(asyncssh.SSHServer):
     ) -> "_Forward":
         if dest_host not in _LOOPBACK:
             why = "only the sandbox's own ports can be forwarded: give localhost"
+            self._warn(why)
             raise asyncssh.ChannelOpenError(asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED, why)
         forward = _Forward(self._start, self._tasks, self._warn)
         forward.port = dest_port

@@ -133,6 +133,7 @@ class Log(_Request):
     follow: bool = False
     console: bool = False
     network: bool = False
+    previous: bool = False
 
 
 class OpenRequest(_Request):

@@ -24,6 +24,7 @@ class NamespaceUsage(Model):
 
 class NodeUsage(Usage):
     vms: int
+    warm_guests: int
     claimed_cpu: int
     total_cpu: int
     claimed_memory_mib: int

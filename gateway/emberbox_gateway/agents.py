@@ -55,7 +55,8 @@ class Agents:
             return await self.on(status.node_name)
         ready = status.condition(ConditionType.READY)
         explains = ready and (ready.status != "True" or ready.reason in (Reason.EXPIRED, Reason.POWERED_OFF))
-        why = ready.message if ready and explains else "Set its spec.state to Running first."
+        advice = f"Set its spec.state to Running first: kubectl sandbox resume {sandbox.metadata.name}"
+        why = ready.message if ready and explains else advice
         message = f"Sandbox {sandbox.metadata.name} is {status.phase or Phase.PENDING}, not Running. {why}"
         # An attached client keeps reconnecting after LOCKED, and gives up after CONFLICT.
         code = HTTPStatus.LOCKED if status.phase in _PAUSE_PHASES else HTTPStatus.CONFLICT

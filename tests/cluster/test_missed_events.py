@@ -45,7 +45,7 @@ def test_what_is_deleted_during_a_gap_in_the_watches_is_forgotten(cluster, tenan
 
             eventually(lambda: known() == (1, True))
             # A write that is still to come would tell the operator of the deletion.
-            tenant.wait("dev", "SourceNotFound")
+            tenant.wait("dev", "NodeUnreachable")
             answer_watches(relay, "")
             relay.end_watches()
             for name in ("sandbox/dev", "checkpoint/saved", "sandboxset/workers"):

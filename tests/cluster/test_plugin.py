@@ -183,3 +183,13 @@ def test_preflight_lists_all_memory_that_depends_on_a_node(tenant):
         [node, "Sandbox", tenant.namespace, "running", "Running", version],
     ]
     assert any(line.startswith(f"{node} ") and "CPU: 3. On another Firecracker: 0." in line for line in lines)
+
+
+def test_kubectl_s_habits_for_restarts_and_deletion(tenant):
+    plugin.run(tenant, "start", "one", "--image", BUSYBOX["image"], "--restart=OnFailure", "-d")
+    assert tenant.get("one")["spec"]["restartPolicy"] == "OnFailure"
+    tenant.sandbox("two", state="Stopped")
+    assert plugin.run(tenant, "delete", "absent", "--ignore-not-found") == ""
+    assert "two deleted" in plugin.run(tenant, "delete", "absent", "two", "--ignore-not-found")
+    assert "one deleted" in plugin.run(tenant, "delete", "--all")
+    assert plugin.run(tenant, "get", "-o", "name") == ""

@@ -27,3 +27,8 @@ def run(tenant, *arguments):
     result = attempt(tenant, *arguments)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def ssh_config(tenant, name):
+    """With the host's name that it would have in the namespace `default`."""
+    return run(tenant, "ssh", name, "--print-config").replace(f".{tenant.namespace}.emberbox", ".emberbox", 1)

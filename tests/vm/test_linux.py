@@ -65,7 +65,7 @@ def test_top_and_version(tenant, guest):
 def ssh(tenant, guest, tmp_path):
     """Run a program of OpenSSH, with no variable that leads to the cluster."""
     system._require({"ssh": "openssh-client"})
-    (config := tmp_path / "config").write_text(plugin.run(tenant, "ssh", "dev", "--print-config"))
+    (config := tmp_path / "config").write_text(plugin.ssh_config(tenant, "dev"))
 
     def run(program, *arguments, start=subprocess.run, **options):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
@@ -77,7 +77,7 @@ def ssh(tenant, guest, tmp_path):
 def test_ssh_runs_commands_as_any_user(tenant, ssh):
     ran = ssh("ssh", "dev.emberbox", "cat; pwd; echo wrong >&2; exit 3", input="a" * 3_000_000)
     assert (ran.returncode, ran.stdout, ran.stderr) == (3, "a" * 3_000_000 + "/root\n", "wrong\n")
-    assert ssh("ssh", "nobody@dev.emberbox", "id -un", input="").stdout == "nobody\n"
+    assert ssh("ssh", "nobody@dev.emberbox", "id -un; echo $USER", input="").stdout == "nobody\n" * 2
     assert "is not in the guest's /etc/passwd" in ssh("ssh", "absent@dev.emberbox", "id", input="").stderr
     assert ssh("ssh", "-tt", "dev.emberbox", input="tty; exit 4\n").returncode == 4
     assert tenant.kubectl("sandbox", "ssh", "dev", "--", "echo", "$((6 * 7))") == "42\n"
@@ -123,6 +123,7 @@ def test_a_command_is_restarted_as_its_policy_says(tenant, source):
     assert (done["status"]["exitCode"], done["status"]["commandRestarts"]) == (0, 2)
     left_behind = guest.sh("cat /sys/fs/cgroup/emberbox/04*/cgroup.procs").split()
     assert (tenant.sdk("job").logs().wait().stdout, len(left_behind)) == ("run 3\n", 1)
+    assert tenant.kubectl("sandbox", "logs", "job", "--previous") == "run 2\n"
 
     tenant.patch("job", restartPolicy="Always")
     tenant.wait("job", "Restarting")

@@ -88,7 +88,7 @@ def test_an_ordinary_user_pings_mounts_with_fuse_and_rsyncs(own_tenant, tmp_path
     # A copy has no capabilities.
     guest.sh("cp /bin/ping /tmp && /tmp/ping -c1 127.0.0.1")
     assert guest.sh("cd /tmp && mkdir etc && bindfs --no-allow-other /etc etc && cat etc/hostname") == "dev"
-    (tmp_path / "config").write_text(plugin.run(own_tenant, "ssh", "dev", "--print-config"))
+    (tmp_path / "config").write_text(plugin.ssh_config(own_tenant, "dev"))
     write_tree(tmp_path / "tree", {"a": "a", "b/c": "c" * 1_000_000})
     for copy in (("tree", "dev.emberbox:/tmp"), ("dev.emberbox:/tmp/tree/", "back")):
         subprocess.run(["rsync", "-a", "-e", "ssh -F config", *copy], cwd=tmp_path, check=True)

@@ -1,5 +1,6 @@
 """`build`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,7 +47,9 @@ async def build(
 
     def show_wait(message: str) -> None:
         """The log already names each step."""
-        if not message.endswith((" is running.", ": Capturing")):
+        if not message.endswith((" is running.", ": Capturing")) and not re.search(
+            r"Building it in \S+$", message
+        ):
             print_stderr(message)
 
     logins = manifests.without_empty(imagePullSecrets=[{"name": each} for each in pull_secret or ()])

@@ -13,7 +13,7 @@ from emberbox_api.names import Kind
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 
-@command("list", "ls", without=("wait",))
+@command("list", "ls", "get", without=("wait",))
 async def list_sandboxes(
     config: Config, selector: Selector = None, all_namespaces: AllNamespaces = False, output: Output = None
 ) -> None:

@@ -1,6 +1,7 @@
 """Commands about processes in a sandbox."""
 
 import signal
+import sys
 from contextlib import nullcontext
 from typing import Annotated
 
@@ -96,6 +97,8 @@ async def list_processes(config: Config, name: Name, output: Output = None) -> N
             for each, state in zip(found, states, strict=True)
         ]
         printing.table(("ID", "PID", "STATE", "COMMAND"), rows)
+        if not rows and sys.stderr.isatty():
+            print_stderr(f"`exec` has started none. For all processes: kubectl sandbox exec {name} -- ps")
 
 
 @command("attach")
@@ -132,10 +135,15 @@ async def logs(
     network: Annotated[
         bool, typer.Option("--network", help="Show refused traffic and brokered requests.")
     ] = False,
+    previous: Annotated[
+        bool, typer.Option("--previous", "-p", help="Show the run before the last restart.")
+    ] = False,
 ) -> None:
     """Show the output of a sandbox's command."""
     from emberbox.cli import terminal
 
     sandbox = emberbox.AsyncSandbox(name, config)
-    async with await sandbox.logs(follow=follow, console=console, network=network) as output:
+    async with await sandbox.logs(
+        follow=follow, console=console, network=network, previous=previous
+    ) as output:
         await terminal.join(output, stdin=False)

@@ -26,35 +26,43 @@ _OWN_USER = "emberbox"
 async def ssh(
     config: Config,
     name: Name,
-    argv: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="As for ssh.")] = None,
+    argv: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Run by a shell.")
+    ] = None,
     user: User = None,
     print_config: Annotated[
         bool,
-        typer.Option("--print-config", help="Print an entry for ~/.ssh/config, for the host NAME.emberbox."),
+        typer.Option("--print-config", help="Print an entry for ~/.ssh/config."),
     ] = False,
     stdio: Annotated[bool, typer.Option("--stdio", help="Be the SSH server, as a ProxyCommand.")] = False,
 ) -> None:
-    """Log in with ssh. The sandbox needs no sshd, and you need no key."""
+    """Log in with ssh. The sandbox needs no sshd, and you need no key.
+
+    For ssh's own flags, scp and editors, use --print-config."""
     if stdio:
         await _serve(config, name)
         return
+    login, _, name = name.rpartition("@")
     client = await client_for(config)
     await client.get(Kind.SANDBOX, name)
+    host = f"{name}.emberbox" if client.namespace == "default" else f"{name}.{client.namespace}.emberbox"
     options = {
         "ProxyCommand": _proxy_command(config, client.namespace, name),
-        "User": user or _OWN_USER,
+        "User": login or user or _OWN_USER,
         # The server runs on this machine, behind a pipe, and has a new key each time.
         "StrictHostKeyChecking": "no",
         "UserKnownHostsFile": os.devnull,
         "LogLevel": "ERROR",
+        # A shared connection could lead to a namesake in another cluster.
+        "ControlPath": "none",
     }
     if not all(each.isprintable() for each in options.values()):
         raise EmberboxError("ssh takes no control character in a user, a context or a path")
     if print_config:
-        print(f"Host {name}.emberbox", *(f"    {key} {value}" for key, value in options.items()), sep="\n")
+        print(f"Host {host}", *(f"    {key} {value}" for key, value in options.items()), sep="\n")
     elif shutil.which("ssh"):
         flags = [f"-o{key}={value}" for key, value in options.items()]
-        os.execvp("ssh", ["ssh", *flags, "--", f"{name}.emberbox", *(argv or ())])
+        os.execvp("ssh", ["ssh", *flags, "--", host, *(argv or ())])
     else:
         raise EmberboxError(f"ssh is not installed: install OpenSSH, or use `kubectl sandbox connect {name}`")
 

@@ -56,6 +56,9 @@ async def start(
     ] = None,
     user: User = None,
     workdir: Workdir = None,
+    restart: Annotated[
+        str | None, typer.Option(metavar="POLICY", help="For the command: Never, OnFailure or Always.")
+    ] = None,
     ttl: Ttl = None,
     labels: Labels = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Open no shell.")] = False,
@@ -86,6 +89,7 @@ async def start(
             "working_dir": workdir,
             "ttl": DEFAULT_TTL if ttl is None else ttl,
             "labels": pairs("--label", labels),
+            "spec": manifests.without_empty(restartPolicy=restart),
         },
     )
     if dry is DryRun.CLIENT:

@@ -127,6 +127,10 @@ async def delete(
     all_namespaces: AllNamespaces = False,
     output: Output = None,
     dry: Dry = DryRun.NONE,
+    every: Annotated[bool, typer.Option("--all", help="Every sandbox of the namespace.")] = False,
+    ignore_not_found: Annotated[
+        bool, typer.Option("--ignore-not-found", help="Skip what is not there.")
+    ] = False,
 ) -> None:
     """Delete sandboxes, with their memory and disks."""
 
@@ -138,6 +142,12 @@ async def delete(
                 await client.wait_until_gone(Kind.SANDBOX, name, uid)
         return body
 
+    if every and (names or selector or all_namespaces):
+        raise EmberboxError("give --all without names, -l or -A")
+    if every or (names and ignore_not_found):
+        present = [each["metadata"]["name"] for each in await (await client_for(config)).list(Kind.SANDBOX)]
+        if not (names := [each for each in map(options.strip_kind, names or present) if each in present]):
+            return
     await _for_each(config, names, selector, all_namespaces, delete_one, "deleted", output, dry)
 
 

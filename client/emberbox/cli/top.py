@@ -8,6 +8,7 @@ import typer
 from emberbox.cli import nodes, options, printing
 from emberbox.cli.options import AllNamespaces, Selector, client_for, command, print_stderr
 from emberbox.config import Config
+from emberbox.errors import EmberboxError
 from emberbox_api.names import Kind
 
 
@@ -29,6 +30,10 @@ async def top(
     sort_by: SortBy = None,
 ) -> None:
     """Show the CPU, memory and disk that running sandboxes use."""
+    if names in (["node"], ["nodes"]) and not of_nodes:
+        print_stderr("For nodes, give --nodes.")
+    if of_nodes and (selector or all_namespaces):
+        raise EmberboxError("--nodes takes names, and neither -l nor -A")
     if of_nodes:
         return await _show_nodes(config, names, sort_by)
     from emberbox_api.sizes import from_bytes
@@ -69,10 +74,13 @@ async def _show_nodes(config: Config, names: list[str] | None, sort_by: Measure 
             from_bytes(each["memoryBytes"]),
             f"{from_mib(each['claimedMemoryMib'])}/{from_mib(each['totalMemoryMib'])}",
             from_bytes(each["freeStoreBytes"]),
+            str(each["warmGuests"]),
         )
         for node, each in _sorted(answers, sort_by)
     ]
-    printing.table(("NODE", "VMS", "CPU", "CPU-CLAIMED", "MEMORY", "MEMORY-CLAIMED", "STORE-FREE"), rows)
+    printing.table(
+        ("NODE", "VMS", "CPU", "CPU-CLAIMED", "MEMORY", "MEMORY-CLAIMED", "STORE-FREE", "WARM"), rows
+    )
     options.raise_if_any(errors)
 
 

@@ -26,6 +26,7 @@ async def of_node(node: Node) -> NodeUsage:
         milli_cpu=sum(each.milli_cpu for each in used),
         memory_bytes=sum(each.memory_bytes for each in used),
         vms=len(used),
+        warm_guests=len(node.deps.warm.waiting),
         claimed_cpu=sum(each.cpu for each in claims),
         total_cpu=total.cpu,
         claimed_memory_mib=sum(each.memory_mib for each in claims),

@@ -81,7 +81,9 @@ async def serve(
                 raise GuestError("the sandbox has moved")
             if opening.rewinds not in (None, sandbox.record.rewinds):
                 raise BadRequestError("the sandbox was rewound")
-            if AT_REST in request.query and not sandbox.vm:
+            if opening.log and opening.log.previous:
+                await _serve_previous_log(socket, sandbox)
+            elif AT_REST in request.query and not sandbox.vm:
                 await _serve_at_rest(socket, sandbox, opening, subresource)
             else:
                 with nullcontext() if subresource is Subresource.LOG else sandbox.idle_timer.in_use():
@@ -131,6 +133,12 @@ async def _serve_at_rest(
             await request.serve(subresource)
     except (AgentError, VmmError) as error:
         raise BadRequestError(f"the sandbox cannot be read: {error}") from error
+
+
+async def _serve_previous_log(socket: web.WebSocketResponse, sandbox: SandboxWorker) -> None:
+    if (output := sandbox.last_words.previous) is None:
+        raise BadRequestError("its command has not been restarted since its node agent began to follow it")
+    await _send_whole(socket, Opened(uid=sandbox.uid, is_at_rest=True), output, 0)
 
 
 def _lines(lines: Iterable[str]) -> bytes:

@@ -16,6 +16,8 @@ class LastWords:
     def __init__(self, directory: Path) -> None:
         self._paths = {True: directory / "console.log", False: directory / "command.log"}
         self._output, self._offset = bytearray(), 0
+        self.previous: bytes | None = None
+        """Of the run before the last restart."""
         self._following: asyncio.Task[None] | None = None
 
     def follow(self, command: Process) -> None:
@@ -23,10 +25,11 @@ class LastWords:
         self._following = self._following or asyncio.create_task(self._follow(command))
 
     def begin_again(self) -> None:
-        """For the next run of the command, whose output is added."""
+        """For the next run of the command, after `catch_up` with the last."""
         if self._following:
             self._following.cancel()
-        self._offset, self._following = 0, None
+        self.previous = bytes(self._output)
+        self._output, self._offset, self._following = bytearray(), 0, None
 
     async def catch_up(self, command: Process) -> None:
         with suppress(GuestError):

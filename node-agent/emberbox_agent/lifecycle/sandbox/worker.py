@@ -247,6 +247,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
     def own_vm(self, vm: Vm) -> None:
         self.after_restore.cancel()
         self.vm, self.after_restore, self.pause_failed, self._command_exit = vm, AfterRestore(), False, None
+        self.backoff = Backoff()
         vm.process.exited.add_done_callback(lambda _: self.wake())
 
     def command_restarted(self) -> None:

@@ -13,6 +13,8 @@ async def restart(sandbox: SandboxWorker) -> None:
         waiting = AgentError(Reason.RESTARTING, restarting(sandbox.record).message)
         waiting.retry_after = seconds
         raise waiting
+    if command := sandbox.runner.last_command:
+        await sandbox.last_words.catch_up(command)
     await provision.restart_last_command(sandbox.runner)
     sandbox.command_restarted()
     await sandbox.commit(sandbox.record.with_command_restarted())
