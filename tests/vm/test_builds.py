@@ -42,12 +42,15 @@ def test_a_dockerfile_becomes_a_warm_checkpoint(node, tenant, tmp_path):
     (tmp_path / "tool").chmod(0o755)
     with tarfile.open(tmp_path / "pack.tgz", "w:gz") as archive:
         archive.add(tmp_path / "tool", "tool")
-    tenant.secret("login", token=SECRET)
-    said = build(tenant, tmp_path, DOCKERFILE, secrets={"token": "login"})
+    tenant.secret("for-the-build", token=SECRET)
+    said = build(tenant, tmp_path, DOCKERFILE, secrets={"token": "for-the-build"})
     assert ("[hidden]" in said, steps_run(said)) == (True, [2, 10, 11, 13])
 
     said = build(
-        tenant, tmp_path, DOCKERFILE.replace("$GREETING ", "$GREETING again "), secrets={"token": "login"}
+        tenant,
+        tmp_path,
+        DOCKERFILE.replace("$GREETING ", "$GREETING again "),
+        secrets={"token": "for-the-build"},
     )
     assert steps_run(said) == [13]
     guest = tenant.sandbox("dev", {"checkpoint": "app"})
