@@ -119,7 +119,8 @@ class Vm:
     async def freeze_for_a_quick_thaw(self) -> None:
         await self.freeze()
         await self.api.pretend_to_snapshot()
-        self._just_snapshotted = True
+        # Nobody waits for it yet, so this time is not reported.
+        self._just_snapshotted, self._frozen_at = True, None
 
     async def thaw(self) -> None:
         """Safe to repeat, whatever became of earlier requests."""
