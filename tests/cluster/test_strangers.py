@@ -62,6 +62,9 @@ def test_a_flood_of_refusals_is_limited_and_valid_users_at_its_address_notice_no
         (("GET", "/health", at(dev.id, CONTROL_PORT, **control)), 204),
         (("GET", "/", at(resting.id, 80, **{"Emberbox-Token": resting.token})), 409),
     ]
+    # Requests with a wrong key wait for the watch, and so come in waves. A wave must be larger than what
+    # the limit regains in a second, or all of it may pass each time.
+    connections = Counter({name: 48 if name.startswith("wrong key") else 12 for name in refused})
     answers, throttled, waits = Counter(), set(), []
 
     async def story(session):
@@ -76,7 +79,7 @@ def test_a_flood_of_refusals_is_limited_and_valid_users_at_its_address_notice_no
                 if answer == (429, "1"):
                     throttled.add(name)
 
-        floods = [asyncio.create_task(flood(name)) for name in refused for _ in range(12)]
+        floods = [asyncio.create_task(flood(name)) for name in connections.elements()]
         try:
             async with asyncio.timeout(20):
                 while throttled != refused.keys():
@@ -97,7 +100,7 @@ def test_a_flood_of_refusals_is_limited_and_valid_users_at_its_address_notice_no
     asyncio.run(run())
     seconds = time.monotonic() - began
     # The limit's burst and rate, and one answer a second for each connection.
-    assert answers.total() <= 200 + (20 + 12 * len(refused)) * seconds
+    assert answers.total() <= 200 + (20 + connections.total()) * seconds
     assert max(min(waits[index :: len(valid)]) for index in range(len(valid))) < 0.9
 
 
