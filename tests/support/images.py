@@ -26,6 +26,11 @@ def entry(name, content=b"", **fields):
     return about, content
 
 
+def xattrs(values):
+    """As an entry's `pax_headers`."""
+    return {f"SCHILY.xattr.{name}": value.decode(errors="surrogateescape") for name, value in values.items()}
+
+
 def layer(*entries):
     with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
         for about, content in entries:

@@ -164,6 +164,11 @@ def test_the_copier_exports_a_tree_and_places_it_elsewhere(tmp_path):
     source = write_tree(tmp_path / "out-1", {"bin/tool": "x" * 700_000, "empty": ""})
     (source / "bin/tool").chmod(0o4750)
     os.utime(source / "empty", (5, 5))
+    xattrs = {"user.empty": b"", "user.binary": b"\0\xff"}
+    for name, value in xattrs.items():
+        os.setxattr(source / "empty", name, value)
+    (source / "sub").mkdir()
+    os.setxattr(source / "sub", "user.note", b"of a directory")
     (source / "link").symlink_to("/absent")
     target = write_tree(tmp_path / "target", {"usr/bin/old": "kept", "empty": "replaced"})
     (target / "bin").symlink_to("usr/bin")
@@ -177,6 +182,8 @@ def test_the_copier_exports_a_tree_and_places_it_elsewhere(tmp_path):
     tool, empty = (target / "usr/bin/tool").stat(), (target / "empty").stat()
     assert (tool.st_size, tool.st_mode & 0o7777, empty.st_size, empty.st_mtime) == (700_000, 0o4750, 0, 5)
     assert ((target / "bin/old").read_text(), (target / "link").readlink()) == ("kept", Path("/absent"))
+    assert {name: os.getxattr(target / "empty", name) for name in xattrs} == xattrs
+    assert os.getxattr(target / "sub", "user.note") == b"of a directory"
 
 
 def test_the_cache_drops_what_was_used_least_recently_and_never_what_is_needed(tmp_path):

@@ -1,22 +1,28 @@
 """A Dockerfile and a template of E2B's, built on real Firecracker."""
 
+import struct
 import tarfile
 
 import e2b
 import pytest
 
 from emberbox import Checkpoint
+from emberbox_local.downloads import debian
 from tests.support.builds import build, config_of, steps_run, write_tree
 from tests.support.e2b import new_key, point_at
+from tests.support.images import Repository, entry, layer, xattrs
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, manifest
 from tests.support.waiting import eventually
 
 TIMEOUT = 300
 SECRET = "only-the-step-may-read-this"
+NET_RAW = 1 << 13
+# As `setcap cap_net_raw+ep` writes it.
+CAPABILITY = struct.pack("<5I", 0x02000001, NET_RAW, 0, 0, 0)
 DOCKERFILE = """\
-from emberbox.local/busybox as tools\r
-RUN --mount=type=secret,id=token mkdir /out && cd /run/secrets && cat token && wc -c < token > /out/size \\\r
+from emberbox.local/capable as tools\r
+RUN --mount=type=secret,id=token cd /run/secrets && cat token && wc -c < token > /out/size \\\r
 # a comment\r
     && chown 7:8 /out/size && (sleep 999 &)\r
 FROM emberbox.local/busybox
@@ -34,7 +40,14 @@ CMD ["-p", "8000", "-h", "site"]
 """
 
 
-def test_a_dockerfile_becomes_a_warm_checkpoint(node, tenant, tmp_path):
+def test_a_dockerfile_becomes_a_warm_checkpoint(cluster, node, tenant, tmp_path):
+    busybox, capable = (debian.files() / "busybox").read_bytes(), xattrs({"security.capability": CAPABILITY})
+    Repository(cluster.dir, "capable").image(
+        layer(
+            entry("out/grep", busybox, mode=0o755, pax_headers=capable),
+            entry("bin/sh", busybox, mode=0o755),
+        )
+    )
     write_tree(
         tmp_path,
         {"site/a": "a", "site/b.log": "b", ".dockerignore": "**/*.log", "tool": "#!/bin/sh\necho added"},
@@ -60,6 +73,11 @@ def test_a_dockerfile_becomes_a_warm_checkpoint(node, tenant, tmp_path):
         "hello again nobody added",
         str(len(SECRET)),
         *("7:8", "65534:65534", "65534:65534", "a", "index.html", "[] /app"),
+    ]
+    assert guest.sh("id -un; /app/grep CapEff /proc/self/status").split() == [
+        "nobody",
+        "CapEff:",
+        f"{NET_RAW:016x}",
     ]
     assert node.run(f"grep -rlF {SECRET} {node.store}/builds || true") == ""
 

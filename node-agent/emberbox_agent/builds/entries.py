@@ -1,7 +1,8 @@
 """The files that a step copies, read from a context or from a stage's export. None is unpacked on the node.
 
-Between the node and `guest/copier`, an entry is a `_RECORD` (kind, mode, length of the path, uid, gid, time
-of modification, size), its path, and then its content or a symlink's target.
+Between the node and `guest/copier`, an entry is a `_RECORD` (kind, mode, lengths of the path and of the
+extended attributes, uid, gid, time of modification, size), its path, its extended attributes, and then its
+content or a symlink's target.
 """
 
 import os
@@ -18,7 +19,8 @@ PATH_LIMIT = 4095
 IF_MISSING = 0xFFFF
 """As a directory's mode: make it if it is missing, and otherwise leave it as it is."""
 
-_RECORD = Struct("<BHHIIqQ")
+_RECORD = Struct("<BHHIIIqQ")
+_XATTRS_LIMIT = 128 << 10
 _HEADER_LIMIT, _ALL_HEADERS_LIMIT = 64 << 10, 512 << 20
 _GLOBAL_FIELD_LIMIT = 16
 _ID_LIMIT = (1 << 32) - 1
@@ -49,6 +51,8 @@ class Entry:
     offset: int = 0
     """Where a file's content is in the archive."""
     target: str = ""
+    xattrs: bytes = b""
+    """As the copier packs them. Only a guest looks inside."""
 
     @property
     def path(self) -> str:
@@ -60,8 +64,9 @@ class Entry:
         if len(path) > PATH_LIMIT:
             raise ArchiveError(f"would make a path of more than {PATH_LIMIT} bytes")
         size = len(target) or self.size
-        record = _RECORD.pack(self.kind, self.mode, len(path), self.uid, self.gid, self.modified, size)
-        return record + path + target
+        lengths = len(path), len(self.xattrs)
+        record = _RECORD.pack(self.kind, self.mode, *lengths, self.uid, self.gid, self.modified, size)
+        return record + path + self.xattrs + target
 
 
 def parts_of(path: str) -> Parts:
@@ -95,15 +100,18 @@ def of_export(fd: int) -> Iterator[Entry]:
     """The entries that a guest has written."""
     at, end = 0, os.fstat(fd).st_size
     while at < end:
-        head = os.pread(fd, _RECORD.size + 2 * PATH_LIMIT, at).ljust(_RECORD.size, b"\0")
-        kind, mode, length, uid, gid, modified, size = _RECORD.unpack_from(head)
-        offset, rest = at + _RECORD.size + length, head[_RECORD.size :]
-        if (at := offset + size) > end or kind not in list(Kind) or (kind != Kind.FILE and size > PATH_LIMIT):
+        head = os.pread(fd, _RECORD.size, at).ljust(_RECORD.size, b"\0")
+        kind, mode, path_length, xattrs_length, uid, gid, modified, size = _RECORD.unpack(head)
+        start = at + _RECORD.size
+        offset = start + path_length + xattrs_length
+        is_oversized = xattrs_length > _XATTRS_LIMIT or (kind != Kind.FILE and size > PATH_LIMIT)
+        if (at := offset + size) > end or kind not in list(Kind) or is_oversized:
             raise ArchiveError("is malformed")
-        parts = parts_of(os.fsdecode(rest[:length]))
-        entry = Entry(Kind(kind), parts, mode & 0o7777, uid, gid, modified)
+        rest = os.pread(fd, offset - start, start)
+        parts = parts_of(os.fsdecode(rest[:path_length]))
+        entry = Entry(Kind(kind), parts, mode & 0o7777, uid, gid, modified, xattrs=rest[path_length:])
         if kind == Kind.SYMLINK:
-            entry = replace(entry, target=os.fsdecode(rest[length : length + size]))
+            entry = replace(entry, target=os.fsdecode(os.pread(fd, size, offset)))
         yield replace(entry, size=size, offset=offset) if kind == Kind.FILE else entry
 
 

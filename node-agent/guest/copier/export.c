@@ -18,9 +18,14 @@ static char piece[PIECE_LIMIT];
 
 static void put_record(const char *path, enum kind kind, const struct stat *info, uint64_t size)
 {
-    struct record record = {kind, info->st_mode & 07777, strlen(path), info->st_uid, info->st_gid, info->st_mtime, size};
+    static char xattrs[XATTRS_LIMIT];
+    uint32_t length = get_xattrs(*path ? path : "/", kind != KIND_SYMLINK, xattrs);
+    struct record record = {
+        kind, info->st_mode & 07777, strlen(path), length, info->st_uid, info->st_gid, info->st_mtime, size,
+    };
     fwrite(&record, sizeof record, 1, stdout);
     fputs(path, stdout);
+    fwrite(xattrs, 1, length, stdout);
 }
 
 static void put_file(const char *path, const struct stat *info)
@@ -67,11 +72,12 @@ static void put_tree(const char *path, const char *is_top)
         put_record(path, KIND_SYMLINK, &info, length);
         fwrite(piece, 1, length, stdout);
     }
-    pop_path();
-    if (S_ISDIR(info.st_mode) && info.st_dev == root_device) {
+    bool is_entered = S_ISDIR(info.st_mode) && info.st_dev == root_device;
+    if (is_entered)
         put_record(path, KIND_DIRECTORY, &info, 0);
+    pop_path();
+    if (is_entered)
         each_child(path, "*", put_tree, NULL);
-    }
 }
 
 /* Unlike glob(3), this needs no NSS. */

@@ -13,7 +13,7 @@
 /* A directory with this mode is only made if it is missing. */
 #define IF_MISSING KEEP_MODE
 
-static char piece[PIECE_LIMIT + 1];
+static char piece[PIECE_LIMIT + 1], xattrs[XATTRS_LIMIT];
 /* For files that come with no time. They all get the same, so that make sees none as newer. */
 static time_t began;
 
@@ -53,8 +53,10 @@ static void place_directory(char *path, const struct record *record)
     require(stat(path, &info) == 0);
     errno = ENOTDIR;
     require(S_ISDIR(info.st_mode) && lstat(path, &info) == 0);
-    if (record->mode != IF_MISSING && S_ISDIR(info.st_mode))
+    if (record->mode != IF_MISSING && S_ISDIR(info.st_mode)) {
         require(chown(path, record->uid, record->gid) == 0 && chmod(path, record->mode) == 0);
+        set_xattrs(path, xattrs, record->xattrs_length);
+    }
 }
 
 static void place_file(const char *path, const struct record *record)
@@ -88,6 +90,7 @@ void place_entries(void)
         get(path, record.path_length, PATH_MAX);
         path[record.path_length] = '\0';
         push_path(path);
+        get(xattrs, record.xattrs_length, XATTRS_LIMIT);
         errno = EPROTO;
         require(*path == '/');
         if (record.kind == KIND_DIRECTORY) {
@@ -97,5 +100,7 @@ void place_entries(void)
         make_parents(path, &record);
         require(unlink(path) == 0 || errno == ENOENT);
         (record.kind == KIND_FILE ? place_file : place_symlink)(path, &record);
+        /* Last, since a write or a new owner clears a file's capabilities. */
+        set_xattrs(path, xattrs, record.xattrs_length);
     }
 }
