@@ -36,7 +36,7 @@ FROM python
 # systemd is here for busctl, with which the agent learns that its node is shutting down.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends \
-    e2fsprogs erofs-utils iptables mount nftables skopeo systemd umoci util-linux xfsprogs \
+    e2fsprogs iptables mount nftables skopeo systemd util-linux xfsprogs \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 65532 --no-create-home --no-log-init emberbox
 COPY --from=build /opt/emberbox /opt/emberbox

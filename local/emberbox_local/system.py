@@ -47,7 +47,7 @@ def require_emulator() -> None:
 def require_image_tools() -> None:
     """Without root, mmdebstrap needs one of the last two to run packages' scripts."""
     _require(
-        {"fakeroot": "fakeroot"}
+        {"mkfs.erofs": "erofs-utils", "fakeroot": "fakeroot"}
         | ({"newuidmap": "uidmap", "fakechroot": "fakechroot"} if os.geteuid() else {})
     )
 

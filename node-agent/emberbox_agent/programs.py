@@ -26,7 +26,6 @@ async def run(
     *arguments: str | Path,
     env: Mapping[str, str] | None = None,
     pass_fds: Sequence[int] = (),
-    umask: int = -1,
     watcher: Watcher | None = None,
 ) -> bytes:
     """Return the program's output. Cancelling the call kills it."""
@@ -39,7 +38,6 @@ async def run(
             stderr=asyncio.subprocess.PIPE,
             env=env,
             pass_fds=pass_fds,
-            umask=umask,
             # If the agent dies while a watcher has stopped the program, the kernel ends its orphaned group.
             process_group=0 if watcher else None,
         )
@@ -78,7 +76,7 @@ def run_blocking(program: str, *arguments: str, input: str = "") -> str:
 
 
 async def _tail(stream: asyncio.StreamReader) -> bytes:
-    """Read to the end and keep only the last bytes: umoci can warn about every file of an image."""
+    """Read to the end and keep only the last bytes, since a program can warn without end."""
     tail = b""
     while chunk := await stream.read(_STDERR_KEPT):
         tail = (tail + chunk)[-_STDERR_KEPT:]

@@ -15,10 +15,8 @@ from emberbox_node import netlink
 CGROUPS = Path("/sys/fs/cgroup")
 PROGRAMS = {
     "skopeo": "skopeo",
-    "umoci": "umoci",
     "nsenter": "util-linux",
     "nft": "nftables",
-    "mkfs.erofs": "erofs-utils",
     "mkfs.ext4": "e2fsprogs",
 }
 """Each program, and the Debian package that has it."""

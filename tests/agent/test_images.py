@@ -1,4 +1,4 @@
-"""Pulls, with real skopeo and umoci and a real registry."""
+"""Pulls, with real skopeo and a real registry."""
 
 import gzip
 import http.client

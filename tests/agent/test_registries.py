@@ -22,7 +22,6 @@ from emberbox_agent.store.verified import VerifiedFiles
 from emberbox_api.sandbox import State
 from emberbox_local.downloads import debian
 from emberbox_local.shell import SEARCH_PATH
-from tests.doubles.node import write_script
 from tests.support import fronts, images
 from tests.support.fronts import Front, NamingProxy, running
 from tests.support.images import Repository, entry, layer
@@ -36,7 +35,7 @@ WRONG = {"username": images.USER, "password": "wrong"}
 
 
 @pytest.fixture(autouse=True)
-def _world(monkeypatch, cluster_dir, tmp_path):
+def _world(monkeypatch, cluster_dir):
     """No name is looked up outside, and the fronts' loopback address passes for a public one."""
     resolve, why_refused = socket.getaddrinfo, addresses.why_refused
 
@@ -53,15 +52,12 @@ def _world(monkeypatch, cluster_dir, tmp_path):
         addresses, "why_refused", lambda each: None if each == fronts.ADDRESS else why_refused(each)
     )
     monkeypatch.setenv("SSL_CERT_FILE", str(cluster_dir.authority("fronts").certificate))
-    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{SEARCH_PATH}")
+    monkeypatch.setenv("PATH", SEARCH_PATH)
     for name in ("https_proxy", "http_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
     if os.geteuid() != 0:
         monkeypatch.setattr(isolation, "namespace", no_namespace)
-        write_script(
-            tmp_path / "bin/umoci", f'shift 2; PATH="{SEARCH_PATH}" exec umoci raw unpack --rootless "$@"'
-        )
 
 
 @pytest.fixture

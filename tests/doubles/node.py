@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from emberbox_local import registry
+from emberbox_local import registry, system
 from emberbox_local.nodes.node import Node, peer_port_name
 from emberbox_local.ports import is_listening
 from emberbox_local.shell import SEARCH_PATH, run
@@ -54,7 +54,10 @@ class DoubleNode(Node):
             directory.mkdir(parents=True)
         (self.directory / "guest/vmlinux").write_text("a kernel")
         self.install_firecracker(version)
-        if os.geteuid() != 0:
+        if release:
+            # Its agent converts images with these.
+            system._require({"umoci": "umoci", "mkfs.erofs": "erofs-utils"})
+        if release and os.geteuid() != 0:
             umoci = shutil.which("umoci")
             write_script(self.programs / "umoci", f'shift 2; exec {umoci} raw unpack --rootless "$@"')
 

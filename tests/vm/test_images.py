@@ -1,14 +1,18 @@
 """What real guests make of images."""
 
 import stat
+import struct
+import tarfile
 
 from emberbox_local.downloads import debian
 from emberbox_local.downloads.cache import cached
 from emberbox_local.shell import run
 from tests.support import images
-from tests.support.images import Repository, entry, layer
+from tests.support.images import Repository, entry, layer, xattrs
 from tests.support.tenant import SMALL, condition, manifest
 
+# As `setfacl -m u:2345:r` writes it.
+ACL = struct.pack("<I" + "HHi" * 5, 2, *(1, 6, -1), *(2, 4, 2345), *(4, 0, -1), *(16, 4, -1), *(32, 0, -1))
 LOOKS_UP_LOCALHOST = b"""
 #include <netdb.h>
 #include <stdio.h>
@@ -54,6 +58,10 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
         *(entry(f"srv/{name}") for name in (".wh.removed", ".wh.gone", "opaque/.wh..wh..opq", "opaque/new")),
         entry("srv/theirs", uid=2345, gid=2346, mode=0o600),
         entry("srv/setuid", mode=0o755 | stat.S_ISUID),
+        entry("opt/dated", uid=70_000, pax_headers={"mtime": "4102444800.123456789"}),
+        entry("opt/same", type=tarfile.LNKTYPE, linkname="opt/dated"),
+        entry("opt/device", type=tarfile.BLKTYPE, devmajor=259, devminor=300, mtime=5),
+        entry("opt/shared", b"by ACL\n", mode=0o640, pax_headers=xattrs({"system.posix_acl_access": ACL})),
     )
     repository = Repository(cluster.dir, "layered")
     config = {"User": "app", "WorkingDir": "/srv", "Env": ["GREETING=a=b c"]}
@@ -65,7 +73,8 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
 
     script = """id; pwd; echo "$HOME $GREETING" >/dev/stdout
         ping -c 1 localhost 2>&1 | head -n 1 | cut -d: -f1
-        stat -c '%n %u:%g %a' $(find . -mindepth 1 | sort)"""
+        stat -c '%n %u:%g %a' $(find . -mindepth 1 | sort)
+        cd /opt; cat shared; stat -c '%n %u %h %t:%T %y' . dated device; [ dated -ef same ] && echo linked"""
     assert guest.run("/busybox", "sh", "-c", script).stdout.splitlines() == [
         "uid=2345(app) gid=2346(app) groups=77(extra)",
         "/srv",
@@ -76,6 +85,11 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
         "./opaque/new 0:0 644",
         "./setuid 0:0 4755",
         "./theirs 2345:2346 600",
+        "by ACL",
+        ". 0 2 0:0 1970-01-01 00:00:00.000000000 +0000",
+        "dated 70000 2 0:0 2100-01-01 00:00:00.123456789 +0000",
+        "device 0 1 103:12c 1970-01-01 00:00:05.000000000 +0000",
+        "linked",
     ]
 
 

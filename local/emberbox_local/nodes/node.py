@@ -173,7 +173,7 @@ def agent_command(config: Path) -> list[str]:
     run(
         *python,
         "-c",
-        "import emberbox_agent.__main__ as agent, emberbox_agent.broker.__main__, encodings.idna;"
-        " agent.Settings.model_rebuild()",
+        "import emberbox_agent.__main__ as agent, emberbox_agent.broker.__main__, encodings.idna,"
+        " emberbox_agent.images.conversion.__main__; agent.Settings.model_rebuild()",
     )
     return [*python, "-B", "-m", "emberbox_agent", str(config)]

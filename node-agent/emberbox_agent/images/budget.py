@@ -1,6 +1,6 @@
 """Enforces the limits on an image's size and number of files while a program writes it.
 
-It measures what lands on the disk, so it need not read a layer exactly as umoci does.
+A download is measured as it lands on the disk. A conversion counts for itself, before it writes.
 """
 
 import asyncio
@@ -34,35 +34,40 @@ class Budget:
 
     def require_size(self, size: int) -> None:
         if size > self._limits.max_size:
-            limit = from_bytes(self._limits.max_size)
-            raise PullError(f"it is larger than {limit}, the node's limit (images.maxSize)")
+            raise self.too_large()
+
+    def too_large(self) -> PullError:
+        limit = from_bytes(self._limits.max_size)
+        return PullError(f"it is larger than {limit}, the node's limit (images.maxSize)")
+
+    def too_many_files(self) -> PullError:
+        limit = self._limits.max_files
+        return PullError(f"it has more than {limit} files, the node's limit (images.maxFiles)")
 
     async def watch(self, writer: asyncio.subprocess.Process) -> None:
         """Check the limits, but skip the slow measuring until the filesystem has grown enough to matter."""
-        self._require_free_space()
+        self.require_free_space()
         size, files = (
             measured + now - then
             for measured, now, then in zip(self._measured, self._fs_usage(), self._fs_baseline, strict=True)
         )
         if size > self._limits.max_size or files > self._limits.max_files:
             _signal(writer, signal.SIGSTOP)
-            await self.check()
+            await self._check()
             _signal(writer, signal.SIGCONT)
 
     async def watch_free_space(self, _: asyncio.subprocess.Process) -> None:
-        self._require_free_space()
+        self.require_free_space()
 
-    async def check(self) -> None:
-        self._require_free_space()
+    async def _check(self) -> None:
+        self.require_free_space()
         self._measured = await asyncio.to_thread(_measure, self._directory)
         self._fs_baseline = self._fs_usage()
         self.require_size(self._measured.bytes)
         if self._measured.files > self._limits.max_files:
-            raise PullError(
-                f"it has more than {self._limits.max_files} files, the node's limit (images.maxFiles)"
-            )
+            raise self.too_many_files()
 
-    def _require_free_space(self) -> None:
+    def require_free_space(self) -> None:
         if usage.free(self._directory.parent, self._data) < self._limits.keep_free:
             reserve = from_bytes(self._limits.keep_free)
             raise PullError(f"it would leave the node with less than {reserve} free (images.keepFree)")

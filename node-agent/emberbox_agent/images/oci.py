@@ -82,14 +82,10 @@ class Configuration(_Platform):
     @classmethod
     def read(cls, layout: Path) -> Self:
         """Read it from an OCI layout, and refuse an image that a node cannot unpack or run."""
-
-        def blob(digest: str) -> bytes:
-            return layout.joinpath("blobs", *digest.split(":")).read_bytes()
-
-        manifest = Manifest.parse(blob(digest_in(layout)))
+        manifest = _manifest_in(layout)
         if not manifest.config:
             raise PullError("it has no configuration, so it is not a container image")
-        configuration = _parse(cls, blob(manifest.config.digest), "configuration")
+        configuration = _parse(cls, _blob(layout, manifest.config.digest).read_bytes(), "configuration")
         if configuration.name != PLATFORM:
             raise _wrong_platform(configuration.name)
         if len(configuration.rootfs.diff_ids or ()) != len(manifest.layers or ()):
@@ -99,6 +95,19 @@ class Configuration(_Platform):
 
 def digest_in(layout: Path) -> str:
     return Manifest.parse((layout / "index.json").read_bytes()).digest_for_platform()
+
+
+def layers_in(layout: Path) -> list[Path]:
+    """The lowest comes first."""
+    return [_blob(layout, layer.digest) for layer in _manifest_in(layout).layers or ()]
+
+
+def _manifest_in(layout: Path) -> Manifest:
+    return Manifest.parse(_blob(layout, digest_in(layout)).read_bytes())
+
+
+def _blob(layout: Path, digest: str) -> Path:
+    return layout.joinpath("blobs", *digest.split(":"))
 
 
 def _parse(model: type[M], content: bytes, what: str) -> M:

@@ -24,7 +24,7 @@ _INHERITED_ENV = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _MESSAGE_LIMIT = 600
 _CACHED_BYTES, _CACHED_SECONDS = 64 << 10, 3600
 _TOO_MANY_REQUESTS = r"(?i)too ?many ?requests|\b(status|code)\W+(from registry )?429\b|StatusCode: 429"
-# umoci 0.4 cannot read zstd. Layers that are already gzip pass through unchanged.
+# The conversion reads only gzip. Layers that are already gzip pass through unchanged.
 _AS_GZIP = ("--dest-compress-format=gzip", "--dest-compress-level=1")
 
 

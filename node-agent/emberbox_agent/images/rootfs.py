@@ -1,34 +1,31 @@
 """Builds an EROFS filesystem from an OCI layout."""
 
 import asyncio
-import os
-import re
+import sys
 from pathlib import Path
 
 from emberbox_agent import programs
-from emberbox_agent.images import oci
+from emberbox_agent.images import conversion, oci
 from emberbox_agent.images.budget import Budget
+from emberbox_agent.images.conversion.errors import TOO_LARGE, TOO_MANY_FILES
 from emberbox_agent.images.errors import PullError
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import durable
+
+COMMAND = (sys.executable, "-PBm", conversion.__name__)
 
 _MESSAGE_LIMIT = 600
 
 
 async def build(settings: Settings, layout: Path, rootfs: Path) -> None:
-    """Unpack the layout, delete it, and write `rootfs`. umoci keeps every path and link inside the tree."""
-    tree = layout.with_name("tree")
-    budget = Budget(settings, tree)
+    """Write `rootfs`, and delete the layout. The same image always gives the same bytes."""
+    budget, limits = Budget(settings, layout), (settings.images.max_size, settings.images.max_files)
+    layers = await asyncio.to_thread(oci.layers_in, layout)
     try:
-        # Pass a descriptor, because umoci would split a path at a colon.
-        with durable.opened(layout, os.O_RDONLY) as fd:
-            unpack = ("raw", "unpack", "--image", f"/proc/self/fd/{fd}:{oci.LAYOUT_TAG}", tree)
-            # The umask sets the mode of directories that a layer implies but does not list.
-            await programs.run("umoci", *unpack, pass_fds=[fd], umask=0o022, watcher=budget.watch)
-        await budget.check()
-        await asyncio.to_thread(durable.discard, layout)
-        await programs.run("mkfs.erofs", "--quiet", rootfs, tree, watcher=budget.watch_free_space)
+        await programs.run(*COMMAND, rootfs, *map(str, limits), *layers, watcher=budget.watch_free_space)
     except programs.ProgramError as error:
-        last_line = error.stderr.splitlines()[-1].replace(str(tree), "")
-        message = re.sub(r"^\W+", "", last_line)[-_MESSAGE_LIMIT:]
-        raise PullError(f"it cannot be unpacked: {message}") from error
+        why = error.stderr.splitlines()[-1]
+        exceeded = {TOO_LARGE: budget.too_large(), TOO_MANY_FILES: budget.too_many_files()}
+        raise exceeded.get(why, PullError(f"it cannot be unpacked: {why[:_MESSAGE_LIMIT]}")) from error
+    await asyncio.to_thread(durable.discard, layout)
+    budget.require_free_space()
