@@ -9,7 +9,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack
 
 from emberbox.checkpoint import AsyncCheckpoint, BuildOptions
 from emberbox.config import Config
@@ -25,6 +25,7 @@ from emberbox.volume import AsyncVolume
 P = ParamSpec("P")
 T = TypeVar("T")
 W = TypeVar("W")
+Twin = TypeVar("Twin", bound=AsyncSandbox | AsyncVolume | AsyncCheckpoint)
 
 _THREAD = "emberbox"
 _CLEAN_UP_SECONDS = 10
@@ -123,18 +124,24 @@ class Forwarding:
         self.close()
 
 
-class Sandbox:
+class _Handle(Generic[Twin]):
+    _twin_class: type[Twin]
+
+    def __init__(self, name: str, config: Config | None = None) -> None:
+        self._twin: Twin = self._twin_class(name, config)
+        self.name = name
+        self.config: Config = self._twin.config
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+
+class Sandbox(_Handle[AsyncSandbox]):
     """A handle to a sandbox. Its first use binds it to that object, so it never reaches a later namesake.
 
     As a context manager, it deletes the sandbox at the end if this handle created it."""
 
-    def __init__(self, name: str, config: Config | None = None) -> None:
-        self._twin = AsyncSandbox(name, config)
-        self.name = name
-        self.config = self._twin.config
-
-    def __repr__(self) -> str:
-        return repr(self._twin)
+    _twin_class = AsyncSandbox
 
     @classmethod
     def create(
@@ -196,16 +203,10 @@ class Sandbox:
         return sandbox
 
 
-class Volume:
+class Volume(_Handle[AsyncVolume]):
     """A handle to a volume. `Sandbox.create(volumes={PATH: NAME})` mounts one."""
 
-    def __init__(self, name: str, config: Config | None = None) -> None:
-        self._twin = AsyncVolume(name, config)
-        self.name = name
-        self.config = self._twin.config
-
-    def __repr__(self) -> str:
-        return repr(self._twin)
+    _twin_class = AsyncVolume
 
     @classmethod
     def create(
@@ -231,16 +232,10 @@ class Volume:
     delete = _blocking(AsyncVolume.delete)
 
 
-class Checkpoint:
+class Checkpoint(_Handle[AsyncCheckpoint]):
     """A handle to a Checkpoint. `Sandbox.create(checkpoint=NAME)` starts from one."""
 
-    def __init__(self, name: str, config: Config | None = None) -> None:
-        self._twin = AsyncCheckpoint(name, config)
-        self.name = name
-        self.config = self._twin.config
-
-    def __repr__(self) -> str:
-        return repr(self._twin)
+    _twin_class = AsyncCheckpoint
 
     @classmethod
     def build(
