@@ -97,14 +97,23 @@ def _cleared_afterwards(tenant, is_clean):
 
 
 @pytest.fixture
-def tenant(node, home_tenant, is_clean):
-    yield from _cleared_afterwards(home_tenant, is_clean)
+def tenant(node, home_tenant, is_clean, request):
+    if request.node.get_closest_marker("shares_guest"):
+        yield request.getfixturevalue("module_tenant")
+    else:
+        yield from _cleared_afterwards(home_tenant, is_clean)
 
 
 @pytest.fixture(scope="module")
 def module_tenant(home_tenant, is_clean):
     """In the place of `tenant`, for a module whose tests share their sandboxes."""
     yield from _cleared_afterwards(home_tenant, is_clean)
+
+
+@pytest.fixture(scope="module")
+def guest(module_tenant, source):
+    """For a module that is marked `shares_guest`."""
+    return module_tenant.sandbox("dev", source)
 
 
 def _emulated(held, request, tenant_fixture):

@@ -14,6 +14,8 @@ from tests.support.curl import curl
 from tests.support.release import RELEASES
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shares_guest
+
 
 def check_input(guest):
     assert guest.run("readlink", "/proc/self/fd/0", user="nobody").stdout == "/dev/null\n"
@@ -25,16 +27,6 @@ def check_input(guest):
         "emberbox: cannot run absent: No such file or directory\n",
     )
     assert guest.run("/etc/passwd").exit_code == 126
-
-
-@pytest.fixture(scope="module")
-def tenant(module_tenant):
-    return module_tenant
-
-
-@pytest.fixture(scope="module")
-def guest(tenant, source):
-    return tenant.sandbox("dev", source)
 
 
 @pytest.fixture

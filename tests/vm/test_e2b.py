@@ -247,3 +247,6 @@ def test_metadata_events_and_a_masked_host_over_https(cluster, tenant, key):
     assert "needs the access token" in visit(49999, "/a", for_traffic)
     assert "is private" in visit(49999, "/contexts")
     assert visit(49999, "/a", f"-HX-Access-Token: {sandbox._envd_access_token}") == "two"
+
+    assert sandbox.get_mcp_url() == f"https://{sandbox.get_host(sandbox.mcp_port)}/mcp"
+    assert "Nothing in the sandbox answers" in visit(sandbox.mcp_port, "/mcp")

@@ -19,15 +19,7 @@ from tests.support.waiting import eventually
 
 ODD_NAMES = ["with space", "-dash", "new\nline", "🔥", "$(id)", os.fsdecode(b"\xff\xfe"), "n" * 255]
 
-
-@pytest.fixture(scope="module")
-def tenant(module_tenant):
-    return module_tenant
-
-
-@pytest.fixture(scope="module")
-def guest(tenant, source):
-    return tenant.sandbox("dev", source)
+pytestmark = pytest.mark.shares_guest
 
 
 def described(root):

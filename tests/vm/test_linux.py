@@ -19,15 +19,7 @@ from tests.support.world import PYTHON
 TIMEOUT = 300
 NODE_AGENT = Path(__file__).parents[2] / "node-agent"
 
-
-@pytest.fixture(scope="module")
-def tenant(module_tenant):
-    return module_tenant
-
-
-@pytest.fixture(scope="module")
-def guest(tenant, source):
-    return tenant.sandbox("dev", source)
+pytestmark = pytest.mark.shares_guest
 
 
 def test_an_ordinary_user_has_what_docker_would_give(guest):
