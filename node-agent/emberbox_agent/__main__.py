@@ -19,7 +19,7 @@ from emberbox_agent.errors import AgentError, SetupError
 from emberbox_agent.lifecycle import shutdown
 from emberbox_agent.lifecycle.dependencies import Dependencies
 from emberbox_agent.lifecycle.node import Node
-from emberbox_agent.maintenance import schedule, warming, whole_images
+from emberbox_agent.maintenance import lost_images, schedule, warming, whole_images
 from emberbox_agent.maintenance.deny_list import DenyList
 from emberbox_agent.maintenance.gauges import Gauges, SandboxGauges
 from emberbox_agent.maintenance.store_guard import StoreGuard, end_stand_in
@@ -67,6 +67,7 @@ async def serve(settings: Settings) -> None:
         schedule.run(node),
         deny_list.run(),
         whole_images.run(node),
+        lost_images.run(node),
         warming.run(node),
         node.deps.launcher.spares.run(node.deps.runtime),
     )

@@ -1,12 +1,16 @@
-"""How nodes find each other's large images. An agent reports its questions, and the operator answers them.
+"""How large images are shared. An agent reports its questions, and the operator answers them.
 
 A converted image is known by its table: the digest of the list of its chunks' digests.
 """
 
+from typing import Annotated
+
 from pydantic import Field
 
 from emberbox_api.schema import Model
-from emberbox_node.tickets import RandomName, Sha256, Ticket
+from emberbox_node.tickets import ImageTicket, ImageUploadTicket, RandomName, Sha256, Ticket
+
+RECORD_LIMIT = 64 << 10
 
 
 class Held(Model):
@@ -19,22 +23,50 @@ class Held(Model):
     """Whether the node knows which chunks a start reads."""
 
 
+class Offer(Model):
+    """An image that a sandbox has pulled, and that the bucket may want."""
+
+    digest: str
+    repository: str
+    table: Sha256
+    blob: Sha256
+    record: Annotated[str, Field(max_length=RECORD_LIMIT, repr=False)]
+    """The agent's own record of it, which only agents read."""
+
+
+class Uploaded(Model):
+    upload: RandomName
+    """The id of its ticket."""
+    index: RandomName
+
+
 class Question(Model):
-    """Who has this table, or this digest of a sandbox's image? It stays while the answer is acted on."""
+    """It has a table or a digest to look for, an offer, or the end of that offer's upload.
+
+    It stays while the answer is acted on."""
 
     id: RandomName
     table: Sha256 | None = None
+    blob: Sha256 | None = None
     avoid: str | None = None
-    """The node that has just failed."""
+    """The lender that has just failed."""
+    damaged_index: RandomName | None = None
     digest: str | None = None
+    repository: str | None = None
     sandbox: str | None = None
-    converts_from: str | None = None
-    """The repository that it would pull otherwise. Other nodes may wait for that."""
+    would_convert: bool = False
+    """If nobody has it. Other nodes may wait for that."""
+    offer: Offer | None = None
+    uploaded: Uploaded | None = None
     is_answered: bool = False
+
+    def may_bring(self, table: str) -> bool:
+        return self.table == table or bool(self.digest)
 
 
 class Answer(Model):
-    ticket: Ticket | None = None
+    ticket: Ticket | ImageTicket | None = None
+    upload: ImageUploadTicket | None = None
 
 
 class LoanRequest(Model):

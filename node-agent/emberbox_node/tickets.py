@@ -64,6 +64,27 @@ class BucketTicket(_Keyed):
         return self.stored.checkpoint
 
 
+class ImageTicket(_Keyed):
+    """For reading a large image from the bucket."""
+
+    namespace: str
+    table: Sha256
+    blob: Sha256
+    index: RandomName
+    record: str | None = Field(default=None, repr=False)
+    """Only for a node that has asked by the image's digest."""
+
+
+class ImageUploadTicket(_Keyed):
+    """Asks for the upload of a large image."""
+
+    id: RandomName
+    key_id: RandomName
+    lifetime: float
+    index: RandomName | None = None
+    """Set if a checkpoint has brought it there already."""
+
+
 class UploadTerms(Model):
     """What the agent repeats in its reports, so that any operator can commit the upload."""
 

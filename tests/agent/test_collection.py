@@ -7,6 +7,7 @@ import time
 import pytest
 
 from emberbox_api.sandbox import State
+from tests.doubles.node import TIMEOUTS
 from tests.support import nodes
 from tests.support.waiting import eventually
 
@@ -124,11 +125,21 @@ def test_an_orphan_runs_again_if_its_object_comes_back(agent, node):
 
 
 def test_beyond_the_cache_s_size_an_unused_image_goes_sooner(agent, node):
-    agent.restart(images={"cacheSize": "1Ki"})
+    agent.restart(images={"cacheSize": "1Ki"}, timeouts=TIMEOUTS | {"longestRetry": 600})
     uid = agent.sandbox()
     age(node, 120)
     assert agent.collect().removed == []
     agent.delete(uid)
     assert agent.collect().removed == []
     age(node, 120)
-    assert kinds(agent.collect()) == ["blob", "image"]
+    assert kinds(agent.collect(dry_run=True)) == ["blob", "image"]
+    agent.restart(images={"cacheSize": "1Ki"}, timeouts=TIMEOUTS | {"longestRetry": 0.1})
+    eventually(lambda: not list(node.store.glob("blobs/*/rootfs")))
+
+
+def test_an_unused_image_gives_way_when_the_store_is_short(agent, node):
+    agent.delete(agent.sandbox())
+    age(node, 120)
+    assert list(node.store.glob("blobs/*/rootfs"))
+    agent.restart(quotas={"keepFree": "100Ti"})
+    eventually(lambda: not list(node.store.glob("blobs/*/rootfs")))

@@ -26,6 +26,7 @@ from emberbox_node.tickets import BucketCopy
 from emberbox_operator.bucket import heads
 from emberbox_operator.bucket.collector import Collector
 from emberbox_operator.bucket.heads import Head, Tombstone
+from emberbox_operator.bucket.images import LIFETIME, Images, StoredImage
 from emberbox_operator.bucket.keys import Keyring, RootKeyError
 from tests.unit.test_transfer import publish
 
@@ -286,6 +287,26 @@ def test_the_collector_runs_against_uploads_and_deletions(rig, seed):
         rig.commit(uid, None)
     rig.pass_time()
     assert (freed > 20 * CHUNK, rig.paths("heads") + rig.paths("indexes") + rig.paths("packs")) == (True, [])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_an_image_stays_for_a_grace_period_after_it_was_last_handed_out(rig, is_damaged):
+    head, images = rig.upload(os.urandom(4 * CHUNK)), Images(rig.bucket, rig.keyring, GRACE)
+    names = dict.fromkeys(("digest", "repository", "table", "blob", "record"), "a" * 64)
+    images.write(
+        "ns",
+        StoredImage(
+            **names, isolation=[], key_id=head.key_id, index=head.stored.index, written_at=rig.bucket.now
+        ),
+    )
+    if is_damaged:
+        rig.bucket.delete(rig.paths("packs"))
+    rig.bucket.now += (LIFETIME + 1) * GRACE
+    assert [rig.collect().refusal for _ in range(4)] == [None] * 4
+    images.load("ns")
+    assert [len(images.of("ns")), len(rig.paths("indexes")), len(rig.paths("packs"))] == [not is_damaged] * 3
+    rig.pass_time()
+    assert rig.paths("images") + rig.paths("indexes") + rig.paths("packs") == []
 
 
 def test_a_bucket_of_format_1_opens_whole(rig):

@@ -1,13 +1,11 @@
 """Large images between nodes. The double has no nbd devices, so each is fetched whole before a start."""
 
 import json
-import secrets
 
 import pytest
 
-from emberbox_local.downloads import debian
 from tests.support import plugin
-from tests.support.images import PASSWORD, USER, Repository, behind_a_password, entry, layer
+from tests.support.images import LOGIN, behind_a_password, conversions, large_image, registry_stopped, tables
 from tests.support.moves import cordoned, drain, fail_to_drain, guards, on
 from tests.support.nodes import flip_byte, restart_agent
 from tests.support.tenant import SMALL, manifest
@@ -26,7 +24,7 @@ def nodes(cluster, tenant):
         restart_agent(node)
     yield cluster.nodes
     tenant.clear()
-    eventually(lambda: plugin.run(tenant, "gc") and not conversions(cluster.nodes))
+    eventually(lambda: plugin.run(tenant, "gc") and not tables(cluster.nodes))
     for node in cluster.nodes:
         node.configure()
         restart_agent(node)
@@ -34,14 +32,7 @@ def nodes(cluster, tenant):
 
 @pytest.fixture
 def image(cluster):
-    repository = Repository(cluster.dir, f"large-{secrets.token_hex(4)}")
-    pushed = repository.image(layer(entry("file", secrets.token_bytes(3 << 20))))
-    return {"image": f"{repository.reference}@{pushed['digest']}"}
-
-
-def conversions(nodes):
-    """No two conversions give the same bytes."""
-    return {each.name for node in nodes for each in node.store.glob("shared/*")}
+    return large_image(cluster)
 
 
 def rootfs_on(node):
@@ -58,13 +49,13 @@ def test_nodes_that_want_it_at_once_convert_it_once(tenant, nodes, image):
         apply(tenant, node.name, image, node.name)
     for node in nodes:
         tenant.wait(node.name, "Running")
-    assert len(conversions(nodes)) == 1
+    assert conversions(nodes, image) == 1
 
 
 def test_a_copy_brings_it_along(tenant, nodes, image):
     tenant.sandbox("first", image, **on("node-1"))
     tenant.sandbox("fork", {"sandbox": "first"}, **on("node-2"))
-    assert conversions(nodes[:1]) == conversions(nodes[1:]) != set()
+    assert (tables(nodes[:1]), conversions(nodes, image)) == (tables(nodes[1:]), 1)
 
 
 def test_a_dedicated_node_takes_no_conversion_from_an_open_one(tenant, nodes, image):
@@ -74,31 +65,25 @@ def test_a_dedicated_node_takes_no_conversion_from_an_open_one(tenant, nodes, im
         tenant.sandbox("apart", image, **on("node-2"), tolerations=[{"key": "team", "operator": "Exists"}])
     finally:
         tenant.merge("/api/v1/nodes/node-2", {"spec": {"taints": None}})
-    assert len(conversions(nodes)) == 2
+    assert conversions(nodes, image) == 2
 
 
 def test_a_private_image_needs_its_login_on_each_node(cluster, tenant, nodes, image):
-    login = {"auths": {"emberbox.local": {"username": USER, "password": PASSWORD}}}
-    secret = {
-        "type": "kubernetes.io/dockerconfigjson",
-        "stringData": {".dockerconfigjson": json.dumps(login)},
-    }
-    tenant.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "login"}} | secret)
+    tenant.apply(LOGIN)
     with behind_a_password(cluster.dir, cluster.registry):
         tenant.sandbox("owner", image, **on("node-1"), imagePullSecrets=[{"name": "login"}])
         apply(tenant, "stranger", image, "node-2")
         tenant.wait("stranger", "ImagePullFailed")
-        assert not conversions(nodes[1:])
+        assert not tables(nodes[1:])
         tenant.sandbox("second", image, **on("node-2"), imagePullSecrets=[{"name": "login"}])
-    assert len(conversions(nodes)) == 1
+    assert conversions(nodes, image) == 1
 
 
 def test_a_lender_keeps_it_and_cannot_be_drained_until_it_has_arrived(cluster, tenant, nodes, image):
     first, _ = nodes
     tenant.sandbox("first", image, **on("node-1"))
     rootfs = rootfs_on(first)
-    cluster.registry.daemon.stop()
-    try:
+    with registry_stopped(cluster):
         apply(tenant, "second", image, "node-2")
         eventually(lambda: list(first.store.glob("shared/*/loan-*")))
         flip_byte(first, rootfs, LATE)
@@ -109,8 +94,6 @@ def test_a_lender_keeps_it_and_cannot_be_drained_until_it_has_arrived(cluster, t
             flip_byte(first, rootfs, LATE)
             drain(tenant, first)
         tenant.wait("second", "Running")
-    finally:
-        cluster.registry.start(debian.files() / "registry")
 
 
 def test_a_node_that_has_been_drained_or_has_a_damaged_copy_lends_nothing(tenant, nodes, image):
@@ -120,9 +103,9 @@ def test_a_node_that_has_been_drained_or_has_a_damaged_copy_lends_nothing(tenant
     with cordoned(tenant, "node-1"):
         eventually(lambda: "node-1" not in guards(tenant))
         tenant.sandbox("second", image, **on("node-2"))
-    assert len(conversions(nodes)) == 2
+    assert conversions(nodes, image) == 2
 
     plugin.run(tenant, "gc", "--node=node-1")
     flip_byte(second, rootfs_on(second), LATE)
     tenant.sandbox("third", image, **on("node-1"))
-    assert (len(conversions(nodes)), list(second.store.glob("shared/*/loan-*"))) == (2, [])
+    assert (conversions(nodes, image), list(second.store.glob("shared/*/loan-*"))) == (3, [])

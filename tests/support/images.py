@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import json
+import secrets
 import tarfile
 import urllib.request
 from contextlib import contextmanager
@@ -14,6 +15,17 @@ from emberbox_local.shell import run
 MEDIA = "application/vnd.oci.image"
 USER, PASSWORD = "builder", "open-sesame"
 PASSWORD_HASH = "$2b$04$PmwkmN2YiBsLr8RfhLByf.VYrPOaKEeHjfikHKbxCj0t09aXuij0u"
+LOGIN = {
+    "apiVersion": "v1",
+    "kind": "Secret",
+    "metadata": {"name": "login"},
+    "type": "kubernetes.io/dockerconfigjson",
+    "stringData": {
+        ".dockerconfigjson": json.dumps(
+            {"auths": {"emberbox.local": {"username": USER, "password": PASSWORD}}}
+        )
+    },
+}
 
 
 def entry(name, content=b"", **fields):
@@ -94,3 +106,27 @@ def behind_a_password(cluster_dir, registry):
     finally:
         registry.daemon.stop()
         registry.start(program)
+
+
+@contextmanager
+def registry_stopped(cluster):
+    cluster.registry.daemon.stop()
+    try:
+        yield
+    finally:
+        cluster.registry.start(debian.files() / "registry")
+
+
+def large_image(cluster):
+    """A source, for nodes that share from 1 MiB on."""
+    repository = Repository(cluster.dir, f"large-{secrets.token_hex(4)}")
+    pushed = repository.image(layer(entry("file", secrets.token_bytes(3 << 20))))
+    return {"image": f"{repository.reference}@{pushed['digest']}"}
+
+
+def conversions(nodes, source):
+    return sum(node.daemon.log.read_text().count(f"converted {source['image']}") for node in nodes)
+
+
+def tables(nodes):
+    return {each.name for node in nodes for each in node.store.glob("shared/*")}

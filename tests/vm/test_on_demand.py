@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 from emberbox_local.downloads import debian
-from tests.support.images import Repository, entry, layer
+from tests.support.images import Repository, entry, layer, registry_stopped
 from tests.support.moves import node_of, on
 from tests.support.nodes import agent_away, flip_byte, reconfigure_emulated
 from tests.support.tenant import condition
@@ -35,22 +35,22 @@ def chunks_on(node):
     return int(node.run(f"cat {node.store}/shared/*/present | tr -d '\\0' | wc -c"))
 
 
-@pytest.fixture(scope="module")
-def story(two_nodes):
-    tenant, cluster, (first, second) = two_nodes.tenant, two_nodes.cluster, two_nodes.nodes
+def push(cluster):
     busybox = entry("bin/busybox", (debian.files() / "busybox").read_bytes(), mode=0o755)
     applets = (entry(f"bin/{name}", type=tarfile.SYMTYPE, linkname="busybox") for name in _APPLETS)
     files = (entry(f"data/{number}", content) for number, content in enumerate(FILES))
     pushed = (repository := Repository(cluster.dir, "large")).image(layer(busybox, *applets, *files))
-    source = {"image": f"{repository.reference}@{pushed['digest']}"}
+    return {"image": f"{repository.reference}@{pushed['digest']}"}
+
+
+@pytest.fixture(scope="module")
+def story(two_nodes):
+    tenant, cluster, (first, second) = two_nodes.tenant, two_nodes.cluster, two_nodes.nodes
+    source = push(cluster)
     reconfigure_emulated(second, images={"fillAfter": 3600})
     tenant.sandbox("converter", source, state="Stopped", **on("node-1"))
-    cluster.registry.daemon.stop()
-    try:
-        guest = tenant.sandbox("dev", source, **on("node-2"))
-    finally:
-        cluster.registry.start(debian.files() / "registry")
-    return tenant, guest, first, second
+    with registry_stopped(cluster):
+        yield tenant, tenant.sandbox("dev", source, **on("node-2")), first, second
 
 
 def test_it_starts_with_the_registry_stopped_and_fetches_only_what_it_reads(story):

@@ -8,6 +8,7 @@ slow registry delays only those who use it.
 
 import asyncio
 import hashlib
+import logging
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -33,6 +34,8 @@ from emberbox_agent.store.layout import Layout
 from emberbox_agent.store.manifest import Image
 from emberbox_api.sizes import from_bytes
 from emberbox_api.status import Reason
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -178,6 +181,7 @@ class ImagePuller:
                 if image := await self._images.add_repository(*origin):
                     return image
                 await rootfs.build(self._settings, layout, erofs)
+                log.info("converted %s@%s", *origin[:2])
                 if not peers:
                     return await self._images.add(*origin, erofs, configuration)
                 table = await asyncio.to_thread(shared.table_of, erofs)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -13,9 +15,12 @@ from emberbox_agent.images.puller import ImagePuller
 from emberbox_agent.network.uplink import Network
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.exchange import ImageExchange
+from emberbox_agent.sharing.lenders import Lenders
+from emberbox_agent.sharing.offers import Offers
 from emberbox_agent.store import extents, records, volume
 from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.store import Store
+from emberbox_agent.transfer.blob_uploads import BlobUploads
 from emberbox_agent.transfer.bucket_index import Area
 from emberbox_agent.transfer.grants import Grants
 from emberbox_agent.vmm import host, runtime
@@ -36,6 +41,8 @@ class Dependencies:
     store: Store
     images: ImagePuller
     exchange: ImageExchange
+    offers: Offers
+    blob_uploads: BlobUploads
     builds: BuildCache
     build_logs: BuildLogs
     network: Network
@@ -50,6 +57,8 @@ class Dependencies:
     urgent_imports: asyncio.Semaphore
     """For those that a paused guest is waiting for, so that they never queue behind the others."""
     bucket: Bucket | None
+    area: Callable[[str, bytes], Area]
+    """A namespace's part of the bucket, given its key."""
 
     @classmethod
     async def open(cls, settings: Settings) -> Self:
@@ -66,12 +75,17 @@ class Dependencies:
             network.cluster = cluster.ranges
         network.install()
         grants = Grants(store.blobs, settings.transfers.ticket_lifetime)
+        bucket = Bucket(settings.bucket) if settings.bucket else None
+        area, blob_uploads = partial(_area, bucket, layout.scratch), BlobUploads(store.blobs)
+        exchange = ImageExchange(settings, store, grants, Lenders(settings, area))
         return cls(
             settings=settings,
             host=Host.read(settings),
             store=store,
             images=ImagePuller(settings, layout, store.blobs, store.gc_lock),
-            exchange=ImageExchange(settings, store, grants),
+            exchange=exchange,
+            offers=Offers(exchange, blob_uploads),
+            blob_uploads=blob_uploads,
             builds=(builds := BuildCache(settings, store)),
             build_logs=BuildLogs(builds),
             network=network,
@@ -83,10 +97,12 @@ class Dependencies:
             grants=grants,
             imports=asyncio.Semaphore(settings.transfers.at_once),
             urgent_imports=asyncio.Semaphore(settings.transfers.at_once),
-            bucket=Bucket(settings.bucket) if settings.bucket else None,
+            bucket=bucket,
+            area=area,
         )
 
-    def area(self, namespace: str, key: bytes) -> Area:
-        if not self.bucket:
-            raise AgentError(Reason.BUCKET_UNAVAILABLE, "Its node agent has no bucket in its settings.")
-        return Area(self.bucket, namespace, key, self.store.layout.scratch)
+
+def _area(bucket: Bucket | None, scratch: Path, namespace: str, key: bytes) -> Area:
+    if not bucket:
+        raise AgentError(Reason.BUCKET_UNAVAILABLE, "Its node agent has no bucket in its settings.")
+    return Area(bucket, namespace, key, scratch)

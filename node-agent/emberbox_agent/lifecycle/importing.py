@@ -30,7 +30,7 @@ from emberbox_agent.transfer.bucket_reader import BucketReader
 from emberbox_agent.transfer.download import Download
 from emberbox_agent.transfer.peer import Peer
 from emberbox_agent.transfer.remote import Remote
-from emberbox_node.tickets import BucketTicket, Ticket
+from emberbox_node.tickets import BucketTicket, ImageTicket, Ticket
 
 _STAGING = ".import"
 _RELATIVE_LIMIT = 16
@@ -83,10 +83,10 @@ class Import:
         worker, manifest, in_thread = self._worker, self.manifest, self.remote.in_thread
         blobs = await in_thread(lambda: [each for each in manifest.blobs if not self._has(each)])
         image = manifest.machine.image
-        # What the bucket can give must not come to depend on a node.
-        if image.table and image.rootfs in blobs and isinstance(self.ticket, Ticket):
+        if image.table and image.rootfs in blobs:
             try:
-                if await borrowing.for_checkpoint(worker.deps.exchange, image, worker.progress.show):
+                stored = self._stored_image(image.table, image.rootfs.sha256)
+                if await borrowing.for_checkpoint(worker.deps.exchange, image, stored, worker.progress.show):
                     blobs.remove(image.rootfs)
             finally:
                 worker.progress.show("")
@@ -106,6 +106,12 @@ class Import:
             await self._store.checkpoints.publish(self._staged, ref, worker.uid)
         worker.release_reservation()
         return ref
+
+    def _stored_image(self, table: str, blob: str) -> ImageTicket | None:
+        ticket, namespace = self.ticket, self._worker.namespace
+        if isinstance(ticket, BucketTicket) and (index := ticket.stored.blobs.get(blob)):
+            return ImageTicket(key=ticket.key, namespace=namespace, table=table, blob=blob, index=index)
+        return None
 
     def _prepare_staging(self) -> None:
         if not self._staged.exists():

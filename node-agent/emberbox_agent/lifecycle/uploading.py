@@ -7,6 +7,7 @@ import asyncio
 import hashlib
 import secrets
 import time
+from functools import partial
 from weakref import WeakValueDictionary
 
 from emberbox_agent import metrics
@@ -16,24 +17,18 @@ from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.lifecycle.worker import AnyWorker
 from emberbox_agent.settings import Settings
 from emberbox_agent.store import records
-from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.checkpoint import chunked_bytes
 from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.transfer.bucket_writer import BucketWriter
-from emberbox_agent.ttl_cache import TtlCache
 from emberbox_node.tickets import BucketCopy, UploadTerms, UploadTicket
 from emberbox_node.wire import Uploaded, UploadState
-
-_RECENT_BLOBS = 1024
 
 
 class Uploader:
     def __init__(self, settings: Settings) -> None:
         self.turns = asyncio.Semaphore(settings.transfers.uploads_at_once)
-        self.recent_blobs: TtlCache[tuple[str, str], str] = TtlCache(_RECENT_BLOBS)
-        """By key and digest, since many sandboxes of a new image may be asked for before any is committed."""
         self.begun: set[asyncio.Task[None]] = set()
-        self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def accept(self, worker: AnyWorker, ticket: UploadTicket) -> None:
         """An upload that is going well is finished first. Any other makes way for this one."""
@@ -46,8 +41,8 @@ class Uploader:
                 task.cancel()
         _Upload(self, worker, ticket)
 
-    def lock(self, subject: object) -> asyncio.Lock:
-        return self._locks.setdefault(subject, asyncio.Lock())
+    def lock(self, uid: str) -> asyncio.Lock:
+        return self._locks.setdefault(uid, asyncio.Lock())
 
 
 class _Upload:
@@ -119,28 +114,23 @@ class _Upload:
         checkpoint = await asyncio.to_thread(self._checkpoints.open, ref.id)
         manifest, record = checkpoint.manifest, self._record
         size = chunked_bytes(manifest) + sum(each.length for each in manifest.blobs)
-        on_progress = share_of(size, self._show)
-        writer, blobs = BucketWriter(self._area, on_progress), {}
-        for blob in manifest.blobs:
-            async with self._uploader.lock(key := (self._ticket.key_id, blob.sha256)):
-                if name := await writer.in_thread(lambda: self._known(writer, blob)):  # noqa: B023
-                    on_progress(blob.length)
-                else:
-                    await self._worker.deps.exchange.wait_until_whole(manifest.machine.image)
-                    path = self._worker.store.blobs.path(blob)
-                    name = await writer.in_thread(lambda: writer.write_blob(blob, path))  # noqa: B023
-                    self._uploader.recent_blobs.put(key, name, self._ends_at - time.monotonic())
-            blobs[blob.sha256] = name
+        writer, deps, ticket = (
+            BucketWriter(self._area, share_of(size, self._show)),
+            self._worker.deps,
+            self._ticket,
+        )
+        wait = partial(deps.exchange.wait_until_whole, manifest.machine.image)
+        blobs = {
+            each.sha256: await deps.blob_uploads.index_of(
+                each, writer, ticket.key_id, ticket.blobs.get(each.sha256), self._ends_at, wait
+            )
+            for each in manifest.blobs
+        }
         index = await writer.in_thread(
             lambda: writer.write_checkpoint(checkpoint, record, self._ticket.bases)
         )
         digest = hashlib.sha256(record).hexdigest() if record else None
         return BucketCopy(checkpoint=ref.id, record=digest, index=index, blobs=blobs)
-
-    def _known(self, writer: BucketWriter, blob: Blob) -> str | None:
-        recent = self._uploader.recent_blobs.get((self._ticket.key_id, blob.sha256))
-        names = (self._ticket.blobs.get(blob.sha256), recent)
-        return next((each for each in names if each and writer.is_whole(each)), None)
 
     def _show(self, share: str) -> None:
         if not self._task.done() and not self._worker.uploads[self._task].result:

@@ -13,8 +13,9 @@ from emberbox_api.maintenance import Garbage, GcReport, GcRequest
 log = logging.getLogger(__name__)
 
 
-async def collect(node: Node, request: GcRequest) -> GcReport:
+async def collect(node: Node, request: GcRequest, cache_size: int | None = None) -> GcReport:
     store, settings = node.deps.store, node.deps.settings
+    cache_size = settings.images.cache_size if cache_size is None else cache_size
     orphans = [each for each in node.workers if each.desired.orphaned and not each.deleted.is_set()]
     kept = list(node.kept_jails)
     if not request.orphans:
@@ -30,9 +31,7 @@ async def collect(node: Node, request: GcRequest) -> GcReport:
             }
             kept += [f"checkpoint {id}: no record names it; --orphans removes it" for id in sorted(unknown)]
             roots = Roots(set(store.checkpoints.held()), node.blobs_in_use(), removable=unheld - unknown)
-            plan = await asyncio.to_thread(
-                GcPlan, store, roots, settings.upkeep.grace, settings.images.cache_size
-            )
+            plan = await asyncio.to_thread(GcPlan, store, roots, settings.upkeep.grace, cache_size)
         except (AgentError, ClockError, OSError) as error:
             log.warning("collected nothing: %s", error)
             metrics.COLLECTIONS.labels("refused").inc()

@@ -20,7 +20,20 @@ async def run(node: Node) -> None:
     await asyncio.gather(
         _every(node, settings.collect_every, "collected", lambda: gc.collect(node, GcRequest())),
         _every(node, settings.scrub_every, "scrubbed", lambda: _scrub(node)),
+        _bound_image_cache(node),
     )
+
+
+async def _bound_image_cache(node: Node) -> None:
+    """Between the regular passes. Images that nothing needs also give way when the store runs short."""
+    store, settings = node.deps.store, node.deps.settings
+    while True:
+        await asyncio.sleep(settings.timeouts.longest_retry)
+        is_short = node.is_short_of_room or store.free_bytes() < settings.quotas.keep_free
+        limit = 0 if is_short else settings.images.cache_size
+        with suppress(OSError):
+            if await asyncio.to_thread(store.blobs.image_bytes) > limit:
+                await gc.collect(node, GcRequest(), limit)
 
 
 async def _scrub(node: Node) -> None:

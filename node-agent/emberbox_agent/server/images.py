@@ -17,6 +17,6 @@ async def take_back(node: Node, request: web.Request) -> web.StreamResponse:
 
 
 async def answer(node: Node, request: web.Request) -> web.StreamResponse:
-    ticket = Answer.model_validate_json(await request.read()).ticket
-    node.deps.exchange.questions.answer(request.match_info["id"], ticket)
+    given = Answer.model_validate_json(await request.read())
+    node.deps.exchange.questions.answer(request.match_info["id"], given)
     return web.json_response({})

@@ -1,28 +1,33 @@
-"""Getting an image from another node: for a pull, or for a checkpoint that names it."""
+"""Getting an image from another node or the bucket: for a pull, or for a checkpoint that names it."""
 
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from emberbox_agent.errors import AgentError, CorruptError, NoRoomError
 from emberbox_agent.images.store import ImageRecord
 from emberbox_agent.sharing.exchange import ImageExchange
-from emberbox_agent.sharing.filling import ANSWER_SECONDS, ROOTFS
+from emberbox_agent.sharing.filling import ROOTFS
+from emberbox_agent.sharing.lenders import LenderTicket
+from emberbox_agent.sharing.questions import ANSWER_SECONDS
 from emberbox_agent.store import records
 from emberbox_agent.store.manifest import Image
 from emberbox_agent.store.shared import ABOUT
-from emberbox_agent.transfer.peer import Peer
-from emberbox_node.tickets import Ticket
+from emberbox_node.images import Answer
+from emberbox_node.tickets import ImageTicket
 
 log = logging.getLogger(__name__)
 
 
-async def for_checkpoint(exchange: ImageExchange, image: Image, on_progress: Callable[[str], None]) -> bool:
-    """Return False if it must come whole, with the checkpoint."""
-    async with exchange.questions.asking(ANSWER_SECONDS, table=image.table) as ticket:
-        if ticket:
+async def for_checkpoint(
+    exchange: ImageExchange, image: Image, stored: ImageTicket | None, on_progress: Callable[[str], None]
+) -> bool:
+    """Return False if it must come whole, with the checkpoint. `stored` is for one from the bucket."""
+    asking = exchange.questions.asking(ANSWER_SECONDS, table=image.table, blob=image.rootfs.sha256)
+    async with nullcontext(Answer(ticket=stored)) if stored else asking as answer:
+        if ticket := answer.ticket:
             try:
                 await exchange.borrow(image, ticket, lambda stage: on_progress(f"Getting its image: {stage}"))
             except AgentError as error:
@@ -48,11 +53,12 @@ class OtherNodes:
             self.exchange.settings.timeouts.pull / 2 if would_convert else ANSWER_SECONDS,
             digest=digest,
             sandbox=self.sandbox,
-            converts_from=repository if would_convert else None,
+            repository=repository,
+            would_convert=would_convert,
         )
         on_stage("waiting for another node, which has it or is converting it")
-        async with asking as ticket:
-            image = None
+        async with asking as answer:
+            image, ticket = None, answer.ticket
             try:
                 image = (
                     await self._borrow(ticket, repository, digest, is_public, on_stage) if ticket else None
@@ -68,26 +74,20 @@ class OtherNodes:
 
     async def _borrow(
         self,
-        ticket: Ticket,
+        ticket: LenderTicket,
         repository: str,
         digest: str,
         is_public: bool | None,
         on_stage: Callable[[str], None],
     ) -> Image | None:
         exchange = self.exchange
-        with closing(peer := Peer(ticket, exchange.settings)):
-            record = records.decode(
-                ImageRecord, await peer.in_thread(lambda: peer.small_file(ABOUT)), Path(ABOUT)
-            )
+        with closing(lender := exchange.lenders.open(ticket)):
+            about = await lender.in_thread(lambda: lender.small_file(ABOUT))
+        record = records.decode(ImageRecord, about, Path(ABOUT))
+        table = ticket.table if isinstance(ticket, ImageTicket) else ticket.checkpoint
         is_possible = 0 < record.rootfs.length <= exchange.settings.images.max_size
-        if not is_possible or (record.digest, record.table, record.rootfs.name) != (
-            digest,
-            ticket.checkpoint,
-            ROOTFS,
-        ):
-            raise CorruptError(
-                f"{ticket.node} has sent the record of another image, or of one that is too large."
-            )
+        if not is_possible or (record.digest, record.table, record.rootfs.name) != (digest, table, ROOTFS):
+            raise CorruptError(f"The record from {lender.name} is of another image, or of too large a one.")
         if is_public is None and not record.repositories.get(repository):
             return None
         is_public = is_public is not False

@@ -11,6 +11,7 @@ from emberbox_agent.images.reference import Reference
 from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.filling import ROOTFS, Filling
+from emberbox_agent.sharing.lenders import Lenders, LenderTicket
 from emberbox_agent.sharing.questions import Questions
 from emberbox_agent.store import durable, records
 from emberbox_agent.store.blobs import NO_DEVICE, Blob
@@ -18,11 +19,11 @@ from emberbox_agent.store.manifest import Image
 from emberbox_agent.store.shared import ABOUT, HINTS, TABLE, SharedImage
 from emberbox_agent.store.store import Store
 from emberbox_agent.transfer.grants import Grants
-from emberbox_agent.transfer.peer import Peer
+from emberbox_agent.transfer.remote import Remote
 from emberbox_api.sizes import from_bytes
 from emberbox_api.status import Reason
 from emberbox_node.images import Held, ImageReport, LoanRequest
-from emberbox_node.tickets import Grant, Ticket
+from emberbox_node.tickets import Grant
 from emberbox_node.wire import Problem, Room
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,8 @@ _PROGRESS_SECONDS = 2
 
 
 class ImageExchange:
-    def __init__(self, settings: Settings, store: Store, grants: Grants) -> None:
-        self.settings, self._store, self._grants = settings, store, grants
+    def __init__(self, settings: Settings, store: Store, grants: Grants, lenders: Lenders) -> None:
+        self.settings, self.lenders, self._store, self._grants = settings, lenders, store, grants
         self.records = ImageStore(store.layout, store.blobs, store.gc_lock)
         self.questions = Questions(self._changed)
         self.filled: asyncio.Queue[Filling] = asyncio.Queue()
@@ -106,15 +107,18 @@ class ImageExchange:
                 HINTS: shared.hints_as_stored(),
             }
             if request.reference:
-                record = self.records.peek(shared.image.digest)
-                repository = Reference.parse(request.reference).repository
-                if not record or record.table != table or repository not in record.repositories:
-                    raise AgentError(Reason.SOURCE_NOT_FOUND, f"that image has not come from {repository}")
-                known = {repository: record.repositories[repository]}
-                small[ABOUT] = records.encode(record.model_copy(update={"repositories": known}))
+                small[ABOUT] = self.record_for(shared.image, Reference.parse(request.reference).repository)
             await asyncio.to_thread(shared.lend, request.borrower)
         self._changed()
         return self._grants.issue_for(table, {ROOTFS: rootfs}, small)
+
+    def record_for(self, image: Image, repository: str) -> bytes:
+        """As others get it, with no other repository."""
+        record = self.records.peek(image.digest)
+        if not record or record.table != image.table or repository not in record.repositories:
+            raise AgentError(Reason.SOURCE_NOT_FOUND, f"that image has not come from {repository}")
+        known = {repository: record.repositories[repository]}
+        return records.encode(record.model_copy(update={"repositories": known}))
 
     async def take_back(self, table: str, loan: str) -> None:
         async with self._store.gc_lock:
@@ -122,13 +126,13 @@ class ImageExchange:
                 await asyncio.to_thread(shared.end_loans, [loan])
         self._changed()
 
-    async def borrow(self, image: Image, ticket: Ticket, on_progress: Callable[[str], None]) -> None:
+    async def borrow(self, image: Image, ticket: LenderTicket, on_progress: Callable[[str], None]) -> None:
         """Return once VMs can read the image. Something must keep the collector from it meanwhile."""
         # Shielded, since a directory that nothing here knows of would keep its room for ever.
         if not (filling := await asyncio.shield(self._begin(image, ticket))):
             return
         filling.require_progress()
-        while not self._store.blobs.partial.get(ticket.checkpoint) and not await _becomes_whole(filling):
+        while not self._store.blobs.partial.get(filling.shared.id) and not await _becomes_whole(filling):
             on_progress(f"fetching all of it first, since {NO_DEVICE}: {filling.partial.share:.0%}")
 
     def note_pulled(self, image: Image) -> None:
@@ -136,9 +140,10 @@ class ImageExchange:
         self._pulled.add(image.table)
         self._changed()
 
-    async def wait_until_whole(self, image: Image) -> None:
+    async def wait_until_whole(self, image: Image, is_urgent: bool = True) -> None:
         if filling := self._fillings.get(image.table or ""):
-            filling.is_urgent.set()
+            if is_urgent:
+                filling.is_urgent.set()
             while not await _becomes_whole(filling):
                 pass
 
@@ -160,17 +165,17 @@ class ImageExchange:
                     await asyncio.to_thread(durable.remove, shared.directory)
                     self._changed()
 
-    async def _begin(self, image: Image, ticket: Ticket) -> Filling | None:
+    async def _begin(self, image: Image, ticket: LenderTicket) -> Filling | None:
         """None if it is whole."""
         with suppress(CorruptError):
             await asyncio.to_thread(self._store.blobs.verified_path, image.rootfs)
             return None
         async with self._lock:
-            if filling := self._fillings.get(ticket.checkpoint):
+            if filling := self._fillings.get(image.table or ""):
                 return filling
             self._require_room(image.rootfs.length)
-            with closing(peer := Peer(ticket, self.settings)):
-                shared = await peer.in_thread(lambda: self._create_partial(image, peer))
+            with closing(lender := self.lenders.open(ticket)):
+                shared = await lender.in_thread(lambda: self._create_partial(image, lender))
             self._shared[shared.id] = shared
             return await self._fill(shared, ticket)
 
@@ -181,15 +186,17 @@ class ImageExchange:
             )
             raise NoRoomError(Reason.STORE_FULL, message, Room.STORE)
 
-    def _create_partial(self, image: Image, peer: Peer) -> SharedImage:
-        table, hints = peer.small_file(TABLE), peer.small_file(HINTS)
+    def _create_partial(self, image: Image, lender: Remote) -> SharedImage:
+        table, hints = lender.small_file(TABLE), lender.small_file(HINTS)
         shared = SharedImage.create(self._store.layout, image, table, is_partial=True)
         if hints:
             shared.save_hints(shared.indexes_in(hints))
         return shared
 
-    async def _fill(self, shared: SharedImage, ticket: Ticket | None) -> Filling:
-        filling = Filling(self.settings, self._store, shared, self.questions, self._on_filling_changed)
+    async def _fill(self, shared: SharedImage, ticket: LenderTicket | None) -> Filling:
+        filling = Filling(
+            self.settings, self._store, shared, self.questions, self.lenders, self._on_filling_changed
+        )
         self._fillings[shared.id] = filling
         self._changed()
         await filling.start(ticket)

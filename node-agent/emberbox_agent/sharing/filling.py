@@ -11,23 +11,22 @@ from contextlib import suppress
 from emberbox_agent.errors import AgentError, CorruptError, as_agent_error
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.device import Device
+from emberbox_agent.sharing.lenders import Lenders, LenderTicket
 from emberbox_agent.sharing.partial import PartialImage
-from emberbox_agent.sharing.questions import Questions
+from emberbox_agent.sharing.questions import ANSWER_SECONDS, Questions
 from emberbox_agent.store import durable
 from emberbox_agent.store.chunks import LocalFile
 from emberbox_agent.store.shared import SharedImage, chunk_count
 from emberbox_agent.store.store import Store
 from emberbox_agent.store.verified import sha256_of
-from emberbox_agent.transfer.peer import Peer
-from emberbox_agent.transfer.remote import Transfer
+from emberbox_agent.transfer.remote import Remote, Transfer
 from emberbox_api.status import Reason
-from emberbox_node.tickets import Ticket
+from emberbox_node.tickets import ImageTicket
 from emberbox_node.wire import Problem
 
 log = logging.getLogger(__name__)
 
 ROOTFS = "rootfs"
-ANSWER_SECONDS = 30
 
 _BATCH = 64
 _HINTED_SHARE = 20
@@ -35,6 +34,7 @@ _HINTED_SHARE = 20
 _LONGEST_DELAY = 6
 """In multiples of `images.fillAfter`."""
 _LONGEST_RETRY_SECONDS = 5
+_DAMAGE = (Reason.BUCKET_CORRUPT, Reason.CHECKPOINT_CORRUPT)
 
 
 class Filling:
@@ -44,6 +44,7 @@ class Filling:
         store: Store,
         shared: SharedImage,
         questions: Questions,
+        lenders: Lenders,
         on_change: Callable[["Filling"], None],
     ) -> None:
         """`on_change` hears of a change of `problem` or `is_whole`."""
@@ -53,16 +54,18 @@ class Filling:
         self.is_urgent = asyncio.Event()
         """Set by whoever needs all of it."""
         self._settings, self._store, self._questions, self._on_change = settings, store, questions, on_change
-        self._ticket: Ticket | None = None
+        self._lenders = lenders
+        self._ticket: LenderTicket | None = None
         self._asking = asyncio.Lock()
-        self._failed_node: str | None = None
+        self._failed_lender: str | None = None
+        self._damaged_index: str | None = None
         self._failure = "Its source is slow."
         self._hint_limit = chunk_count(shared.image) // _HINTED_SHARE
         self._hints = dict.fromkeys(shared.hints()[: self._hint_limit])
         self._began_at = self._wanted_at = time.monotonic()
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(self, ticket: Ticket | None) -> None:
+    async def start(self, ticket: LenderTicket | None) -> None:
         self._ticket, blobs = ticket, self._store.blobs
         if self.device.index is None:
             await asyncio.to_thread(self.partial.forget_damage)
@@ -92,7 +95,7 @@ class Filling:
             raise AgentError(Reason.IMAGE_UNAVAILABLE, f"Its image is not whole on its node. {self._failure}")
 
     async def _serve_wants(self) -> None:
-        loop, is_asked, source = asyncio.get_running_loop(), asyncio.Event(), _Source(self._settings)
+        loop, is_asked, source = asyncio.get_running_loop(), asyncio.Event(), _Source(self._lenders)
         try:
             while True:
                 while not (wanted := self.partial.wanted()):
@@ -113,7 +116,7 @@ class Filling:
             source.close()
 
     async def _fill(self) -> None:
-        source, delay = _Source(self._settings), self._settings.images.fill_after
+        source, delay = _Source(self._lenders), self._settings.images.fill_after
         try:
             await self._fetch(list(self._hints), source)
             # A start has the node and the network to itself.
@@ -142,7 +145,7 @@ class Filling:
         blobs, timeouts, id = self._store.blobs, self._settings.timeouts, self.shared.id
         for start in range(0, len(indexes), _BATCH):
             delay, began = timeouts.first_retry, time.monotonic()
-            while batch := self.partial.lacking(indexes[start : start + _BATCH]):
+            while batch := sorted(self.partial.lacking(indexes[start : start + _BATCH])):
                 try:
                     await self._fetch_once(batch, source)
                     blobs.starved.discard(id)
@@ -164,23 +167,32 @@ class Filling:
                 return await Transfer().in_thread(
                     lambda: self.partial.fetch(batch, LocalFile(fd), "this node")
                 )
-        peer = source.peer_for(ticket := await self._valid_ticket())
+        lender = source.lender_for(ticket := await self._valid_ticket())
         try:
-            return await peer.in_thread(lambda: self.partial.fetch(batch, peer.file(ROOTFS), peer.name))
-        except AgentError:
+            return await lender.in_thread(lambda: self.partial.fetch(batch, lender.file(ROOTFS), lender.name))
+        except AgentError as error:
             source.close()
+            if isinstance(ticket, ImageTicket) and error.reason in _DAMAGE:
+                self._damaged_index = ticket.index
             if self._ticket is ticket:
-                self._ticket, self._failed_node = None, ticket.node
+                self._ticket, self._failed_lender = None, lender.name
             raise
 
-    async def _valid_ticket(self) -> Ticket:
+    async def _valid_ticket(self) -> LenderTicket:
         async with self._asking:
             if not self._ticket:
-                asking = self._questions.asking(ANSWER_SECONDS, table=self.shared.id, avoid=self._failed_node)
-                async with asking as ticket:
-                    self._ticket = ticket
+                async with self._questions.asking(
+                    ANSWER_SECONDS,
+                    table=self.shared.id,
+                    blob=self.shared.image.rootfs.sha256,
+                    avoid=self._failed_lender,
+                    damaged_index=self._damaged_index,
+                ) as answer:
+                    self._ticket = answer.ticket
             if not self._ticket:
-                raise AgentError(Reason.IMAGE_UNAVAILABLE, "No node that has the whole image answers.")
+                message = "No node that has the whole image answers."
+                message += " Its copy in the bucket is damaged." * bool(self._damaged_index)
+                raise AgentError(Reason.IMAGE_UNAVAILABLE, message)
             return self._ticket
 
     def _publish(self) -> bool:
@@ -212,14 +224,14 @@ class Filling:
 class _Source:
     """One connection. Reads that a VM waits for have their own, so that they never queue behind the rest."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._open: tuple[Ticket, Peer] | None = None
+    def __init__(self, lenders: Lenders) -> None:
+        self._lenders = lenders
+        self._open: tuple[LenderTicket, Remote] | None = None
 
-    def peer_for(self, ticket: Ticket) -> Peer:
+    def lender_for(self, ticket: LenderTicket) -> Remote:
         if not self._open or self._open[0] is not ticket:
             self.close()
-            self._open = ticket, Peer(ticket, self._settings)
+            self._open = ticket, self._lenders.open(ticket)
         return self._open[1]
 
     def close(self) -> None:

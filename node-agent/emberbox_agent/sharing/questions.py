@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
-from emberbox_node.images import Question
-from emberbox_node.tickets import Ticket
+from emberbox_node.images import Answer, Question
+
+ANSWER_SECONDS = 30
 
 
 class Questions:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._open: dict[str, tuple[Question, asyncio.Future[Ticket | None]]] = {}
+        self._open: dict[str, tuple[Question, asyncio.Future[Answer]]] = {}
         self._operators = 0
 
     @property
@@ -32,22 +33,22 @@ class Questions:
             self._operators -= 1
 
     @asynccontextmanager
-    async def asking(self, seconds: float, **fields: Any) -> AsyncIterator[Ticket | None]:
-        """Yield None if no node has it, or nobody says so in time. Any loan lasts through the block."""
-        answer: asyncio.Future[Ticket | None] = asyncio.Future()
+    async def asking(self, seconds: float, **fields: Any) -> AsyncIterator[Answer]:
+        """The answer is empty if none comes in time. Any loan lasts through the block."""
+        answer: asyncio.Future[Answer] = asyncio.Future()
         id = secrets.token_hex(16)
         self._open[id] = Question(id=id, **fields), answer
         try:
             self._on_change()
             if self._operators:
                 await asyncio.wait([answer], timeout=seconds)
-            self.answer(id, None)
+            self.answer(id, Answer())
             yield answer.result()
         finally:
             del self._open[id]
             self._on_change()
 
-    def answer(self, id: str, ticket: Ticket | None) -> None:
+    def answer(self, id: str, answer: Answer) -> None:
         with suppress(KeyError, asyncio.InvalidStateError):
-            self._open[id][1].set_result(ticket)
+            self._open[id][1].set_result(answer)
             self._on_change()

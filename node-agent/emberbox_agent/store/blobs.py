@@ -56,6 +56,9 @@ class Blobs:
             raise AgentError(Reason.IMAGE_UNAVAILABLE, f"It waits for its whole image, since {NO_DEVICE}.")
         return device
 
+    def image_bytes(self) -> int:
+        return sum(each.stat().st_size for each in self._layout.blobs.glob("*/rootfs"))
+
     def add(self, source: Path, name: str) -> Blob:
         """Copy a file in, or move it from scratch, unless the same bytes are there already."""
         # Comparing is much quicker than hashing, and each start brings the same kernel again.

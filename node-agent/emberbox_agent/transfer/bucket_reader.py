@@ -1,4 +1,4 @@
-"""Reads a checkpoint from the bucket, in ranges of its packs."""
+"""Reads a checkpoint or an image from the bucket, in ranges of its packs."""
 
 import hashlib
 import itertools
@@ -23,15 +23,17 @@ _BATCH = 64
 """The chunks that are asked for together."""
 _BATCHES_AHEAD = 3
 _REQUESTS_AT_ONCE = 8
+_LONGEST_SCAN = 256
+"""Of entries. A search of the index is quicker than a longer one."""
 _TABLES = {table_name(each): each for each in CHUNKED_FILES}
 
 
-class BucketReader(Remote):
+class PackReader(Remote):
     name = "the bucket"
 
-    def __init__(self, area: Area, stored: BucketCopy) -> None:
+    def __init__(self, area: Area) -> None:
         super().__init__()
-        self._area, self._stored = area, stored
+        self._area = area
         self._opened = ExitStack()
         self._indexes: dict[str, Index] = {}
         self._requests = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
@@ -39,25 +41,6 @@ class BucketReader(Remote):
     def close(self) -> None:
         self._requests.shutdown(wait=False, cancel_futures=True)
         self._opened.close()
-
-    def small_file(self, name: str) -> bytes:
-        index = self._index(self._stored.index)
-        length = next((each.length for each in index.header.files if each.name == name), 0)
-        if not 0 < length <= protocol.SMALL_FILE_LIMIT:
-            raise index.damage(f"gives {length} bytes for the {name}")
-        content = b"".join(self.file(name).read(range(-(-length // CHUNK))))
-        if name == protocol.RECORD and hashlib.sha256(content).hexdigest() != self._stored.record:
-            raise index.damage("has another record than the one that was committed")
-        return content
-
-    def file(self, name: str, older: Older = lambda _: None) -> ChunkSource:
-        index = self._index(self._stored.index)
-        return self._table(index, _TABLES[name]) if name in _TABLES else _File(self, index, name)
-
-    def blob(self, name: str, sha256: str) -> ChunkSource:
-        if sha256 not in self._stored.blobs:
-            raise self._index(self._stored.index).damage(f"was committed without its {name}")
-        return _File(self, self._index(self._stored.blobs[sha256]), sha256)
 
     def read(self, places: Iterator[Place]) -> Iterator[bytes]:
         ahead: deque[list[Future[list[tuple[int, bytes]]]]] = deque()
@@ -82,6 +65,34 @@ class BucketReader(Remote):
             self._indexes[name] = self._opened.enter_context(closing(Index(self._area, name)))
         return self._indexes[name]
 
+    def _file(self, index: str, name: str) -> ChunkSource:
+        return _File(self, self._index(index), name)
+
+
+class BucketReader(PackReader):
+    def __init__(self, area: Area, stored: BucketCopy) -> None:
+        super().__init__(area)
+        self._stored = stored
+
+    def small_file(self, name: str) -> bytes:
+        index = self._index(self._stored.index)
+        length = next((each.length for each in index.header.files if each.name == name), 0)
+        if not 0 < length <= protocol.SMALL_FILE_LIMIT:
+            raise index.damage(f"gives {length} bytes for the {name}")
+        content = b"".join(self.file(name).read(range(-(-length // CHUNK))))
+        if name == protocol.RECORD and hashlib.sha256(content).hexdigest() != self._stored.record:
+            raise index.damage("has another record than the one that was committed")
+        return content
+
+    def file(self, name: str, older: Older = lambda _: None) -> ChunkSource:
+        index = self._stored.index
+        return self._table(self._index(index), _TABLES[name]) if name in _TABLES else self._file(index, name)
+
+    def blob(self, name: str, sha256: str) -> ChunkSource:
+        if sha256 not in self._stored.blobs:
+            raise self._index(self._stored.index).damage(f"was committed without its {name}")
+        return self._file(self._stored.blobs[sha256], sha256)
+
     def _table(self, index: Index, name: str) -> ChunkSource:
         """A table is not stored, since the index has all that is in it."""
         table = self._opened.enter_context(tempfile.TemporaryFile(dir=self._area.scratch))  # noqa: SIM115
@@ -92,7 +103,7 @@ class BucketReader(Remote):
 
 @dataclass(frozen=True)
 class _File:
-    reader: BucketReader
+    reader: PackReader
     index: Index
     name: str
 
@@ -100,8 +111,11 @@ class _File:
         return self.reader.read(self._places(indexes))
 
     def _places(self, indexes: Sequence[int]) -> Iterator[Place]:
-        places = self.index.places(self.name, indexes[0] if indexes else 0)
-        for chunk in indexes:
+        """The indexes must be in order."""
+        places: Iterator[Place] = iter(())
+        for last, chunk in itertools.pairwise(itertools.chain([-_LONGEST_SCAN], indexes)):
+            if chunk - last >= _LONGEST_SCAN:
+                places = self.index.places(self.name, chunk)
             place = next((each for each in places if each.chunk >= chunk), None)
             if not place or place.chunk != chunk:
                 raise self.index.damage(f"lacks a chunk of the {self.name}")

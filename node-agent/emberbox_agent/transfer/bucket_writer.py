@@ -70,6 +70,10 @@ class BucketWriter(Transfer):
             return len(self._present(header.packs)) == len(header.packs)
         return False
 
+    def advance(self, count: int) -> None:
+        self.require_open()
+        self._on_progress(count)
+
     @contextmanager
     def _draft(self) -> Iterator["_Draft"]:
         with tempfile.TemporaryFile(dir=self._area.scratch) as entries, ThreadPoolExecutor(1) as sender:
@@ -85,7 +89,7 @@ class BucketWriter(Transfer):
         for chunk, content in enumerate(iter(lambda: file.read(CHUNK), b"")):
             digest.update(content)
             draft.add(chunk, hashlib.sha256(content).digest(), content)
-            self._advance(len(content))
+            self.advance(len(content))
         draft.end_file(name, file.tell())
         return digest.hexdigest()
 
@@ -101,7 +105,7 @@ class BucketWriter(Transfer):
                     draft.add(chunk, digest, content)
                 else:
                     raise CorruptError(f"{path} does not match its digest at byte {chunk * CHUNK}.")
-                self._advance(CHUNK)
+                self.advance(CHUNK)
         draft.end_file(name, checkpoint.chunked_files[name].length)
 
     def _usable_packs(self, checkpoint: Checkpoint, bases: list[Index]) -> set[Pack]:
@@ -122,10 +126,6 @@ class BucketWriter(Transfer):
             return {
                 pack for pack, is_there in zip(packs, checks.map(is_present, packs), strict=True) if is_there
             }
-
-    def _advance(self, count: int) -> None:
-        self.require_open()
-        self._on_progress(count)
 
 
 class _Draft:

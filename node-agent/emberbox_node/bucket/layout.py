@@ -6,6 +6,7 @@ CLUSTER = "_cluster"
 
 KEYS = "keys"
 HEADS = "heads"
+IMAGES = "images"
 INDEXES = "indexes"
 PACKS = "packs"
 PROGRAMS = "programs"

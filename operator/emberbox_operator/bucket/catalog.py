@@ -1,6 +1,7 @@
 """What the bucket has, in memory. A reconcile never waits for it, but asks for a write and is woken."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TypeVar
 
 from emberbox_node.bucket import layout
@@ -16,6 +18,7 @@ from emberbox_node.wire import Problem
 from emberbox_operator.bucket import heads, programs
 from emberbox_operator.bucket.collector import Collector
 from emberbox_operator.bucket.heads import Head, Tombstone
+from emberbox_operator.bucket.images import Images, StoredImage
 from emberbox_operator.bucket.keys import Keyring
 from emberbox_operator.options import BucketOptions
 from emberbox_operator.runtime.cache import Cache
@@ -46,6 +49,7 @@ class Catalog:
         self.bucket = Bucket(options.settings)
         self.keyring = Keyring(self.bucket, options.root_key)
         self.collector = Collector(self.bucket, self.keyring, options.grace)
+        self.images = Images(self.bucket, self.keyring, options.grace)
         self.upload_limit: timedelta = options.grace / 4
         self.is_loaded = False
         self.was_loaded_before = False
@@ -84,6 +88,19 @@ class Catalog:
     def newest_with(self, namespace: str, blob: str) -> Head | None:
         return next(reversed(self._by_blob.get((namespace, blob), {}).values()), None)
 
+    def index_of(self, namespace: str, blob: str) -> tuple[str, str] | None:
+        """The id of a key, and the index that has the blob under that key."""
+        of_heads = reversed(self._by_blob.get((namespace, blob), {}).values())
+        found = itertools.chain(
+            ((each.key_id, each.stored.blobs[blob]) for each in of_heads),
+            ((each.key_id, each.index) for each in self.images.of(namespace) if each.blob == blob),
+        )
+        return next((each for each in found if each[1] not in self.images.damaged), None)
+
+    def keep_image(self, namespace: str, image: StoredImage) -> None:
+        write = partial(self.in_thread, partial(self.images.write, namespace, image))
+        self._start(f"{namespace} {image.repository} {image.index}", write, lambda: None)
+
     def commit(self, head: Head) -> None:
         self._write(head.key, head.uid, head)
 
@@ -97,7 +114,8 @@ class Catalog:
     def key_id(self, key: Key, uid: str) -> str | None:
         """Return that of the namespace's key. None while it is being made."""
         if not (id := self.keyring.current(key.namespace)):
-            self._start(key, uid, lambda: self.in_thread(lambda: self.keyring.create(key.namespace)))
+            create = partial(self.in_thread, partial(self.keyring.create, key.namespace))
+            self._start(uid, create, lambda: self._wake(key, uid))
         return id
 
     def is_verified(self, head: Head) -> bool:
@@ -112,7 +130,7 @@ class Catalog:
                 self.note_damage(head.uid, str(error))
 
         if not (is_fresh := time.monotonic() - latest.verified_at < _VERIFIED_SECONDS):
-            self._start(head.key, head.uid, verify)
+            self._start(head.uid, verify, lambda: self._wake(head.key, head.uid))
         return is_fresh and self.is_usable
 
     async def load(self) -> None:
@@ -151,6 +169,7 @@ class Catalog:
     async def _load_namespace(self, namespace: str) -> None:
         known = {uid: each for uid, each in self.latest.items() if each.namespace == namespace}
         await self.in_thread(lambda: self.keyring.load(namespace))
+        await self.in_thread(lambda: self.images.load(namespace))
         listing = await self.in_thread(lambda: heads.listing(self.bucket, namespace))
         await _all([self._load_head(namespace, uid, entries[-1].path) for uid, entries in listing.items()])
         for uid, latest in known.items():
@@ -185,10 +204,10 @@ class Catalog:
                     written.damage, written.verified_at = before.damage, before.verified_at
             self._put(uid, written)
 
-        self._start(key, uid, write)
+        self._start(uid, write, lambda: self._wake(key, uid))
 
-    def _start(self, key: Key, uid: str, job: Callable[[], Awaitable[object]]) -> None:
-        """One job runs for a UID at a time. Its end wakes the key, whose reconcile asks again if it must."""
+    def _start(self, subject: str, job: Callable[[], Awaitable[object]], wake: Callable[[], None]) -> None:
+        """One job runs for a subject at a time. The reconcile that its end wakes asks again if it must."""
 
         async def run() -> None:
             try:
@@ -196,11 +215,11 @@ class Catalog:
             except BucketError as error:
                 self.note_problem(error)
             finally:
-                del self._jobs[uid]
-                self._wake(key, uid)
+                del self._jobs[subject]
+                wake()
 
-        if self.is_usable and uid not in self._jobs:
-            self._jobs[uid] = asyncio.create_task(run())
+        if self.is_usable and subject not in self._jobs:
+            self._jobs[subject] = asyncio.create_task(run())
 
     def _put(self, uid: str, latest: Latest) -> None:
         if before := self.head(uid):

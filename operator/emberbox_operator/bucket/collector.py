@@ -1,4 +1,4 @@
-"""Removes from the bucket what no head needs. It blocks, and knows nothing of Kubernetes.
+"""Removes from the bucket what no head and no image needs. It blocks, and knows nothing of Kubernetes.
 
 A head stays for the grace period after the next one, and so does any object after it was written. An upload
 builds only on what was the latest head when it began, and must be committed within a quarter of that period.
@@ -6,12 +6,13 @@ So whatever an upload will need is either young, or needed by a head that is sti
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from emberbox_node.bucket import index, layout
 from emberbox_node.bucket.client import Bucket, DamageError, Entry
-from emberbox_operator.bucket import heads
+from emberbox_operator.bucket import heads, images
 from emberbox_operator.bucket.heads import Head
 from emberbox_operator.bucket.keys import Keyring
 
@@ -63,6 +64,7 @@ class Collector:
         if outcome.refusal:
             return outcome
 
+        spent += self._mark_images(namespace, cutoff, needed, data)
         live = {*needed, *(pack for packs in needed.values() for pack in packs)}
         garbage = [each for each in data.values() if each.path not in live and each.written_at < cutoff]
         # In this order, a crash leaves no head without its data, and brings no deleted object back.
@@ -77,7 +79,7 @@ class Collector:
     def verify(self, head: Head) -> None:
         """Raise unless all that the head needs is there, at its full length."""
         for name in head.indexes:
-            _require_whole(self._packs_of(head, name), self._bucket.stat)
+            _require_whole(self._packs_of(head.namespace, head.key_id, name), self._bucket.stat)
 
     def _mark(
         self,
@@ -89,19 +91,35 @@ class Collector:
     ) -> None:
         for name in head.indexes:
             if (index_path := layout.path(head.namespace, layout.INDEXES, name)) not in needed:
-                needed[index_path] = self._packs_of(head, name)
+                needed[index_path] = self._packs_of(head.namespace, head.key_id, name)
             try:
                 _require_whole(needed[index_path], lambda each: data.get(each) or self._bucket.stat(each))
             except DamageError as error:
                 outcome.damage[path] = str(error)
 
-    def _packs_of(self, head: Head, name: str) -> dict[str, int]:
+    def _mark_images(
+        self, namespace: str, cutoff: datetime, needed: dict[str, dict[str, int]], data: Mapping[str, Entry]
+    ) -> list[Entry]:
+        """Return the entries that have expired or are damaged. The image can be converted again."""
+        spent = []
+        for entry in images.listing(self._bucket, namespace):
+            with suppress(DamageError):
+                if entry.written_at >= cutoff - images.LIFETIME * self._grace:
+                    image = images.read(self._keyring, namespace, entry.path)
+                    packs = self._packs_of(namespace, image.key_id, image.index)
+                    needed[layout.path(namespace, layout.INDEXES, image.index)] = packs
+                    _require_whole(packs, lambda each: data.get(each) or self._bucket.stat(each))
+                    continue
+            spent.append(entry)
+        return spent
+
+    def _packs_of(self, namespace: str, key_id: str, name: str) -> dict[str, int]:
         """Return their lengths, by path."""
-        if not self._keyring.has(head.namespace, head.key_id):
-            raise DamageError(layout.path(head.namespace, layout.KEYS, head.key_id), "is missing")
-        key = self._keyring.for_data(head.namespace, head.key_id)
-        packs = index.read_header(self._bucket, key, head.namespace, name).packs
-        return {layout.path(head.namespace, layout.PACKS, each.name): each.length for each in packs}
+        if not self._keyring.has(namespace, key_id):
+            raise DamageError(layout.path(namespace, layout.KEYS, key_id), "is missing")
+        key = self._keyring.for_data(namespace, key_id)
+        packs = index.read_header(self._bucket, key, namespace, name).packs
+        return {layout.path(namespace, layout.PACKS, each.name): each.length for each in packs}
 
 
 def _count_replaced(entries: list[Entry], cutoff: datetime) -> int:

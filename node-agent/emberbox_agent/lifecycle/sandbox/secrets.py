@@ -11,17 +11,23 @@ class SecretRequests:
         self.needs: list[Need] = []
         self._worker = worker
         self._answers: asyncio.Queue[Secrets] = asyncio.Queue()
+        self._turn = asyncio.Lock()
 
     async def ask(self, needs: list[Need]) -> Secrets:
+        """For a step."""
         worker = self._worker
         if not needs:
             return Secrets(revision=worker.desired.revision, needs=[])
-        self._report(needs)
-        try:
-            with worker.progress.waiting_for(f"the operator to send the values of its {' and '.join(needs)}"):
-                return await worker.unless_woken(self._answers.get())
-        finally:
-            self._report([])
+        with worker.progress.waiting_for(f"the operator to send the values of its {' and '.join(needs)}"):
+            return await worker.unless_woken(self.request(needs))
+
+    async def request(self, needs: list[Need]) -> Secrets:
+        async with self._turn:
+            self._report(needs)
+            try:
+                return await self._answers.get()
+            finally:
+                self._report([])
 
     def deliver(self, secrets: Secrets) -> None:
         """An answer that no step is waiting for is dropped."""

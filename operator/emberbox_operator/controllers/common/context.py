@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from emberbox_api.kube import Json, Kube
+from emberbox_node.images import Offer
 from emberbox_operator.agents.authorities import Authorities
 from emberbox_operator.agents.contexts import ContextCarrier
 from emberbox_operator.agents.guards import Guards
@@ -40,6 +41,17 @@ class Eviction(NamedTuple):
     chosen_at: float
 
 
+class ImageUpload(NamedTuple):
+    """One that a node was asked for. It lasts as long as that node's question."""
+
+    node: str
+    question: str
+    namespace: str
+    offer: Offer
+    key_id: str
+    issued_at: datetime
+
+
 @dataclass(frozen=True)
 class Context:
     kube: Kube
@@ -65,6 +77,7 @@ class Context:
     """By node."""
     listed_orphans: dict[Key, set[str]] = field(default_factory=dict)
     """The UIDs of the Orphan objects, by the name that each object had."""
+    image_uploads: dict[str, ImageUpload] = field(default_factory=dict)
     mobility: dict[str, Mobility] = field(default_factory=dict)
     child_writes: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CHILD_WRITES_AT_ONCE))
     """Shared by all SandboxSets, so that they cannot flood the API server."""

@@ -170,9 +170,9 @@ class _Uploads:
         if not (key_id := catalog.key_id(self._key, self._uid)):
             return
         needed = (await self._agent.client.details(self._uid)).blobs
-        holders = {blob: catalog.newest_with(namespace, blob) for blob in needed}
+        known = {blob: catalog.index_of(namespace, blob) for blob in needed}
         # The first blob is the image. Another sandbox of that is likely to be a relative.
-        relatives = [*self._relatives(), *list(holders.values())[:1]]
+        relatives = [*self._relatives(), *(catalog.newest_with(namespace, each) for each in needed[:1])]
         ticket = UploadTicket(
             rested_at=moment,
             key_id=key_id,
@@ -182,11 +182,7 @@ class _Uploads:
             bases=list(
                 dict.fromkeys(each.stored.index for each in relatives if each and each.key_id == key_id)
             ),
-            blobs={
-                blob: each.stored.blobs[blob]
-                for blob, each in holders.items()
-                if each and each.key_id == key_id
-            },
+            blobs={blob: each[1] for blob, each in known.items() if each and each[0] == key_id},
         )
         await self._agent.client.upload(self._uid, ticket)
 

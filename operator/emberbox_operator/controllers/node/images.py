@@ -2,14 +2,17 @@
 
 import logging
 import random
+from contextlib import suppress
 
-from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_node.client import AgentCallError
 from emberbox_node.images import Answer, Loan, LoanRequest, Question
 from emberbox_node.tickets import Ticket
+from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import transit
 from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.node import stored_images
+from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import Key
 
 log = logging.getLogger(__name__)
@@ -28,21 +31,36 @@ async def reconcile(ctx: Context, key: Key) -> None:
     for question in report.questions:
         if question.id in agent.inventory.answered or not ctx.nodes.has_heard_from_all():
             continue
-        holders = _holders(ctx, key.name, question)
-        if not holders and _is_being_converted(ctx, key.name, question):
-            continue
-        # Noted before any wait, so that no other node is told to convert it too.
-        agent.inventory.answered.add(question.id)
-        try:
-            await agent.client.answer(
-                question.id, Answer(ticket=await _borrow(ctx, key.name, question, holders))
-            )
-        except AgentCallError:
-            agent.inventory.answered.discard(question.id)
-            raise
+        with suppress(WaitError):
+            await _answer(ctx, agent, question)
     for loan in report.loans:
         if await _is_over(ctx, loan):
             await agent.client.return_image(loan)
+
+
+async def _answer(ctx: Context, agent: AgentConnection, question: Question) -> None:
+    asker, answer, holders = agent.client.node, Answer(), []
+    if question.uploaded:
+        stored_images.commit(ctx, asker, question.uploaded)
+    elif question.offer:
+        answer = Answer(upload=stored_images.upload_for(ctx, asker, question, question.offer))
+    else:
+        stored, holders = stored_images.ticket(ctx, asker, question), _holders(ctx, asker, question)
+        if not (stored or holders) and _is_being_converted(ctx, asker, question):
+            return
+        # Nodes answer sooner than the bucket, and have hints.
+        answer, holders = (
+            Answer(ticket=stored),
+            [each for each in holders if not stored or each[0] != question.avoid],
+        )
+    # Noted before any wait, so that no other node is told to convert it too.
+    agent.inventory.answered.add(question.id)
+    try:
+        lent = await _borrow(ctx, asker, question, holders)
+        await agent.client.answer(question.id, Answer(ticket=lent) if lent else answer)
+    except AgentCallError:
+        agent.inventory.answered.discard(question.id)
+        raise
 
 
 def _holders(ctx: Context, asker: str, question: Question) -> list[tuple[str, str]]:
@@ -62,9 +80,10 @@ def _holders(ctx: Context, asker: str, question: Question) -> list[tuple[str, st
 
 
 def _is_being_converted(ctx: Context, asker: str, question: Question) -> bool:
-    return bool(question.converts_from) and any(
+    return question.would_convert and any(
         other.id in inventory.answered
-        and (other.digest, other.converts_from) == (question.digest, question.converts_from)
+        and other.would_convert
+        and (other.digest, other.repository) == (question.digest, question.repository)
         for node, inventory in ctx.nodes.inventories().items()
         if node != asker and _trusts(ctx, asker, node)
         for other in inventory.images.questions
@@ -94,19 +113,13 @@ async def _borrow(
 
 def _image_of(ctx: Context, node: str, uid: str | None) -> str | None:
     """From the object, so that a node can ask only for what its own sandboxes name."""
-    body = ctx.cache.get(key) if uid and (key := ctx.nodes.key_of(uid)) else None
-    if (
-        not body
-        or body["kind"] != Kind.SANDBOX
-        or (sandbox := Sandbox.model_validate(body)).status.node_name != node
-    ):
-        return None
-    return sandbox.spec.source.image
+    obj = stored_images.object_on(ctx, node, uid)
+    return obj.spec.source.image if isinstance(obj, Sandbox) else None
 
 
 async def _is_over(ctx: Context, loan: Loan) -> bool:
     if not (agent := ctx.nodes.reachable(loan.borrower)):
         return bool(await ctx.nodes.why_lost(loan.borrower))
     report = agent.inventory.images
-    may_be_arriving = any(each.table in (None, loan.table) for each in report.questions)
+    may_be_arriving = any(each.may_bring(loan.table) for each in report.questions)
     return loan.table not in report.partial and not may_be_arriving

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from emberbox_agent.images.reference import Reference
 from emberbox_agent.lifecycle import copying
 from emberbox_agent.lifecycle.sandbox.worker import SandboxWorker
 from emberbox_agent.sharing.borrowing import OtherNodes
@@ -31,6 +32,8 @@ async def pull(sandbox: SandboxWorker, reference: str) -> Machine:
         image = await sandbox.unless_deleted(pulling)
     finally:
         sandbox.progress.show("")
+    if image.table and sandbox.deps.bucket:
+        sandbox.deps.offers.make(image, Reference.parse(reference).repository, sandbox.namespace, sandbox.uid)
     machine = Machine(image=image, size=sandbox.desired.size_at_boot(None), workload=Workload())
     sandbox.node.quotas.claim_disk(sandbox, machine.size.disk_mib)
     return machine
