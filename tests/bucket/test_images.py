@@ -6,7 +6,7 @@ from tests.doubles.node import TIMEOUTS
 from tests.support import plugin
 from tests.support.buckets import objects_of, size_of, values
 from tests.support.images import LOGIN, behind_a_password, conversions, large_image, registry_stopped, tables
-from tests.support.moves import on
+from tests.support.moves import cordoned, on
 from tests.support.tenant import SMALL, manifest
 from tests.support.waiting import eventually
 
@@ -38,8 +38,8 @@ def test_an_image_that_no_node_has_any_more_comes_from_the_bucket(
     put_in_bucket(cluster, tenant, bucket, image)
     before = size_of(bucket, tenant)
     restart_operator()
-    with registry_stopped(cluster):
-        guest = tenant.sandbox("dev", image, **on("node-2"))
+    with registry_stopped(cluster), cordoned(tenant, "node-1"):
+        guest = tenant.sandbox("dev", image)
     guest.remember("value", "kept")
     guest.write("value", "kept")
     tenant.sdk("dev").pause(durable=True)
