@@ -2,13 +2,18 @@
 
 import json
 import os
+import random
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from statistics import median, quantiles
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from benchmarks.results import Results
+
+_FEWEST_SAMPLES, _RESAMPLES = 3, 2000
 
 
 class Target(NamedTuple):
@@ -18,18 +23,32 @@ class Target(NamedTuple):
     over: str | None = None
     less: str | None = None
 
-    def value(self, results: Results) -> float | None:
-        if not all(name in results.samples for name in (self.measured, self.over, self.less) if name):
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.measured, self.over, self.less) if name]
+
+    def value(self, samples: Mapping[str, list[float]]) -> float:
+        value = median(samples[self.measured]) - (median(samples[self.less]) if self.less else 0)
+        return value / median(samples[self.over]) if self.over else value
+
+    def interval(self, samples: Mapping[str, list[float]]) -> tuple[float, float] | None:
+        """Of 90%, by the bootstrap. None if there are too few samples for one."""
+        if min(len(samples[name]) for name in self.names) < _FEWEST_SAMPLES:
             return None
-        value = results.median(self.measured) - (results.median(self.less) if self.less else 0)
-        return value / results.median(self.over) if self.over else value
+        chance = random.Random(0)
+        values = [
+            self.value({name: chance.choices(samples[name], k=len(samples[name])) for name in self.names})
+            for _ in range(_RESAMPLES)
+        ]
+        low, *_, high = quantiles(values, n=20)
+        return low, high
 
 
 TARGETS = [
     Target("resume / bare", 1, "resume s", "bare resume s"),
-    Target("start from a checkpoint / bare", 1, "start s", "bare start s"),
+    Target("start from a checkpoint / bare", 1.2, "start s", "bare start s"),
     Target("start with a warm guest / bare", 0.6, "warm start s", "bare start s"),
-    Target("pause / full-copy", 0.1, "pause 1024 MiB s", "full-copy pause 1024 MiB s"),
+    Target("pause / full-copy", 1 / 30, "pause 1024 MiB s", "full-copy pause 1024 MiB s"),
     Target("pause, 2 GiB / 256 MiB", 1.5, "pause 2048 MiB s", "pause 256 MiB s"),
     Target("50th cycle / 2nd", 1.2, "cycles 46-50 s", "cycles 2-6 s"),
     Target("freeze, 1 child / bare", 1.2, "freeze for 1 s", "bare freeze s"),
@@ -71,16 +90,27 @@ TARGETS = [
     ),
     Target("room for a conversion / image", 1.5, "peak room for a conversion MiB", "large image MiB"),
     Target("exec, SDK - agent, s", 0.03, "exec by the SDK s", less="exec at the agent s"),
-    Target("apply to Ready / floor", 2.5, "apply s", "floor apply s"),
+    Target("apply to Ready / floor", 1.7, "apply s", "floor apply s"),
     Target("burst of 1,000 / floor", 2.5, "burst s", "floor burst s"),
     Target("writes to a sandbox", 3, "writes to a sandbox"),
     Target("writes for a sandbox, with Events", 3, "writes for a sandbox, with Events"),
-    Target("writes when idle", 0, "writes when idle"),
-    Target("operator at 10,000, MiB", 600, "operator peak MiB"),
-    Target("operator's restart, s", 30, "operator restart s"),
-    Target("cost at 10,000 / at 1,000", 1.3, "CPU a sandbox at 10000 s", "CPU a sandbox at 1000 s"),
+    Target("failover at 10,000, s", 2, "at 10000: failover s"),
+    *(
+        target
+        for count in (10_000, 50_000)
+        for target in (
+            Target(f"writes when {count:,} are idle", 0, f"at {count}: writes when idle"),
+            Target(f"operator's KiB for each of {count:,}", 25, f"at {count}: operator KiB each"),
+            Target(
+                f"cost at {count:,} / at 1,000",
+                1.3,
+                f"at {count}: CPU a sandbox from {count - 1000} s",
+                f"at {count}: CPU a sandbox from 0 s",
+            ),
+        )
+    ),
     Target("--help, s", 0.3, "kubectl sandbox --help s"),
-    Target("list, s", 0.6, "kubectl sandbox list s"),
+    Target("list, s", 0.4, "kubectl sandbox list s"),
 ]
 
 
@@ -91,24 +121,30 @@ def write(results: Results, directory: Path) -> None:
         name: {"median": results.median(name), "p95": results.p95(name), "samples": samples}
         for name, samples in results.samples.items()
     }
-    judged = {target: value for target in TARGETS if (value := target.value(results)) is not None}
+    judged = {
+        each: each.value(results.samples) for each in TARGETS if results.samples.keys() >= set(each.names)
+    }
+    intervals = {each: each.interval(results.samples) for each in judged}
 
     print("", *(f"{name}: {value}" for name, value in setting.items()), sep="\n")
-    print(f"\n{'':36}{'median':>10}{'p95':>10}{'n':>5}")
+    print(f"\n{'':48}{'median':>10}{'p95':>10}{'n':>5}")
     for name, samples in results.samples.items():
-        print(f"{name:36}{results.median(name):10.4g}{results.p95(name):10.4g}{len(samples):5}")
+        print(f"{name:48}{results.median(name):10.4g}{results.p95(name):10.4g}{len(samples):5}")
     for name, stages in results.stages.items():
         print(
             f"\n{name}, mean ms:", ", ".join(f"{stage} {1000 * mean:.0f}" for stage, mean in stages.items())
         )
-    print(f"\n{'':36}{'measured':>10}{'at most':>10}")
+    print(f"\n{'':48}{'measured':>10}{'90% interval':>20}{'at most':>10}")
     for target, value in judged.items():
-        print(
-            f"{target.name:36}{value:10.3g}{target.limit:10g}  {'met' if value <= target.limit else 'MISSED'}"
-        )
+        interval = " to ".join(f"{each:.3g}" for each in intervals[target] or ())
+        verdict = "met" if value <= target.limit else "MISSED"
+        print(f"{target.name:48}{value:10.3g}{interval:>20}{target.limit:10g}  {verdict}")
 
     directory.mkdir(parents=True, exist_ok=True)
-    targets = {target.name: {"measured": value, "limit": target.limit} for target, value in judged.items()}
+    targets = {
+        target.name: {"measured": value, "interval": intervals[target], "limit": target.limit}
+        for target, value in judged.items()
+    }
     content = {
         "format": 1,
         "setting": setting,

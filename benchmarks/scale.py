@@ -4,11 +4,12 @@ import asyncio
 import os
 import re
 import secrets
+import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.error import URLError
 from urllib.request import ProxyHandler, build_opener
@@ -22,49 +23,54 @@ from emberbox_api.names import API_VERSION, Kind
 from emberbox_local import manifests
 from emberbox_local.cluster_dir import ClusterDir
 from emberbox_local.control_plane import ControlPlane
+from emberbox_local.daemons import Daemon
 from emberbox_local.downloads import control_plane
 from emberbox_local.ports import is_listening
 from emberbox_node import tls
 
 NODES = 100
 BURST = 1000
-MANY = 10_000
 _CREATORS = 16
 _IDLE_SECONDS = 30
-_TIMEOUT = 1800
+_FAILOVERS, _SETTLING_SECONDS = 3, 10
+_TIMEOUT = 3600
 _ROOT = Path(__file__).parents[1]
 
 
 class Rig:
-    def __init__(self, cluster_dir: ClusterDir) -> None:
+    def __init__(self, cluster_dir: ClusterDir, nodes: int) -> None:
         self.dir, self.plane, self.floor = cluster_dir, ControlPlane(cluster_dir), cluster_dir.daemon("floor")
+        self.nodes = nodes
+        self.leader, self.standby = self.plane.operator, cluster_dir.daemon("standby")
 
     async def start_floor(self) -> None:
         self.floor.start(sys.executable, "-m", "benchmarks.floor", env=self.plane.environment(), cwd=_ROOT)
         self.floor.wait_until_ready(lambda: "watching" in self.floor.log.read_text(), 60)
 
-    async def start_operator(self, objects: int) -> None:
-        """Return when it has reconciled at least that many, and has come to rest."""
-        port = self.dir.ports.claim("metrics")
-        self.plane.start_operator(f"--metrics-port={port}", "--lease-seconds=120")
+    async def start_operator(self, daemon: Daemon) -> None:
+        """Return when it has filled its cache."""
+        port = self.dir.ports.claim(f"{daemon.name}-metrics")
+        self.plane.start_operator(f"--metrics-port={port}", "--lease-seconds=120", daemon=daemon)
+        await self._poll(daemon, "readyz", bool)
+
+    async def wait_for_rest(self, objects: int) -> None:
+        """Until the leader has reconciled at least that many, and has nothing more to do."""
+
+        def is_at_rest(metrics: str) -> bool:
+            seen = _sums(metrics)
+            is_done = seen["emberbox_reconcile_seconds_count"] >= objects and not seen["emberbox_queue_depth"]
+            return is_done and seen["emberbox_agent_up"] == self.nodes
+
+        await self._poll(self.leader, "metrics", is_at_rest)
+
+    async def _poll(self, daemon: Daemon, path: str, is_wanted: Callable[[str], bool]) -> None:
+        url = f"http://127.0.0.1:{self.dir.ports[f'{daemon.name}-metrics']}/{path}"
         async with asyncio.timeout(_TIMEOUT):
             while True:
                 await asyncio.sleep(1)
-                try:
-                    text = (
-                        build_opener(ProxyHandler({}))
-                        .open(f"http://127.0.0.1:{port}/metrics")
-                        .read()
-                        .decode()
-                    )
-                except URLError:
-                    continue
-                seen = _sums(text)
-                has_begun = (
-                    seen["emberbox_agent_up"] == NODES and seen["emberbox_reconcile_seconds_count"] >= objects
-                )
-                if has_begun and not seen["emberbox_queue_depth"]:
-                    return
+                with suppress(URLError):
+                    if is_wanted(build_opener(ProxyHandler({})).open(url).read().decode()):
+                        return
 
     def writes(self) -> Counter[str]:
         """By resource, as the API server has counted them. Leases are renewed whatever happens."""
@@ -104,21 +110,25 @@ def _sums(metrics: str) -> Counter[str]:
 
 
 @contextmanager
-def _rig(directory: Path, results: Results) -> Iterator[Rig]:
+def _rig(directory: Path, results: Results, nodes: int = NODES) -> Iterator[Rig]:
     """A new one for each round, so that no contender finds what another has left."""
     (cluster_dir := ClusterDir(directory / secrets.token_hex(4))).create()
-    ready, agents, port = Rig(cluster_dir), cluster_dir.daemon("agents"), cluster_dir.ports.claim("agents")
+    ready, agents, port = (
+        Rig(cluster_dir, nodes),
+        cluster_dir.daemon("agents"),
+        cluster_dir.ports.claim("agents"),
+    )
     with ExitStack() as held:
-        for stop in (ready.plane.stop, ready.floor.stop, agents.stop):
+        for stop in (ready.plane.stop, ready.floor.stop, ready.standby.stop, agents.stop):
             held.callback(stop)
         identity = cluster_dir.agents_authority.server("agents", [tls.agent_hostname("*")])
         agents.start(sys.executable, "-m", "benchmarks.simulated", identity, str(port), cwd=_ROOT)
         ready.plane.start_kubernetes(control_plane.programs())
         ready.plane.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
         address = f"127.0.0.1:{port}"
-        ready.plane.apply(manifests.node(f"node-{number}", address, address) for number in range(NODES))
+        ready.plane.apply(manifests.node(f"node-{number}", address, address) for number in range(nodes))
         agents.wait_until_ready(lambda: is_listening(port), 60)
-        results.setting["scale"] = f"Kubernetes {control_plane.KUBERNETES}, with {NODES} SIMULATED agents"
+        results.setting["scale"] = f"Kubernetes {control_plane.KUBERNETES}, with SIMULATED agents"
         yield ready
 
 
@@ -160,18 +170,22 @@ async def _settled_writes(rig: Rig) -> Counter[str]:
     return latest
 
 
-async def _burst(rig: Rig, kube: Kube) -> tuple[float, dict[str, float], Counter[str]]:
+async def _burst(rig: Rig, kube: Kube, count: int = BURST) -> tuple[float, dict[str, float], Counter[str]]:
     """Its seconds; and once the Events have followed, CPU seconds for each sandbox, and all writes."""
     writes, cpu = rig.writes(), rig.cpu_seconds()
-    seconds = await _until_ready(kube, BURST)
+    seconds = await _until_ready(kube, count)
     settled = await _settled_writes(rig)
-    return seconds, {name: used / BURST for name, used in (rig.cpu_seconds() - cpu).items()}, settled - writes
+    return seconds, {name: used / count for name, used in (rig.cpu_seconds() - cpu).items()}, settled - writes
 
 
 async def apply(directory: Path, results: Results) -> None:
     for prefix in ("floor ", "") * 2:
         with _rig(directory, results) as rig:
-            await (rig.start_floor() if prefix else rig.start_operator(NODES))
+            if prefix:
+                await rig.start_floor()
+            else:
+                await rig.start_operator(rig.leader)
+                await rig.wait_for_rest(NODES)
             async with Kube.connect(str(rig.dir.kubeconfig)) as kube:
                 # One for each node comes first, so that every connection is open.
                 await _until_ready(kube, NODES)
@@ -186,31 +200,47 @@ async def apply(directory: Path, results: Results) -> None:
             results.add("writes for a sandbox, with Events", writes.total() / BURST - 1)
 
 
-async def scale(directory: Path, results: Results) -> None:
-    with _rig(directory, results) as rig:
-        await rig.start_operator(NODES)
+async def scale(directory: Path, results: Results, *, count: int, nodes: int) -> None:
+    at = f"at {count}"
+    with _rig(directory, results, nodes) as rig:
+        await rig.start_operator(rig.leader)
+        await rig.wait_for_rest(nodes)
         async with Kube.connect(str(rig.dir.kubeconfig)) as kube:
-            await _until_ready(kube, NODES)
+            await _until_ready(kube, nodes)
             await _settled_writes(rig)
-            for count in range(BURST, MANY + 1, BURST):
-                seconds, cpu, _ = await _burst(rig, kube)
-                if count in (BURST, MANY):
-                    results.add(f"burst to {count} s", seconds)
-                    results.add(f"CPU a sandbox at {count} s", cpu["operator"])
-                    results.add_stages(f"burst to {count}, CPU for each sandbox", cpu)
-        await _at_rest(rig, results)
+            empty = rig.peak_mib("operator")
+            for before, size in ((0, BURST), (BURST, count - 2 * BURST), (count - BURST, BURST)):
+                seconds, cpu, _ = await _burst(rig, kube, size)
+                if size == BURST:
+                    results.add(f"{at}: burst from {before} s", seconds)
+                    results.add(f"{at}: CPU a sandbox from {before} s", cpu["operator"])
+                    results.add_stages(f"{at}: burst from {before}, CPU for each sandbox", cpu)
+            results.add(f"{at}: operator KiB each", (rig.peak_mib("operator") - empty) * 1024 / count)
+            await _at_rest(rig, results, at)
+            for _ in range(_FAILOVERS):
+                await _fail_over(rig, kube, results, count)
 
 
-async def _at_rest(rig: Rig, results: Results) -> None:
+async def _at_rest(rig: Rig, results: Results, at: str) -> None:
     before, cpu_before = rig.writes(), rig.cpu_seconds()
     await asyncio.sleep(_IDLE_SECONDS)
-    results.add("operator idle, share of a CPU", (rig.cpu_seconds() - cpu_before)["operator"] / _IDLE_SECONDS)
-    peak = rig.peak_mib("operator")
-    rig.plane.operator.stop()
-    with results.timing("operator restart s"):
-        await rig.start_operator(MANY)
-    await asyncio.sleep(5)
-    results.add("operator peak MiB", max(peak, rig.peak_mib("operator")))
-    results.add("API server peak MiB", rig.peak_mib("kube-apiserver"))
-    results.add("etcd's database MiB", rig.stored_mib())
-    results.add("writes when idle", (rig.writes() - before).total())
+    results.add(f"{at}: operator idle CPU", (rig.cpu_seconds() - cpu_before)["operator"] / _IDLE_SECONDS)
+    results.add(f"{at}: writes when idle", (rig.writes() - before).total())
+    results.add(f"{at}: operator peak MiB", rig.peak_mib("operator"))
+    results.add(f"{at}: API server peak MiB", rig.peak_mib("kube-apiserver"))
+    results.add(f"{at}: etcd's database MiB", rig.stored_mib())
+
+
+async def _fail_over(rig: Rig, kube: Kube, results: Results, count: int) -> None:
+    """The leader is told to stop as a sandbox is created, which only its successor can then start."""
+    with results.timing(f"at {count}: a standby's start s"):
+        await rig.start_operator(rig.standby)
+    await asyncio.sleep(_SETTLING_SECONDS)
+    assert rig.leader.pid
+    with results.timing(f"at {count}: failover, until all are reconciled s"):
+        with results.timing(f"at {count}: failover s"):
+            os.kill(rig.leader.pid, signal.SIGTERM)
+            await _until_ready(kube, 1)
+        rig.leader.stop()
+        rig.leader, rig.standby = rig.standby, rig.leader
+        await rig.wait_for_rest(count)

@@ -4,6 +4,7 @@ import argparse
 import hmac
 import json
 import logging
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -75,8 +76,13 @@ class Private:
         return generate_latest(self.collector)
 
 
-async def serve(address: str, port: int | None, private: Private | None = None) -> None:
-    """Serve /metrics and /healthz from the program's own event loop, so that a stuck loop fails the check."""
+async def serve(
+    address: str,
+    port: int | None,
+    private: Private | None = None,
+    is_ready: Callable[[], bool] = lambda: True,
+) -> None:
+    """Serve from the program's own event loop, so that a stuck loop fails the checks."""
 
     async def metrics(request: web.Request) -> web.Response:
         more = private.metrics_for(request.headers.get("Authorization")) if private else b""
@@ -85,8 +91,13 @@ async def serve(address: str, port: int | None, private: Private | None = None) 
     async def health(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    async def readiness(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if is_ready() else web.Response(status=503, text="starting\n")
+
     if port:
         app = web.Application()
-        app.add_routes([web.get("/metrics", metrics), web.get("/healthz", health)])
+        app.add_routes(
+            [web.get("/metrics", metrics), web.get("/healthz", health), web.get("/readyz", readiness)]
+        )
         await (runner := web.AppRunner(app, access_log=None)).setup()
         await web.TCPSite(runner, address, port).start()

@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -25,15 +25,37 @@ from emberbox_operator import metrics
 from emberbox_operator.issuer import Issuer
 from emberbox_operator.manager import Manager
 from emberbox_operator.options import BucketOptions, Options
+from emberbox_operator.runtime.informer import Informer
 from emberbox_operator.runtime.lease import Lease
 from emberbox_operator.scheduling.limits import SETTINGS, Limits
 
 
 async def serve(arguments: argparse.Namespace, limits: Limits, bucket: BucketOptions | None) -> None:
-    await telemetry.serve(arguments.metrics_address, arguments.metrics_port)
-    async with Kube.connect() as kube, AsyncExitStack() as stack:
-        namespace = arguments.lease_namespace or kube.namespace
-        await stack.enter_async_context(Lease(kube, namespace, arguments.lease_seconds).held())
+    is_warm = asyncio.Event()
+    await telemetry.serve(arguments.metrics_address, arguments.metrics_port, is_ready=is_warm.is_set)
+    async with Kube.connect() as kube, (informer := Informer(kube)).watching():
+        leading = asyncio.create_task(_lead(kube, informer, is_warm, arguments, limits, bucket))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
+        with suppress(asyncio.CancelledError):
+            await leading
+        # The Lease is given up, so nothing that is still under way may go on.
+        os._exit(0)
+
+
+async def _lead(
+    kube: Kube,
+    informer: Informer,
+    is_warm: asyncio.Event,
+    arguments: argparse.Namespace,
+    limits: Limits,
+    bucket: BucketOptions | None,
+) -> None:
+    """Stand by with a full cache, and work once the Lease is ours."""
+    await informer.catch_up()
+    is_warm.set()
+    namespace = arguments.lease_namespace or kube.namespace
+    async with Lease(kube, namespace, arguments.lease_seconds).held(), AsyncExitStack() as stack:
         metrics.LEADER.set(1)
         if lifetime := arguments.issue_certificates:
             issuer = Issuer(kube, namespace, arguments.identity, lifetime)
@@ -49,7 +71,8 @@ async def serve(arguments: argparse.Namespace, limits: Limits, bucket: BucketOpt
             bucket=bucket,
         )
         async with agent_session(to_agents, arguments.agent_timeout) as agents:
-            await Manager(kube, agents, limits, options).run()
+            with supervised("the reconciling", Manager(kube, informer, agents, limits, options).run()):
+                await asyncio.Future()
 
 
 def _bucket_options(arguments: argparse.Namespace) -> BucketOptions | None:
@@ -113,7 +136,7 @@ def main() -> None:
         if getattr(arguments, name) <= 0:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
     telemetry.start_logging(arguments.log_format)
-    # As a pod's first process it would otherwise ignore this while it stands by. kopf handles it later on.
+    # As a pod's first process it would otherwise ignore this while it starts.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     # Nearly all that it allocates is JSON, which has no cycles for the collector to find.
     gc.set_threshold(20_000, 20, 100)

@@ -26,6 +26,7 @@ from emberbox_operator.bucket import upkeep
 from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.controllers.checkpoint.reconciler import CheckpointReconciler
 from emberbox_operator.controllers.common.context import Context
+from emberbox_operator.controllers.common.objects import is_settled, uid_in
 from emberbox_operator.controllers.node import images, unclaimed
 from emberbox_operator.controllers.node import reconciler as node
 from emberbox_operator.controllers.orphan import reconciler as orphan
@@ -33,10 +34,10 @@ from emberbox_operator.controllers.sandbox.reconciler import SandboxReconciler
 from emberbox_operator.controllers.sandboxset.reconciler import SandboxSetReconciler
 from emberbox_operator.controllers.volume.reconciler import VolumeReconciler
 from emberbox_operator.options import Options
-from emberbox_operator.runtime import informer
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.errors import ReconcileError, RetryError
 from emberbox_operator.runtime.events import Recorder
+from emberbox_operator.runtime.informer import Informer
 from emberbox_operator.runtime.keys import (
     IMAGES,
     NAMESPACE,
@@ -68,10 +69,13 @@ _RECONCILERS: dict[str, Callable[[Context, Key], Awaitable[None]]] = {
 
 
 class Manager:
-    def __init__(self, kube: Kube, agents: aiohttp.ClientSession, limits: Limits, options: Options) -> None:
+    def __init__(
+        self, kube: Kube, informer: Informer, agents: aiohttp.ClientSession, limits: Limits, options: Options
+    ) -> None:
         queue: WorkQueue[Key] = WorkQueue()
-        cache = Cache(queue.add)
-        nodes = NodeRegistry(kube, cache, agents, queue.add)
+        cache = Cache(informer.index, queue.add)
+        nodes = NodeRegistry(kube, cache, agents, queue)
+        self._informer = informer
         self._ctx = Context(
             kube=kube,
             cache=cache,
@@ -90,7 +94,33 @@ class Manager:
         )
 
     async def run(self) -> None:
-        await informer.run(self._ctx.kube, self._ctx.cache.index, self._on_change, self._work())
+        """With the Lease held. Agents are connected to only now, so that no report predates a status."""
+        ctx = self._ctx
+        with closing(ctx.nodes):
+            self._take_over()
+            await self._informer.catch_up()
+            metrics.QUEUE_DEPTH.set_function(ctx.queue.depth)
+            REGISTRY.register(metrics.StateCollector(lambda: ctx.cache.all_of(Kind.SANDBOX), self._agents_up))
+            await asyncio.gather(
+                self._serve_queue(),
+                self._keep_bucket(),
+                ctx.events.run(),
+                ctx.guards.follow(),
+                ctx.secrets.run(),
+                ctx.nodes.addresses.follow_api_server(ctx.kube),
+            )
+
+    def _take_over(self) -> None:
+        """All that the informer has is reconciled once. What was left unfinished goes first."""
+        ctx, self._informer.on_change = self._ctx, self._on_change
+        for key in ctx.cache.index.names():
+            if not (body := ctx.cache.get(key)):
+                continue
+            if key.kind in (Kind.SANDBOX, Kind.CHECKPOINT):
+                ctx.nodes.track(key, uid_in(body))
+                (ctx.queue.add_to_backlog if is_settled(body) else ctx.queue.add)(key)
+            else:
+                self._on_change(body, is_deleted=False)
 
     def _on_change(self, body: Json, is_deleted: bool) -> None:
         key = key_of_body(body)
@@ -107,21 +137,6 @@ class Manager:
                 self._ctx.needed_at.pop(key, None)
                 self._ctx.backlog.pop(key, None)
             self._ctx.cache.enqueue_affected(body)
-
-    async def _work(self) -> None:
-        ctx = self._ctx
-        with closing(ctx.nodes):
-            await informer.wait_for_sync(ctx.kube, ctx.cache.index)
-            metrics.QUEUE_DEPTH.set_function(ctx.queue.depth)
-            REGISTRY.register(metrics.StateCollector(lambda: ctx.cache.all_of(Kind.SANDBOX), self._agents_up))
-            await asyncio.gather(
-                self._serve_queue(),
-                self._keep_bucket(),
-                ctx.events.run(),
-                ctx.guards.follow(),
-                ctx.secrets.run(),
-                ctx.nodes.addresses.follow_api_server(ctx.kube),
-            )
 
     async def _serve_queue(self) -> None:
         await self._ctx.nodes.addresses.is_complete.wait()

@@ -4,12 +4,14 @@ import json
 import os
 import signal
 import time
+from collections import Counter
 
 import pytest
 
 from emberbox_api.names import NODE_LABEL
 from emberbox_local import manifests
 from tests.support.clusters import start_dying_operator
+from tests.support.curl import curl
 from tests.support.nodes import agent_away, leftovers
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
 from tests.support.waiting import eventually
@@ -105,7 +107,7 @@ def test_a_standby_does_nothing_until_the_holder_falls_silent(cluster, tenant, o
     cluster.control_plane.start_operator("--lease-seconds=3", daemon=standby)
     tenant.sandbox("dev")
     time.sleep(4)
-    assert (lease_holder(tenant), standby.log.read_text()) == (holder, "")
+    assert (lease_holder(tenant), "connected to the agent" in standby.log.read_text()) == (holder, False)
 
     os.kill(first.pid, signal.SIGSTOP)
     tenant.set_state("dev", "Paused")
@@ -113,6 +115,43 @@ def test_a_standby_does_nothing_until_the_holder_falls_silent(cluster, tenant, o
     os.kill(first.pid, signal.SIGCONT)
     eventually(lambda: not first.pid)
     assert "Lease" in first.log.read_text().splitlines()[-1]
+
+
+def test_replicas_that_end_in_turn_during_a_burst_start_nothing_twice_and_pass_no_cap(
+    cluster, tenant, operators
+):
+    """A standby's cache is older than the last writes of the replica that it takes over from."""
+    plane, cap = cluster.control_plane, 9
+    tenant.kubectl("annotate", "namespace", tenant.namespace, f"emberbox.dev/max-cpu={cap}")
+
+    def start(daemon):
+        port = cluster.dir.ports.claim(f"{daemon.log.stem}-metrics")
+        plane.start_operator("--lease-seconds=3", f"--metrics-port={port}", daemon=daemon)
+        eventually(lambda: curl(f"http://127.0.0.1:{port}/readyz") == "ok\n")
+
+    def reasons():
+        bodies = json.loads(tenant.kubectl("get", "sandboxes", "-o=json"))["items"]
+        return Counter(condition(each, "Ready").get("reason") for each in bodies)
+
+    for daemon in operators:
+        start(daemon)
+        eventually(lambda: lease_holder(tenant))
+    vmms = set()
+    for turn, number in enumerate((signal.SIGTERM, signal.SIGKILL, signal.SIGTERM)):
+        leader, standby = operators[turn % 2], operators[1 - turn % 2]
+        os.kill(standby.pid, signal.SIGSTOP)
+        tenant.apply(
+            *(manifest("Sandbox", f"s{turn}-{each}", source=BUSYBOX, resources=SMALL) for each in range(6))
+        )
+        holder = lease_holder(tenant)
+        leader.stop(number)
+        os.kill(standby.pid, signal.SIGCONT)
+        eventually(lambda: lease_holder(tenant) not in (holder, ""))  # noqa: B023
+        vmms.update(pid for node in cluster.nodes for pid in node.vmm_pids())
+        start(leader)
+    eventually(lambda: reasons() == {"Running": cap, "QuotaExceeded": 18 - cap})
+    vmms.update(pid for node in cluster.nodes for pid in node.vmm_pids())
+    assert (len(vmms), sum(len(node.report().sandboxes) for node in cluster.nodes)) == (cap, cap)
 
 
 def test_an_operator_killed_after_any_request_converges_with_no_second_vm(cluster, tenant, operators):

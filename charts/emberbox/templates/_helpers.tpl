@@ -42,7 +42,7 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- range list "readinessProbe" "livenessProbe" }}
 {{ . }}:
-  httpGet: {path: /healthz, port: metrics}
+  httpGet: {path: {{ eq . "livenessProbe" | ternary "/healthz" "/readyz" }}, port: metrics}
   periodSeconds: {{ $probes.periodSeconds }}
   timeoutSeconds: {{ $probes.timeoutSeconds }}
   failureThreshold: {{ eq . "livenessProbe" | ternary (div $probes.patienceSeconds $probes.periodSeconds | max 3) 3 }}

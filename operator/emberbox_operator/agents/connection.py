@@ -25,7 +25,7 @@ class AgentConnection:
         client: AgentClient,
         addresses: Addresses,
         on_change: Callable[[], None],
-        on_report: Callable[[str], None],
+        on_report: Callable[[str, bool], None],
         on_room: Callable[[], None],
         on_images: Callable[[], None],
     ) -> None:
@@ -96,6 +96,6 @@ class AgentConnection:
             self._on_change()
         for uid in self.inventory.apply(report, is_complete=is_first, now=time.monotonic()):
             self._sent.pop(uid, None)
-            self._on_report(uid)
+            self._on_report(uid, is_first)
         if report.images:
             self._on_images()

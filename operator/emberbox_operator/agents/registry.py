@@ -1,7 +1,6 @@
 """The nodes and the connections to their agents. It turns what they report into keys on the queue."""
 
 from collections import defaultdict
-from collections.abc import Callable
 
 import aiohttp
 
@@ -23,18 +22,19 @@ from emberbox_operator.runtime.keys import (
     orphan_key,
     unclaimed_key,
 )
+from emberbox_operator.runtime.queue import WorkQueue
 from emberbox_operator.scheduling.inventory import Inventory
 from emberbox_operator.scheduling.placement import NodeInfo
 
 
 class NodeRegistry:
     def __init__(
-        self, kube: Kube, cache: Cache, session: aiohttp.ClientSession, enqueue: Callable[[Key], None]
+        self, kube: Kube, cache: Cache, session: aiohttp.ClientSession, queue: WorkQueue[Key]
     ) -> None:
         self._kube = kube
         self._cache = cache
         self._session = session
-        self._enqueue = enqueue
+        self._enqueue, self._add_to_backlog = queue.add, queue.add_to_backlog
         self.addresses = Addresses(on_change=self._on_addresses_changed)
         self.known: dict[str, NodeInfo] = {}
         self.agents: dict[str, AgentConnection] = {}
@@ -74,7 +74,7 @@ class NodeRegistry:
                 AgentClient(self._session, name, node.address),
                 self.addresses,
                 on_change=lambda: self.notify(name),
-                on_report=lambda uid: self._on_report(name, uid),
+                on_report=lambda uid, is_first: self._on_report(name, uid, is_first),
                 on_room=lambda: self._cache.notify(ANY_NODE),
                 on_images=lambda: self._on_images(name),
             )
@@ -148,7 +148,8 @@ class NodeRegistry:
         for agent in self.agents.values():
             agent.close()
 
-    def _on_report(self, name: str, uid: str) -> None:
+    def _on_report(self, name: str, uid: str, is_first: bool) -> None:
+        """A connection's first report lists all that the node has, and little of that is news."""
         if observed := self.agents[name].inventory.get(uid):
             self._reporters[uid].add(name)
             self._named[self._names.setdefault(uid, key_of_report(observed))].add(uid)
@@ -159,7 +160,8 @@ class NodeRegistry:
             self._cache.notify(data_key(self._names[uid]))
         if not self._reporters[uid]:
             self._forget(uid)
-        self._enqueue(self._keys.get(uid) or unclaimed_key(name, uid))
+        key = self._keys.get(uid)
+        (self._add_to_backlog if key and is_first else self._enqueue)(key or unclaimed_key(name, uid))
         self._enqueue(node_key(name))
 
     def _on_images(self, name: str) -> None:

@@ -5,19 +5,15 @@ from collections.abc import Callable
 
 from emberbox_api.kube import Json
 from emberbox_api.names import Kind
-from emberbox_operator.runtime.index import Index, controller_of, owner_of
+from emberbox_operator.runtime.index import Index, controller_of, owner_of, version_of
 from emberbox_operator.runtime.keys import Key, key_of_body
-
-
-def _version(body: Json) -> int:
-    return int(body["metadata"]["resourceVersion"])
 
 
 class Cache:
     """Reads the index, and adds our own writes and deletions until the watch has caught up with them."""
 
-    def __init__(self, enqueue: Callable[[Key], None]) -> None:
-        self.index = Index()
+    def __init__(self, index: Index, enqueue: Callable[[Key], None]) -> None:
+        self.index = index
         self._enqueue = enqueue
         self._written: dict[Key, Json] = {}
         self._deleted: dict[Key, int] = {}
@@ -25,12 +21,12 @@ class Cache:
         self._subscriptions: defaultdict[Key, set[Key]] = defaultdict(set)
 
     def get(self, key: Key) -> Json | None:
-        indexed = max(self.index.named(key), key=_version, default=None)
-        if indexed and _version(indexed) <= self._deleted.get(key, -1):
+        indexed = max(self.index.named(key), key=version_of, default=None)
+        if indexed and version_of(indexed) <= self._deleted.get(key, -1):
             return None
         self._deleted.pop(key, None)
         written = self._written.get(key)
-        if indexed and written and _version(written) > _version(indexed):
+        if indexed and written and version_of(written) > version_of(indexed):
             return written
         self._written.pop(key, None)
         return indexed

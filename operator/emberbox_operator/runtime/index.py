@@ -4,7 +4,6 @@ kopf's own index wakes every waiting object for each one that it adds, so 10,000
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from emberbox_api.kube import Json
 from emberbox_operator.runtime.keys import Key, key_of_body
@@ -21,42 +20,50 @@ def controller_of(body: Json) -> Json | None:
     )
 
 
+def version_of(body: Json) -> int:
+    return int(body["metadata"]["resourceVersion"])
+
+
 class Index:
     """Events come in order only for each UID, so a name can stand for several objects."""
 
     def __init__(self) -> None:
-        self._bodies: defaultdict[Key, dict[str, Json]] = defaultdict(dict)
-        self._owned: defaultdict[str | None, dict[str, Key]] = defaultdict(dict)
+        self._bodies: dict[str, Json] = {}
+        self._named: dict[Key, tuple[str, ...]] = {}
+        self._owned: defaultdict[str, dict[str, Key]] = defaultdict(dict)
 
     def put(self, body: Json) -> None:
         self.remove(body)
         key, uid = key_of_body(body), body["metadata"]["uid"]
-        self._bodies[key][uid] = body
-        self._owned[owner_of(body)][uid] = key
+        self._bodies[uid], self._named[key] = body, (*self._named.get(key, ()), uid)
+        if owner := owner_of(body):
+            self._owned[owner][uid] = key
 
     def remove(self, body: Json) -> None:
-        key, uid = key_of_body(body), body["metadata"]["uid"]
-        if known := self._bodies[key].pop(uid, None):
-            del self._owned[owner := owner_of(known)][uid]
+        if not (known := self._bodies.pop(uid := body["metadata"]["uid"], None)):
+            return
+        key = key_of_body(known)
+        if others := tuple(each for each in self._named.pop(key) if each != uid):
+            self._named[key] = others
+        if owner := owner_of(known):
+            del self._owned[owner][uid]
             if not self._owned[owner]:
                 del self._owned[owner]
-        if not self._bodies[key]:
-            del self._bodies[key]
+
+    def get(self, uid: str) -> Json | None:
+        return self._bodies.get(uid)
+
+    def version(self, uid: str) -> int:
+        return version_of(body) if (body := self._bodies.get(uid)) else -1
 
     def names(self) -> list[Key]:
-        return list(self._bodies)
+        return list(self._named)
 
-    def uids(self) -> set[str]:
-        return {uid for bodies in self._bodies.values() for uid in bodies}
+    def uids(self, kind: str) -> set[str]:
+        return {uid for key, uids in self._named.items() if key.kind == kind for uid in uids}
 
-    def of_kind(self, kind: str) -> dict[str, Json]:
-        """Return the objects of that kind, by UID."""
-        return {
-            uid: body for key, each in self._bodies.items() if key.kind == kind for uid, body in each.items()
-        }
-
-    def named(self, key: Key) -> Iterable[Json]:
-        return self._bodies.get(key, {}).values()
+    def named(self, key: Key) -> list[Json]:
+        return [self._bodies[uid] for uid in self._named.get(key, ())]
 
     def owned_by(self, uid: str) -> set[Key]:
         return set(self._owned.get(uid, {}).values())

@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -15,7 +14,7 @@ from yarl import URL
 from emberbox_api.kube import METADATA_ONLY, Json, Kube, KubeError
 from emberbox_api.names import GROUP, ORPHAN_KIND, ORPHANS, VERSION, Kind
 from emberbox_api.tasks import supervised
-from emberbox_operator.runtime.index import Index
+from emberbox_operator.runtime.index import Index, version_of
 from emberbox_operator.runtime.keys import NAMESPACE, NODE, key_of_body
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,8 @@ _WATCHED: dict[str, tuple[str, str, str]] = {
     NODE: ("", "v1", "nodes"),
     NAMESPACE: ("", "v1", "namespaces"),
 }
-_POLL_SECONDS, _POLLS_PER_LIST = 0.1, 50
+_POLL_SECONDS, _POLLS_PER_LIST = 0.02, 250
+_CHECKS_A_SECOND = 200_000
 # Short watches bound how long one that was dropped in silence goes unnoticed.
 _WATCH_SECONDS = 10
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 2)
@@ -85,93 +85,103 @@ def _login_through(kube: Kube, on_list: Callable[[str], None]) -> kopf.AiohttpSe
     return kopf.AiohttpSession(server=str(URL(kube.host).origin()), aiohttp_session=session)
 
 
-async def _uids_of(kube: Kube, kind: str) -> set[str]:
-    while True:
-        try:
-            pages = kube.pages(_collection(kind), accept=METADATA_ONLY)
-            return {each["metadata"]["uid"] async for page in pages for each in page["items"] or ()}
-        except KubeError as error:
-            log.warning("cannot list the %s objects: %s", kind, error)
-            await asyncio.sleep(1)
+class Informer:
+    def __init__(self, kube: Kube) -> None:
+        self.index = Index()
+        self.on_change: Callable[[Json, bool], None] = lambda _body, _is_deleted: None
+        """Called with each object that has changed in the index, and whether it was deleted."""
+        self._kube = kube
+        self._relisted = {_collection(kind): asyncio.Event() for kind in _WATCHED}
 
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        """kopf sets its own handlers for signals before the block begins."""
+        registry, is_ready = kopf.OperatorRegistry(), asyncio.Event()
 
-async def _uids_now(kube: Kube) -> set[str]:
-    return {uid for kind in _WATCHED for uid in await _uids_of(kube, kind)}
+        @kopf.on.login(registry=registry)
+        async def log_in(**_: Any) -> kopf.AiohttpSession:
+            return _login_through(self._kube, self._on_list)
 
+        async def on_event(event: kopf.RawEvent, **_: Any) -> None:
+            body: Json = dict(event["object"])
+            # It is half of an object, and nothing here reads it.
+            body["metadata"].pop("managedFields", None)
+            self._store(body, is_deleted=event["type"] == "DELETED")
 
-async def _find_deletions(
-    kube: Kube, index: Index, kind: str, relisted: asyncio.Event, on_deleted: Callable[[Json], None]
-) -> None:
-    """Report what was deleted during a gap in a watch. kopf lists again, but reports no deletions."""
-    while True:
-        # Also from time to time, for an event that kopf handed over only after its new list.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_RESYNC_SECONDS):
-                await relisted.wait()
-        relisted.clear()
-        # Taken before our list, which may be too old for an object that comes later.
-        if known := set(index.of_kind(kind)):
-            gone = known - await _uids_of(kube, kind)
-            for uid, body in index.of_kind(kind).items():
-                if uid in gone:
-                    log.info("%s was deleted while it was not watched", key_of_body(body))
-                    on_deleted(body)
+        for resource in _WATCHED.values():
+            kopf.on.event(*resource, registry=registry)(on_event)
 
+        watches = kopf.operator(
+            registry=registry, settings=_settings(), standalone=True, clusterwide=True, ready_flag=is_ready
+        )
+        with ExitStack() as working:
+            working.enter_context(supervised("the watching", watches))
+            for kind in _WATCHED:
+                name = f"the search for deleted {kind} objects"
+                working.enter_context(supervised(name, self._find_deletions(kind)))
+            await is_ready.wait()
+            yield
 
-async def wait_for_sync(kube: Kube, index: Index) -> None:
-    """Wait until the index has all that the API server lists, so that no reconcile sees half a cluster."""
-    awaited = await _uids_now(kube)
-    while True:
-        for _ in range(_POLLS_PER_LIST):
-            if not (awaited := awaited - index.uids()):
-                return
-            await asyncio.sleep(_POLL_SECONDS)
-        log.info("still waiting for the watches to bring %d objects", len(awaited))
-        # Some of them may have been deleted before the watch saw them.
-        awaited &= await _uids_now(kube)
+    async def catch_up(self) -> None:
+        """Wait until the index is no older than the API server is now."""
+        await asyncio.gather(*map(self._catch_up, _WATCHED))
 
+    async def _catch_up(self, kind: str) -> None:
+        before = {uid: self.index.version(uid) for uid in self.index.uids(kind)}
+        awaited = await self._list(kind)
+        if any(each < before.get(uid, 0) for uid, each in awaited.items()):
+            raise KubeError(
+                HTTPStatus.CONFLICT, "its cache is ahead of the API server, as after a restore of etcd"
+            )
+        while True:
+            for _ in range(_POLLS_PER_LIST):
+                if not (
+                    awaited := {uid: each for uid, each in awaited.items() if self.index.version(uid) < each}
+                ):
+                    return
+                await asyncio.sleep(_POLL_SECONDS + len(awaited) / _CHECKS_A_SECOND)
+            log.info("still waiting for the watch to bring %d %s objects", len(awaited), kind)
+            # Some of them may have been deleted before the watch saw them.
+            listed = await self._list(kind)
+            awaited = {uid: min(each, listed[uid]) for uid, each in awaited.items() if uid in listed}
 
-async def run(
-    kube: Kube, index: Index, on_change: Callable[[Json, bool], None], work: Coroutine[Any, Any, None]
-) -> None:
-    """Watch, and run `work`, until the process is told to stop.
+    async def _find_deletions(self, kind: str) -> None:
+        """After a gap in a watch, kopf lists again, but reports no deletions."""
+        relisted = self._relisted[_collection(kind)]
+        while True:
+            # Also from time to time, for an event that kopf handed over only after its new list.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RESYNC_SECONDS):
+                    await relisted.wait()
+            relisted.clear()
+            if self.index.uids(kind):
+                await self._list(kind)
 
-    `on_change` is called with each object that has changed in the index, and whether it was deleted.
-    """
-    registry = kopf.OperatorRegistry()
-    relisted = {_collection(kind): asyncio.Event() for kind in _WATCHED}
+    async def _list(self, kind: str) -> dict[str, int]:
+        """Return each object's version by its UID, and take those that are gone out of the index."""
+        # Taken before the list, which may be too old for an object that comes later.
+        known = self.index.uids(kind)
+        while True:
+            try:
+                pages = self._kube.pages(_collection(kind), accept=METADATA_ONLY)
+                listed = {
+                    each["metadata"]["uid"]: version_of(each)
+                    async for page in pages
+                    for each in page["items"] or ()
+                }
+                break
+            except KubeError as error:
+                log.warning("cannot list the %s objects: %s", kind, error)
+                await asyncio.sleep(1)
+        for body in filter(None, map(self.index.get, known - listed.keys())):
+            log.info("%s was deleted while it was not watched", key_of_body(body))
+            self._store(body, is_deleted=True)
+        return listed
 
-    def on_list(path: str) -> None:
-        if path in relisted:
-            relisted[path].set()
+    def _on_list(self, path: str) -> None:
+        if path in self._relisted:
+            self._relisted[path].set()
 
-    @kopf.on.login(registry=registry)
-    async def log_in(**_: Any) -> kopf.AiohttpSession:
-        return _login_through(kube, on_list)
-
-    def store(body: Json, is_deleted: bool) -> None:
-        (index.remove if is_deleted else index.put)(body)
-        on_change(body, is_deleted)
-
-    async def on_event(event: kopf.RawEvent, **_: Any) -> None:
-        body: Json = dict(event["object"])
-        # It is half of an object, and nothing here reads it.
-        body["metadata"].pop("managedFields", None)
-        store(body, is_deleted=event["type"] == "DELETED")
-
-    for resource in _WATCHED.values():
-        kopf.on.event(*resource, registry=registry)(on_event)
-
-    with ExitStack() as working:
-        working.enter_context(supervised("the reconciling", work))
-        for kind in _WATCHED:
-            on_deleted = partial(store, is_deleted=True)
-            finding = _find_deletions(kube, index, kind, relisted[_collection(kind)], on_deleted)
-            working.enter_context(supervised(f"the search for deleted {kind} objects", finding))
-
-        # Otherwise kopf waits five seconds for our tasks. It skips its clean-up if it fails to start.
-        @kopf.on.cleanup(registry=registry)
-        async def stop_working(**_: Any) -> None:
-            working.close()
-
-        await kopf.operator(registry=registry, settings=_settings(), standalone=True, clusterwide=True)
+    def _store(self, body: Json, is_deleted: bool) -> None:
+        (self.index.remove if is_deleted else self.index.put)(body)
+        self.on_change(body, is_deleted)

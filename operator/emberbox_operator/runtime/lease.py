@@ -20,6 +20,8 @@ from emberbox_api.tasks import supervised
 
 log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.2
+
 
 class LeaseLostError(Exception):
     pass
@@ -58,7 +60,8 @@ class Lease:
             except KubeError as error:
                 if error.status != HTTPStatus.CONFLICT:
                     log.warning("cannot take the Lease: %s", error)
-            await asyncio.sleep(self._interval)
+                    await asyncio.sleep(self._interval)
+            await asyncio.sleep(min(_POLL_SECONDS, self._interval))
 
     async def _keep(self, renewed_at: float) -> None:
         while True:

@@ -1,7 +1,8 @@
 """Chooses a node for a sandbox: pure functions that filter the nodes, and score those that are left."""
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,6 +18,8 @@ from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.scheduling.features import why_too_old
 from emberbox_operator.scheduling.inventory import Inventory
 
+_SAMPLE = 32
+"""How many nodes that fit are compared."""
 _IMAGE_BONUS = 0.05
 """A node that has the image is chosen until it is this much fuller than another."""
 _DATA_BONUS = 0.25
@@ -106,13 +109,15 @@ class Request:
 
 
 def choose(
-    nodes: Iterable[NodeInfo], reachable: Mapping[str, Inventory], request: Request, now: float
+    nodes: Sequence[NodeInfo], reachable: Mapping[str, Inventory], request: Request, now: float
 ) -> str:
-    """Return the name of the best node. If none will do, raise a WaitError that counts the causes."""
+    """Return the best of the first nodes that fit. If none does, raise a WaitError that counts the causes."""
     size, image = request.size, request.spec.source.image or ""
     rejections: Counter[str] = Counter()
-    ranked = []
-    for node in nodes:
+    ranked, good = [], 0
+    for node in _likeliest_first(nodes, reachable, request, now):
+        if good == _SAMPLE:
+            break
         if not node.takes_sandboxes:
             continue
         inventory = reachable.get(node.name)
@@ -124,9 +129,24 @@ def choose(
             is_poor = node.name == request.last_choice or not inventory.restores(request.node_class)
             is_tainted = bool(node.taints and _untolerated(node, request.spec))
             ranked.append((is_poor and inventory.can_travel, is_tainted, score, inventory.count, node.name))
+            good += not any(ranked[-1][:2])
     if ranked:
         return min(ranked)[-1]
     raise WaitError(Reason.UNSCHEDULABLE, _no_node_message(request, rejections))
+
+
+def _likeliest_first(
+    nodes: Sequence[NodeInfo], reachable: Mapping[str, Inventory], request: Request, now: float
+) -> Iterator[NodeInfo]:
+    """Up to half of the sample is of nodes that have the sandbox's source or its image."""
+    image = request.spec.source.image
+
+    def is_likely(node: NodeInfo) -> bool:
+        inventory = reachable.get(node.name)
+        return node.name in request.with_data or bool(image and inventory and inventory.has_image(image, now))
+
+    likely = {each.name: each for each in itertools.islice(filter(is_likely, nodes), _SAMPLE // 2)}
+    return itertools.chain(likely.values(), (each for each in nodes if each.name not in likely))
 
 
 def why_unfit(node: NodeInfo, inventory: Inventory | None, request: Request) -> str | None:

@@ -18,7 +18,7 @@ def test_a_late_deletion_spares_the_object_that_has_taken_the_name():
     index.put(body("new"))
     index.remove(body("old"))
     assert list(index.named(KEY)) == [body("new")]
-    assert index.uids() == {"new"}
+    assert index.uids("Sandbox") == {"new"}
 
 
 def test_an_object_is_filed_under_its_present_owner_only():

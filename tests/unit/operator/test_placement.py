@@ -221,3 +221,12 @@ def test_what_a_complete_report_leaves_out_is_gone_but_its_image_stays_a_while(l
     assert inventory.used.cpu == len(inventory.sandboxes)
     assert (inventory.has_image("busybox", now=60), inventory.has_image("other", now=60)) == (True, False)
     assert inventory.has_image("busybox", now=7200) == bool(inventory.sandboxes)
+
+
+def test_a_large_cluster_is_sampled_and_no_node_that_matters_is_missed():
+    many = [node(f"n{number:03}") for number in range(500)]
+    with mock.patch.object(placement, "why_unfit", wraps=placement.why_unfit) as looks:
+        assert choose([*many, node("last", has_image=True)], request()) == "last"
+    assert looks.call_count == 32
+    closed = [(replace(info, cordoned=True), inventory) for info, inventory in many]
+    assert choose([*closed, node("last")], request()) == "last"

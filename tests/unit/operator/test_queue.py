@@ -47,3 +47,23 @@ def test_a_failing_key_backs_off_and_does_not_stop_the_others():
     work_through(queue, work, done)
     assert len(times["good"]) == 1
     assert times["bad"][3] - times["bad"][2] >= 0.079
+
+
+def test_new_work_overtakes_the_backlog_and_does_not_starve_it():
+    queue, log, done = WorkQueue(), [], asyncio.Event()
+
+    async def work(key):
+        log.append(key)
+        await asyncio.sleep(0)
+        if isinstance(key, str) and 39 not in log:
+            queue.add(key)
+        if key == 39:
+            done.set()
+
+    for number in range(40):
+        queue.add_to_backlog(number)
+    for key in (30, *"abcdefghijkl"):
+        queue.add(key)
+    work_through(queue, work, done)
+    assert [each for each in log if isinstance(each, int)] == [30, *range(30), *range(31, 40)]
+    assert log.index("l") < log.index(0)

@@ -4,25 +4,47 @@ import asyncio
 import itertools
 from types import SimpleNamespace
 
+import pytest
+
+from emberbox_api.kube import KubeError
 from emberbox_operator.runtime import events, informer
-from emberbox_operator.runtime.index import Index
 
 
-def test_it_starts_although_each_list_has_an_object_that_is_gone_before_it_is_watched(monkeypatch):
+def node(uid, version):
+    return {"kind": "Node", "metadata": {"name": uid, "uid": uid, "resourceVersion": str(version)}}
+
+
+def informer_of(list_nodes, *cached):
+    async def pages(collection, **_):
+        yield {"items": list_nodes() if collection.endswith("/nodes") else None}
+
+    made = informer.Informer(SimpleNamespace(pages=pages))
+    for each in cached:
+        made.index.put(each)
+    return made
+
+
+def test_it_catches_up_although_each_list_has_an_object_that_is_gone_before_it_is_watched(monkeypatch):
     monkeypatch.setattr(informer, "_POLL_SECONDS", 0)
-    index, numbers = Index(), itertools.count()
-    lasting = {"kind": "Node", "metadata": {"name": "lasting", "uid": "lasting"}}
-
-    async def pages(*_, **__):
-        yield {"items": [lasting, {"metadata": {"uid": f"fleeting-{next(numbers)}"}}]}
+    numbers = itertools.count(2)
+    lagging = informer_of(
+        lambda: [node("lasting", version := next(numbers)), node(f"fleeting-{version}", version)],
+        *(node("lasting", 1), node("deleted", 1)),
+    )
 
     async def story():
-        filled = asyncio.create_task(informer.wait_for_sync(SimpleNamespace(pages=pages), index))
-        assert not (await asyncio.wait([filled], timeout=0.1))[0]
-        index.put(lasting)
-        await asyncio.wait_for(filled, 30)
+        caught_up = asyncio.create_task(lagging.catch_up())
+        assert not (await asyncio.wait([caught_up], timeout=0.1))[0]
+        lagging.index.put(node("lasting", 2))
+        await asyncio.wait_for(caught_up, 30)
 
     asyncio.run(story())
+    assert lagging.index.uids("Node") == {"lasting"}
+
+
+def test_a_cache_from_before_a_restore_of_etcd_is_never_used():
+    with pytest.raises(KubeError, match="ahead of the API server"):
+        asyncio.run(informer_of(lambda: [node("a", 1)], node("a", 2)).catch_up())
 
 
 def test_events_give_way_together_and_not_one_by_one(monkeypatch):

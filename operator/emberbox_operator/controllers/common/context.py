@@ -31,7 +31,7 @@ class Mobility(NamedTuple):
 
     why_stuck: str | None
     was_draining: bool
-    valid_until: float
+    checked_at: float
 
 
 class Eviction(NamedTuple):

@@ -11,6 +11,7 @@ from emberbox_api.move import MoveStep
 from emberbox_api.names import TWIN_ANNOTATION, Kind
 from emberbox_api.sandbox import Sandbox, State
 from emberbox_api.schema import NAME_LIMIT
+from emberbox_api.status import ConditionType
 from emberbox_operator.runtime.keys import Key
 
 Placed = Sandbox | Checkpoint
@@ -31,8 +32,16 @@ def other_nodes_of(obj: Placed) -> list[str]:
 
 def uid_on_node(obj: Placed) -> str:
     """The UID that agents know. Each build of a template has its own, since agents remember deletions."""
-    rebuilds = obj.status.rebuilds if isinstance(obj, Checkpoint) else None
-    return str(uuid.uuid5(uuid.UUID(obj.metadata.uid), str(rebuilds))) if rebuilds else obj.metadata.uid
+    return _uid_of_build(obj.metadata.uid, obj.status.rebuilds if isinstance(obj, Checkpoint) else None)
+
+
+def uid_in(body: Json) -> str:
+    """As `uid_on_node`, without the cost of parsing."""
+    return _uid_of_build(body["metadata"]["uid"], body["status"].get("rebuilds"))
+
+
+def _uid_of_build(uid: str, rebuilds: int | None) -> str:
+    return str(uuid.uuid5(uuid.UUID(uid), str(rebuilds))) if rebuilds else uid
 
 
 def has_data(obj: Placed) -> bool:
@@ -99,11 +108,18 @@ def is_arriving(obj: Placed) -> bool:
 
 
 def has_uid(body: Json | None, uid: str) -> bool:
-    """Every sandbox comes here when an operator starts, so sandboxes are not parsed."""
-    if not body:
-        return False
-    return bool(
-        uid == (body["metadata"]["uid"] if body["kind"] == Kind.SANDBOX else uid_on_node(parse(body)))
+    return bool(body and uid_in(body) == uid)
+
+
+def is_settled(body: Json) -> bool:
+    """Whether its status says that it is as its spec asks."""
+    metadata, status = body["metadata"], body["status"]
+    conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
+    is_seen = (
+        status.get("observedGeneration") == metadata["generation"] and "deletionTimestamp" not in metadata
+    )
+    return (
+        is_seen and conditions.get(ConditionType.READY) == "True" and ConditionType.MOVING not in conditions
     )
 
 

@@ -22,6 +22,7 @@ from emberbox_operator.scheduling.inventory import Inventory
 _OURS = (IN_USE_ANNOTATION, MAINTENANCE_REACHED_ANNOTATION, CANNOT_DRAIN_ANNOTATION)
 _NO_SCALE_DOWN = ("cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt")
 _MOBILITY_SECONDS = 5
+_ESTIMATES_A_SECOND = 10
 
 
 async def reconcile(ctx: Context, key: Key) -> None:
@@ -50,18 +51,19 @@ async def _mark(ctx: Context, key: Key) -> None:
 
 
 def _why_stuck(ctx: Context, key: Key, inventory: Inventory) -> str | None:
-    """The answer can be a few seconds old, since it takes a look at every node. No drain relies on it."""
+    """The answer is kept for a while, since it takes a look at every node. No drain relies on it."""
     last, now = ctx.mobility.pop(key.name, None), time.monotonic()
     if not inventory.is_occupied:
         return None
-    if not last or now >= last.valid_until:
-        why, is_draining = mobility.why_stuck(ctx, key.name), ctx.is_draining(key.name)
-        why = why or _why_lending(ctx, inventory)
+    is_draining = ctx.is_draining(key.name)
+    interval = max(_MOBILITY_SECONDS, 0 if is_draining else len(ctx.nodes.agents) / _ESTIMATES_A_SECOND)
+    if not last or now >= last.checked_at + interval:
+        why = mobility.why_stuck(ctx, key.name) or _why_lending(ctx, inventory)
         if why and is_draining and not (last and last.was_draining and last.why_stuck == why):
             ctx.events.record_for_node(key.name, Event("Warning", "DrainBlocked", why))
-        last = Mobility(why, is_draining, now + _MOBILITY_SECONDS)
+        last = Mobility(why, is_draining, now)
     ctx.mobility[key.name] = last
-    ctx.queue.add_within(key, last.valid_until - now)
+    ctx.queue.add_within(key, last.checked_at + interval - now)
     return last.why_stuck
 
 

@@ -1,7 +1,7 @@
 """Finds a node for a sandbox. The choice itself is made by `scheduling/placement.py`."""
 
+import random
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 
 from emberbox_api.checkpoint import Checkpoint
@@ -150,12 +150,15 @@ def _choose_for_copy(
     return home
 
 
-def _best(ctx: Context, sandbox: Sandbox, nodes: Iterable[NodeInfo], request: placement.Request) -> str:
+def _best(ctx: Context, sandbox: Sandbox, nodes: list[NodeInfo], request: placement.Request) -> str:
     # An earlier reconcile may have reserved room, and then failed to write the status.
     for agent in ctx.nodes.agents.values():
         agent.inventory.unreserve(sandbox.metadata.uid)
+    start = random.randrange(len(nodes) or 1)
     try:
-        return placement.choose(nodes, ctx.nodes.inventories(), request, time.monotonic())
+        return placement.choose(
+            nodes[start:] + nodes[:start], ctx.nodes.inventories(), request, time.monotonic()
+        )
     except WaitError:
         _wait_for_connections(ctx, sandbox)
         ctx.cache.subscribe(key_of(sandbox), to=ANY_NODE)
