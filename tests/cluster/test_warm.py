@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.doubles.node import TIMEOUTS
 from tests.support.moves import on
 from tests.support.nodes import restart_agent
 from tests.support.tenant import BUSYBOX, SMALL, manifest
@@ -55,3 +56,15 @@ def test_a_template_in_steady_use_gets_some(tenant, nodes):
         eventually(lambda: warm(nodes) == expected)  # noqa: B023
         assert tenant.sandbox(name, {"checkpoint": "base"}, **on("node-1")).hostname() == name
         tenant.sdk(name).delete()
+
+
+def test_a_guest_that_hangs_holds_up_no_other_namespace(tenant, new_tenant, nodes):
+    nodes[0].configure(spares={"count": 0, "delay": 0}, timeouts=TIMEOUTS | {"boot": 300, "quiet": 0.5})
+    restart_agent(nodes[0])
+    (other := new_tenant()).sandbox("hung", **on("node-1")).run("hang")
+    other.apply(manifest("Checkpoint", "hung", source={"sandbox": "hung"}, warm=2))
+    eventually(lambda: warm(nodes) == [1, 0])
+    template(tenant, warm=2)
+    eventually(lambda: warm(nodes) == [3, 0])
+    other.clear()
+    restart_agent(nodes[0])

@@ -26,7 +26,7 @@ from emberbox_agent.vmm.warm import WarmGuest
 from emberbox_agent.workload.runner import Runner, exit_code_of
 from emberbox_api.network import CLOSED, Network
 from emberbox_api.status import Reason
-from emberbox_node.wire import sandbox_id
+from emberbox_node.wire import Size, sandbox_id
 
 log = logging.getLogger(__name__)
 
@@ -35,48 +35,72 @@ _COMMAND_SECONDS = 10
 
 
 async def run(node: Node) -> NoReturn:
-    pool, settings = node.deps.warm, node.deps.settings
-    failed_until: dict[str, float] = {}
-    while True:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(pool.may_have_changed.wait(), _LOOK_SECONDS)
-        # So that this does not compete with the start that has just taken one.
-        await asyncio.sleep(settings.spares.delay)
-        pool.may_have_changed.clear()
-        failed_until = {id: until for id, until in failed_until.items() if until > time.monotonic()}
-        while not pool.may_have_changed.is_set():
-            lacking = await _trim(node)
-            if not (next_up := next((each for each in lacking if each[1].id not in failed_until), None)):
-                break
-            try:
-                with metrics.operation("warm"):
-                    pool.waiting.append(await _warm_up(*next_up))
-            except (AgentError, VmmError, OSError) as error:
-                log.warning("%s: no warm guest: %s", next_up[0], error)
-                failed_until[next_up[1].id] = time.monotonic() + settings.timeouts.longest_retry
+    async with asyncio.TaskGroup() as tasks:
+        await _Warmer(node, tasks).run()
 
 
-async def _trim(node: Node) -> list[tuple[CheckpointWorker, CheckpointRef]]:
-    """End the guests that are too many. Return the pins that lack one, and that there is room for."""
-    pool, wanted, pins = node.deps.warm, Counter[str](), {}
-    for pin in () if node.suspended or node.is_short_of_room else node.workers:
-        if isinstance(pin, CheckpointWorker) and (ref := pin.record.checkpoint) and ref.has_memory:
-            wanted[ref.id] += pin.warm_guests_wanted
-            pins[ref.id] = pin, ref
-    pool.last_egress = {id: each for id, each in pool.last_egress.items() if wanted[id]}
-    kept: list[WarmGuest] = []
-    for guest in list(pool.waiting):
-        fits = node.capacity.has_room_for([each.size for each in (*kept, guest)])
-        if wanted[guest.checkpoint] and guest.vm.alive and fits:
-            wanted[guest.checkpoint] -= 1
-            kept.append(guest)
-        elif guest in pool.waiting:
-            with suppress(OSError):
-                await pool.discard(guest)
-    if len(kept) >= node.deps.settings.spares.most_warm:
-        return []
-    sizes = [each.size for each in kept]
-    return [pins[id] for id in +wanted if node.capacity.has_room_for([*sizes, pins[id][1].size])]
+class _Warmer:
+    def __init__(self, node: Node, tasks: asyncio.TaskGroup) -> None:
+        self._node, self._tasks = node, tasks
+        self._pool, self._settings = node.deps.warm, node.deps.settings
+        self._failed_until: dict[str, float] = {}
+        self._under_way: dict[str, Size] = {}
+        """By namespace. Each has one at most."""
+
+    async def run(self) -> NoReturn:
+        changed = self._pool.may_have_changed
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), _LOOK_SECONDS)
+            # So that this does not compete with the start that has just taken one.
+            await asyncio.sleep(self._settings.spares.delay)
+            changed.clear()
+            self._failed_until = {id: at for id, at in self._failed_until.items() if at > time.monotonic()}
+            while not changed.is_set() and (lacking := await self._trim()):
+                pin, ref = lacking[0]
+                self._under_way[pin.namespace] = ref.size
+                # One at a time, but a guest that hangs must not hold up other namespaces.
+                adding = self._tasks.create_task(self._add(pin, ref))
+                if not (await asyncio.wait([adding], timeout=self._settings.timeouts.quiet))[0]:
+                    adding.add_done_callback(lambda _: changed.set())
+
+    async def _add(self, pin: CheckpointWorker, ref: CheckpointRef) -> None:
+        try:
+            with metrics.operation("warm"):
+                self._pool.waiting.append(await _warm_up(pin, ref))
+        except (AgentError, VmmError, OSError) as error:
+            log.warning("%s: no warm guest: %s", pin, error)
+            self._failed_until[ref.id] = time.monotonic() + self._settings.timeouts.longest_retry
+        finally:
+            del self._under_way[pin.namespace]
+
+    async def _trim(self) -> list[tuple[CheckpointWorker, CheckpointRef]]:
+        """End the guests that are too many. Return the pins that lack one, and that can get one now."""
+        node, pool, wanted, pins = self._node, self._pool, Counter[str](), {}
+        for pin in () if node.suspended or node.is_short_of_room else node.workers:
+            if isinstance(pin, CheckpointWorker) and (ref := pin.record.checkpoint) and ref.has_memory:
+                wanted[ref.id] += pin.warm_guests_wanted
+                pins[ref.id] = pin, ref
+        pool.last_egress = {id: each for id, each in pool.last_egress.items() if wanted[id]}
+        sizes = list(self._under_way.values())
+        for guest in list(pool.waiting):
+            if (
+                wanted[guest.checkpoint]
+                and guest.vm.alive
+                and node.capacity.has_room_for([*sizes, guest.size])
+            ):
+                wanted[guest.checkpoint] -= 1
+                sizes.append(guest.size)
+            elif guest in pool.waiting:
+                with suppress(OSError):
+                    await pool.discard(guest)
+        return [
+            (pin, ref)
+            for pin, ref in (pins[id] for id in +wanted if id not in self._failed_until)
+            if len(sizes) < self._settings.spares.most_warm
+            and pin.namespace not in self._under_way
+            and node.capacity.has_room_for([*sizes, ref.size])
+        ]
 
 
 async def _warm_up(pin: CheckpointWorker, ref: CheckpointRef) -> WarmGuest:
