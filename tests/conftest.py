@@ -9,7 +9,12 @@ from emberbox_local import system
 from emberbox_local.downloads import images
 
 pytest.register_assert_rewrite(
-    "tests.support", "tests.combinations", "tests.faults", "tests.model", "tests.scenarios"
+    "tests.support",
+    "tests.cluster_model",
+    "tests.combinations",
+    "tests.faults",
+    "tests.model",
+    "tests.scenarios",
 )
 
 # Seeded, so that a failure in CI is the same failure anywhere.

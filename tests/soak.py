@@ -1,22 +1,44 @@
-"""`make soak`: the model of `tests/model.py` on real Firecracker. The node is emulated, so that its power can
-be cut. SOAK_SEED and SOAK_OPERATIONS change the run."""
+"""`make soak`: the two models on real Firecracker. The nodes are emulated, so that their power can be cut.
+
+SOAK_SEED and SOAK_OPERATIONS change the run."""
 
 import os
 import random
+import signal
 from collections import Counter
+from unittest import mock
 
+from emberbox_local import system
+from tests.cluster_model import ClusterModel
 from tests.model import FAULTS, OPERATIONS, Model
+from tests.support.clusters import boot, running_cluster, second_node
 from tests.support.supervised import real_agent
+from tests.support.tenant import Tenant
 
 SEED = int(os.environ.get("SOAK_SEED", "1"))
-COUNT = int(os.environ.get("SOAK_OPERATIONS", "300"))
+COUNT = int(os.environ.get("SOAK_OPERATIONS", "1000"))
 
 
-def test_soak(workspace):
+def cut_power(node):
+    node.daemon.stop(signal.SIGKILL)
+    boot(node)
+
+
+def test_two_nodes_with_a_bucket(workspace):
+    with (
+        mock.patch.object(system, "why_not_native", return_value="the test cuts the power"),
+        running_cluster(workspace / "soak-cluster", bucket=True) as cluster,
+        second_node(cluster) as second,
+    ):
+        tenant = Tenant(cluster.dir, cluster.control_plane, 600)
+        ClusterModel(tenant, [*cluster.nodes, second], cut_power, SEED).play(COUNT)
+
+
+def test_one_node_agent_with_failing_writes(workspace):
     dice, done = random.Random(SEED), Counter()
     with real_agent(workspace / "soak", emulate=True) as agent:
         model = Model(agent)
-        while done.total() < COUNT:
+        while done.total() < COUNT * 0.3:
             (operation,) = dice.choices(OPERATIONS, weights=(1, 6, 6, 8, 1, 3, 2, 2, 3))
             (fault,) = dice.choices(FAULTS, weights=(60, 15, 10, 10, 5))
             move = operation, dice.randrange(6), fault, dice.randint(1, 45)
