@@ -204,3 +204,14 @@ def test_a_drain_turns_back_a_download_that_cannot_finish(cluster, tenant, recon
             tenant.wait("dev", "BucketUnavailable")
         drain(tenant, cluster.nodes[0])
         assert tenant.wait("dev", "Running")["status"]["nodeName"] == "node-2"
+
+
+def test_a_source_that_was_just_copied_holds_up_no_drain(cluster, tenant):
+    on_first_node(tenant, "dev")
+    tenant.set_state("dev", "Paused")
+    tenant.checkpoint("saved", "dev")
+    tenant.sandbox("copy", {"checkpoint": "saved"}, state="Paused")
+    with no_nodes(cluster, tenant):
+        for name, kind, reason in (("dev", "sandbox", "Paused"), ("saved", "checkpoint", "Ready")):
+            parked(tenant, name, kind)
+            tenant.wait(name, reason, kind)

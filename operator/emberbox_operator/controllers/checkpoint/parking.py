@@ -35,7 +35,7 @@ def status_with_copy(ctx: Context, checkpoint: Checkpoint) -> CheckpointStatus:
     uid, catalog = uid_on_node(checkpoint), ctx.catalog
     home = replicas.best_home(checkpoint, transit.pins(ctx, uid), ctx.is_draining)
     is_replaceable = catalog and catalog.is_usable and catalog.sound_head(uid)
-    if home and (parking.must_return(ctx, checkpoint) or not is_replaceable):
+    if home and (not is_replaceable or (parking.must_return(ctx, checkpoint) and not ctx.is_draining(home))):
         return checkpoint.status.model_copy(update={"nodes": [home]})
     return checkpoint.status
 

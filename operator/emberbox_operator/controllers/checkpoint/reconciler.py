@@ -124,8 +124,7 @@ class CheckpointReconciler(PlacedReconciler[Checkpoint, ObservedCheckpoint]):
             seen.moving = PARKING
         is_durable = seen.in_bucket and seen.in_bucket.is_current
         if is_durable and (head := head_to_park_at(self.ctx, self.obj, observed, seen.moving is PARKING)):
-            await self.place(parking.parked(self.obj, head))
-            raise WaitError
+            await self.leave_to_bucket(parking.parked(self.obj, head))
 
     async def leave_lost_node(self) -> None:
         """Go after a source that was recovered elsewhere before it could be captured."""

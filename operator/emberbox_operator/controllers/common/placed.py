@@ -1,7 +1,7 @@
 """The steps that Sandboxes and Checkpoints share, since both are placed on a node and kept by its agent."""
 
 from abc import abstractmethod
-from typing import Generic, TypeVar, cast
+from typing import Generic, NoReturn, TypeVar, cast
 
 from emberbox_api.kube import Json
 from emberbox_api.names import FINALIZER
@@ -101,6 +101,12 @@ class PlacedReconciler(Reconciler[P], Generic[P, Reported]):
         await self.write_status(status)
         if self.seen.node != node_of(self.obj):
             self.seen = Observation(node_of(self.obj))
+
+    async def leave_to_bucket(self, parked: Status) -> NoReturn:
+        """A copy that still waits for it sees this, and says so again."""
+        self.ctx.needed_at.pop(self.key, None)
+        await self.place(parked)
+        raise WaitError
 
     async def rest_in_bucket(self) -> Head:
         """For a parked object that has no node. Return its head."""

@@ -181,8 +181,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         is_durable = seen.in_bucket and seen.in_bucket.is_current
         if is_durable and (head := head_to_park_at(self.ctx, self.obj, observed, is_drained)):
             await self.update_status()
-            await self.place(parking.parked(self.obj, head, _now()))
-            raise WaitError
+            await self.leave_to_bucket(parking.parked(self.obj, head, _now()))
 
     async def move(self) -> AgentConnection:
         """Take a move as far as it can go now. Return the agent of the node that has the sandbox then."""
