@@ -1,7 +1,9 @@
-"""A build from the cache, and `run_code`, through the SDK and the operator."""
+"""A build from the cache, `run_code` and a start from the default template, through the SDK and the operator."""
 
 import time
 from pathlib import Path
+
+import e2b
 
 from benchmarks.contenders import IMAGE
 from benchmarks.results import Results
@@ -12,6 +14,7 @@ SAMPLES = 5
 CALLS = 20
 _REST_SECONDS = 3
 """For the node to make its spare VMMs again."""
+_WARMING_SECONDS = 8
 
 
 def measure(directory: Path, results: Results) -> None:
@@ -22,6 +25,7 @@ def measure(directory: Path, results: Results) -> None:
         config = Config(kubeconfig=str(cluster.dir.kubeconfig), wait=900)
         _builds(directory, config, results)
         _calls(config, results)
+        _creations(cluster, config, results)
     finally:
         cluster.down(purge=True)
 
@@ -68,3 +72,27 @@ def _calls(config: Config, results: Results) -> None:
             for name, call in calls.items():
                 with results.timing(name):
                     call()
+
+
+def _creations(cluster: Cluster, config: Config, results: Results) -> None:
+    """What a user waits for. The first rounds are off the clock, and earn the template its warm guests."""
+    url, key = cluster.control_plane.public_url, cluster.control_plane.api_key_file.read_text()
+    for round in range(-2, CALLS // 2):
+        time.sleep(_WARMING_SECONDS)
+        began = time.perf_counter()
+        with Sandbox.create(checkpoint="base", config=config) as ours:
+            created = time.perf_counter()
+            ours.run("true", check=True)
+            if round >= 0:
+                results.add_whole("SDK create", _stages(began, created))
+        time.sleep(_WARMING_SECONDS)
+        began = time.perf_counter()
+        with e2b.Sandbox.create(api_key=key, api_url=url, sandbox_url=url) as theirs:
+            created = time.perf_counter()
+            theirs.commands.run("true")
+            if round >= 0:
+                results.add_whole("E2B create", _stages(began, created))
+
+
+def _stages(began: float, created: float) -> dict[str, float]:
+    return {"create": created - began, "command": time.perf_counter() - created}

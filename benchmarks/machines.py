@@ -201,7 +201,10 @@ async def _fork_many(rig: Rig, agent: Agent, parent: str, results: Results) -> l
         blocks, size = node.run(f"sync; stat -fc '%f %S' {shlex.quote(str(node.store))}").split()
         return int(blocks) * int(size) / (1 << 20)
 
-    before, earlier = free_mib(), set(node.vmm_pids())
+    def available_mib() -> float:
+        return int(node.run("grep MemAvailable /proc/meminfo").split()[1]) / 1024
+
+    before, available, earlier = free_mib(), available_mib(), set(node.vmm_pids())
     with results.timing(f"starting {CHILDREN} forks s"):
         children = await asyncio.gather(*(agent.copy(checkpoint=shared) for _ in range(CHILDREN)))
     for child in children:
@@ -209,6 +212,8 @@ async def _fork_many(rig: Rig, agent: Agent, parent: str, results: Results) -> l
     await rig.rest()
     results.add("fork disk MiB", (before - free_mib()) / CHILDREN)
     rollups = " ".join(f"/proc/{pid}/smaps_rollup" for pid in set(node.vmm_pids()) - earlier)
-    for line in node.run(f"grep -h ^Pss: {rollups}").splitlines():
-        results.add("fork PSS MiB", int(line.split()[1]) / 1024)
+    results.add("fork MemAvailable MiB", (available - available_mib()) / CHILDREN)
+    for field, name in (("Pss", "PSS"), ("Private_Dirty", "private")):
+        for line in node.run(f"grep -h ^{field}: {rollups}").splitlines():
+            results.add(f"fork {name} MiB", int(line.split()[1]) / 1024)
     return [shared, *children]

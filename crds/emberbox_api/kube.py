@@ -8,7 +8,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, Self
@@ -67,6 +67,8 @@ class Kube:
         self._login = login
         self._rejected = False
         self._renewal = asyncio.Lock()
+        self._has_streamed = False
+        self._warming: asyncio.Task[None] | None = None
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), read_bufsize=2 << 20)
 
     @classmethod
@@ -74,6 +76,8 @@ class Kube:
         return cls(await _logged_in(log_in(kubeconfig, context)))
 
     async def close(self) -> None:
+        if self._warming:
+            self._warming.cancel()
         await self._session.close()
 
     @classmethod
@@ -142,13 +146,16 @@ class Kube:
     async def websocket(self, path: str, message_limit: int) -> aiohttp.ClientWebSocketResponse:
         for _ in range(_HANDSHAKE_TRIES):
             try:
-                return await self._handshake(path, message_limit)
+                socket = await self._handshake(path, message_limit)
             except aiohttp.WSServerHandshakeError as error:
                 if _retry_after(error.status, error.headers or {}) is not None:
                     raise KubeError(error.status, "the API server is too busy: try again later") from error
                 refusal = KubeError(error.status, error.message)
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise self._unreachable(error) from error
+            else:
+                self._keep_warm()
+                return socket
             # aiohttp drops the body of a refused handshake. A plain request gets the same refusal, whole,
             # unless its cause has just passed.
             await self.request("GET", path)
@@ -173,6 +180,17 @@ class Kube:
             response.release()
             retries -= 1
             await asyncio.sleep(wait)
+
+    def _keep_warm(self) -> None:
+        """A WebSocket uses up its connection. For a client that opens several, the next is made meanwhile."""
+
+        async def connect() -> None:
+            with suppress(KubeError):
+                await self.request("GET", "/version")
+
+        if self._has_streamed and (not self._warming or self._warming.done()):
+            self._warming = asyncio.create_task(connect())
+        self._has_streamed = True
 
     async def _handshake(self, path: str, message_limit: int) -> aiohttp.ClientWebSocketResponse:
         retries = _RETRIES

@@ -1,7 +1,10 @@
 """`list` and `tree`."""
 
+import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from emberbox.cli import printing
@@ -18,7 +21,8 @@ async def list_sandboxes(
     config: Config, selector: Selector = None, all_namespaces: AllNamespaces = False, output: Output = None
 ) -> None:
     """List sandboxes: a table on a terminal, and JSON in a pipe."""
-    from emberbox import _api
+    with _without_system_certificates():
+        from emberbox import _api
 
     kube, namespace = await _api.connect(config)
     bodies = await _api.list_objects(kube, Kind.SANDBOX, None if all_namespaces else namespace, selector)
@@ -30,6 +34,17 @@ async def list_sandboxes(
     printing.table(header[first:], [_row(body)[first:] for body in bodies])
     if not bodies:
         print_stderr("No sandboxes found.")
+
+
+@contextmanager
+def _without_system_certificates() -> Iterator[None]:
+    """The import of aiohttp parses them all twice, for TLS contexts that our requests do not use."""
+    before, os.environ["SSL_CERT_FILE"] = os.environ.get("SSL_CERT_FILE"), os.devnull
+    try:
+        yield
+    finally:
+        del os.environ["SSL_CERT_FILE"]
+        os.environ.update({} if before is None else {"SSL_CERT_FILE": before})
 
 
 @command("tree", without=("wait",))

@@ -21,6 +21,7 @@ from emberbox_api.status import Reason
 _IDLE_LIMIT = 4
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
+Request = tuple[Op, bytes]
 _Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -93,16 +94,20 @@ class Channel:
         return self._features[feature]
 
     async def call(
-        self,
-        op: Op,
-        payload: bytes | Callable[[], bytes] = b"",
-        *,
-        timeout: float = 0,
-        may_wait: bool = False,
+        self, op: Op, payload: bytes = b"", *, timeout: float = 0, may_wait: bool = False
     ) -> bytes:
         """Send a request and return its reply, retrying for `timeout` seconds.
 
         With `may_wait`, the request may block on a command for as long as init still answers handshakes."""
+        (reply,) = await self.call_all(lambda: [(op, payload)], timeout, may_wait)
+        if isinstance(reply, RefusedError):
+            raise reply
+        return reply
+
+    async def call_all(
+        self, requests: Callable[[], list[Request]], timeout: float = 0, may_wait: bool = False
+    ) -> list[bytes | RefusedError]:
+        """In one round trip, and made anew for each try. Only the last may be one that waits."""
         loop = asyncio.get_running_loop()
         timeout = timeout or self._timeouts.guest
         deadline, handshake, backoff = loop.time() + timeout, self._timeouts.handshake, _FIRST_BACKOFF
@@ -117,7 +122,7 @@ class Channel:
             try:
                 connection = self._idle.pop() if self._idle else await self._connect(handshake)
                 async with asyncio.timeout(timeout if may_wait else max(handshake, timeout / 3)):
-                    code, reply = await _exchange(connection, op, payload() if callable(payload) else payload)
+                    replies = await _exchange(connection, requests())
             except (OSError, EOFError) as error:
                 if (connection and may_wait) or epoch != self._epoch:
                     deadline = loop.time() + timeout
@@ -129,9 +134,7 @@ class Channel:
                 if epoch == self._epoch and len(self._idle) < _IDLE_LIMIT:
                     self._idle.append(connection)
                     connection = None
-                if code:
-                    raise RefusedError(op, code)
-                return reply
+                return replies
             finally:
                 if connection:
                     self._drop(connection[1])
@@ -149,8 +152,8 @@ class Channel:
             async with asyncio.timeout(timeout):
                 writer.write(b"CONNECT %d\n" % protocol.VSOCK_PORT)
                 await reader.readuntil(b"\n")
-                hello = await _exchange((reader, writer), Op.HELLO, b"")
-            if hello != (0, protocol.U32.pack(protocol.VERSION)):
+                hello = await _exchange((reader, writer), [(Op.HELLO, b"")])
+            if hello != [protocol.U32.pack(protocol.VERSION)]:
                 raise GuestError(f"the guest's init does not speak protocol {protocol.VERSION}")
         except BaseException as error:
             self._drop(writer)
@@ -164,12 +167,17 @@ class Channel:
         writer.transport.abort()
 
 
-async def _exchange(connection: _Connection, op: Op, payload: bytes) -> tuple[int, bytes]:
+async def _exchange(connection: _Connection, requests: list[Request]) -> list[bytes | RefusedError]:
     reader, writer = connection
-    writer.write(protocol.HEADER.pack(op, len(payload)) + payload)
+    writer.write(b"".join(protocol.HEADER.pack(op, len(payload)) + payload for op, payload in requests))
+    return [await _reply(reader, op) for op, _ in requests]
+
+
+async def _reply(reader: asyncio.StreamReader, op: Op) -> bytes | RefusedError:
     code, length = protocol.HEADER.unpack(await reader.readexactly(protocol.HEADER.size))
     if length > protocol.PAYLOAD_LIMIT:
         raise GuestError(
             f"the guest announced a reply of {length} bytes; the limit is {protocol.PAYLOAD_LIMIT}"
         )
-    return code, await reader.readexactly(length)
+    reply = await reader.readexactly(length)
+    return RefusedError(op, code) if code else reply

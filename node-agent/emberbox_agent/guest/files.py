@@ -3,7 +3,7 @@
 import errno
 
 from emberbox_agent.guest import protocol
-from emberbox_agent.guest.channel import Channel, RefusedError
+from emberbox_agent.guest.channel import Channel, RefusedError, Request
 from emberbox_agent.guest.protocol import Op
 
 SIZE_LIMIT = 1_000_000
@@ -35,13 +35,22 @@ async def write(
     owner: tuple[int, int] = (0, 0),
     durable: bool = False,
 ) -> None:
-    header = protocol.WRITE_FILE.pack(mode, *owner, durable)
-    await channel.call(Op.WRITE_FILE, header + protocol.strings(path) + content)
+    await channel.call(*to_write(path, content, mode, owner, durable))
+
+
+def to_write(
+    path: str, content: bytes, mode: int = 0o644, owner: tuple[int, int] = (0, 0), durable: bool = False
+) -> Request:
+    return Op.WRITE_FILE, protocol.WRITE_FILE.pack(mode, *owner, durable) + protocol.strings(path) + content
+
+
+def to_read(path: str, offset: int = 0) -> Request:
+    return Op.READ_FILE, protocol.U64.pack(offset) + protocol.strings(path)
 
 
 async def _read(channel: Channel, path: str, offset: int) -> bytes | None:
     try:
-        return await channel.call(Op.READ_FILE, protocol.U64.pack(offset) + protocol.strings(path))
+        return await channel.call(*to_read(path, offset))
     except RefusedError as refusal:
         if refusal.errno in (errno.ENOENT, errno.ENOTDIR):
             return None

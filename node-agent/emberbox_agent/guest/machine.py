@@ -1,46 +1,66 @@
 """Prepares a guest after a boot or restore (clock, entropy, name and resolver), and shuts it down."""
 
+import errno
 import logging
 import os
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 from emberbox_agent.guest import files, protocol
-from emberbox_agent.guest.channel import Channel, RefusedError
+from emberbox_agent.guest.channel import Channel, RefusedError, Request
 from emberbox_agent.guest.protocol import Op
 
 log = logging.getLogger(__name__)
 
 HOSTNAME_ADDRESS = "127.0.1.1"
-_MARKER = b"# emberbox"
+_HOSTS, _MARKER = "/etc/hosts", b"# emberbox"
 
 
-async def renew(channel: Channel, hostname: str, timeout: float) -> None:
-    """Set the clock and the hostname, and reseed the kernel so that no two copies draw the same bytes."""
+@dataclass(frozen=True)
+class Identity:
+    id: str
+    index: int
+    is_new: bool
+    """If so, the files that have the guest's host name are written too."""
 
-    def request() -> bytes:
-        return protocol.RENEW.pack(time.time_ns(), os.urandom(64)) + protocol.strings(hostname)
 
-    await channel.call(Op.RENEW, request, timeout=timeout)
+async def renew(channel: Channel, name: str, identity: Identity | None, timeout: float) -> bool:
+    """Set the clock and the hostname, and reseed the kernel so that no two copies draw the same bytes.
 
+    Return whether the identity is written. A guest whose disk is full must start, so that it can be freed."""
+    naming = []
+    if identity:
+        text = f"name={name}\nid={identity.id}\nindex={identity.index}\n"
+        naming.append(files.to_write("/run/emberbox/identity", text.encode()))
+    if identity and identity.is_new:
+        naming += [files.to_write("/etc/hostname", f"{name}\n".encode()), files.to_read(_HOSTS)]
 
-async def write_identity(channel: Channel, name: str, id: str, index: int, is_new: bool) -> bool:
-    """Write the identity and host name files, and return whether that worked.
+    def requests() -> list[Request]:
+        return [
+            (Op.RENEW, protocol.RENEW.pack(time.time_ns(), os.urandom(64)) + protocol.strings(name)),
+            *naming,
+        ]
 
-    A guest whose disk is full must still start, or nobody could free the space."""
-    identity = f"name={name}\nid={id}\nindex={index}\n"
-    try:
-        await files.write(channel, "/run/emberbox/identity", identity.encode())
-        if not is_new:
-            return True
-        await files.write(channel, "/etc/hostname", f"{name}\n".encode())
-        hosts = await files.read_start(channel, "/etc/hosts")
-        if len(hosts) < protocol.CHUNK_LIMIT:
-            await files.write(channel, "/etc/hosts", hosts_naming(name, hosts))
-    except RefusedError as refusal:
+    renewed, *replies = await channel.call_all(requests, timeout)
+    if isinstance(renewed, RefusedError):
+        raise renewed
+    if identity and identity.is_new:
+        replies[-1] = await _write_hosts(channel, name, replies[-1])
+    if refusal := next((each for each in replies if isinstance(each, RefusedError)), None):
         log.warning("%s: cannot write its name into the guest: %s", name, refusal)
-        return False
-    return True
+    return not refusal
+
+
+async def _write_hosts(channel: Channel, name: str, present: bytes | RefusedError) -> bytes | RefusedError:
+    if isinstance(present, RefusedError):
+        if present.errno != errno.ENOENT:
+            return present
+        present = b""
+    if len(present) >= protocol.CHUNK_LIMIT:
+        return b""
+    request = files.to_write(_HOSTS, hosts_naming(name, present))
+    return (await channel.call_all(lambda: [request]))[0]
 
 
 async def write_resolver(channel: Channel, address: str) -> None:

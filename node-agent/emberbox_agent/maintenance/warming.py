@@ -131,8 +131,7 @@ async def _warm_up(pin: CheckpointWorker, ref: CheckpointRef) -> WarmGuest:
 
 async def _rehearse(vm: Vm, manifest: Manifest, timeout: float) -> None:
     """Touch the pages that a start and its first command will need. It keeps its source's name for now."""
-    name, id = manifest.sandbox_name, sandbox_id(manifest.sandbox_uid)
-    await machine.renew(vm.channel, name, timeout)
-    await machine.write_identity(vm.channel, name, id, manifest.index or 0, is_new=True)
+    identity = machine.Identity(sandbox_id(manifest.sandbox_uid), manifest.index or 0, is_new=True)
+    await machine.renew(vm.channel, manifest.sandbox_name, identity, timeout)
     async with Runner(vm, Workload(), timeout).running(Program(["true"]), _COMMAND_SECONDS) as process:
         await exit_code_of(process)

@@ -3,7 +3,8 @@
  * Every checkpoint has an init frozen into it, so what a version means never changes.
  *
  * A message is a `struct header` and then `length` bytes. Numbers are little-endian and strings end in
- * NUL. A connection carries one request at a time. A reply's code is 0 or an errno.
+ * NUL. A connection's requests are answered in order, and none may follow one that waits. A reply's code is 0 or an
+ * errno.
  *
  * A capture drops all connections, so every request is safe to send again: processes are named by the
  * agent, and their input and output are addressed by byte offset.

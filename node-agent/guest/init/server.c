@@ -151,7 +151,7 @@ static bool respond(struct connection *connection)
 
 static bool advance(struct connection *connection, short events)
 {
-    /* The agent sends nothing while it waits for a reply, so this is a hang-up or a reset. */
+    /* The agent sends nothing after a request that waits, so this is a hang-up or a reset. */
     if (connection->state == HANDLING && events)
         return false;
     if (connection->state == RECEIVING && events && !receive(connection))

@@ -36,12 +36,12 @@ async def with_new_workload(sandbox: SandboxWorker, desired: DesiredSandbox) -> 
 async def greet(sandbox: SandboxWorker, vm: Vm, is_new: bool) -> None:
     """Give the guest its clock, entropy and identity, and apply its limits."""
     desired = sandbox.desired
+    identity = (
+        machine.Identity(sandbox.id, desired.index, is_new) if is_new or vm.index != desired.index else None
+    )
     with metrics.stage("guest"):
-        await machine.renew(vm.channel, desired.name, timeout=sandbox.deps.settings.timeouts.boot)
-    if is_new or vm.index != desired.index:
-        with metrics.stage("name"):
-            is_written = await machine.write_identity(
-                vm.channel, desired.name, sandbox.id, desired.index, is_new
-            )
-        vm.index = desired.index if is_written else None
+        is_written = await machine.renew(
+            vm.channel, desired.name, identity, sandbox.deps.settings.timeouts.boot
+        )
+    vm.index = desired.index if is_written else None
     await vm.apply_limits(sandbox.limits)
