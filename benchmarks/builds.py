@@ -1,4 +1,4 @@
-"""A build from the cache, `run_code` and a start from the default template, through the SDK and the operator."""
+"""A build from the cache, `run_code` and a start from `base`, through the SDKs and the operator."""
 
 import time
 from pathlib import Path
