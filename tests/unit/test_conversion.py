@@ -11,8 +11,10 @@ import tarfile
 import pytest
 
 from emberbox_agent.images import rootfs
+from emberbox_agent.images.conversion import reflinks
 from emberbox_agent.images.conversion.__main__ import convert
 from emberbox_agent.images.conversion.errors import ConversionError
+from emberbox_agent.store import extents
 from emberbox_local import system
 from emberbox_local.shell import run
 from tests.support.images import entry, layer, xattrs
@@ -141,10 +143,10 @@ def test_the_bytes_depend_on_nothing_but_the_layers(tmp_path):
     digests = set()
     for level, env in ((1, {"TZ": "UTC"}), (9, {"TZ": "Asia/Tokyo", "LC_ALL": "C", "PYTHONUTF8": "0"})):
         layers = stored(tmp_path, *(gzip.compress(layer(*each), level) for each in (lower, upper)))
-        command = [*rootfs.COMMAND, image := tmp_path / f"rootfs-{level}", str(MIB), "100", *layers]
+        command = [*rootfs.COMMAND, image := tmp_path / f"rootfs-{level}", tmp_path, str(MIB), "100", *layers]
         subprocess.run(command, env=os.environ | env, umask=level, check=True)
         digests.add(hashlib.sha256(image.read_bytes()).hexdigest())
-    assert digests == {"86d70fd65063b4d049e59a71a62541c8aa1a52a09cf89387498f60d305493e9b"}
+    assert digests == {"f5d164b44f412ce1c81f2246ab0cb77351da33746e0b02e084ce85ddd8cb37e8"}
 
 
 def test_layers_are_freed_as_they_are_read_and_what_is_removed_is_never_written(tmp_path):
@@ -157,6 +159,31 @@ def test_layers_are_freed_as_they_are_read_and_what_is_removed_is_never_written(
     assert layers[0].stat().st_blocks * 512 < 2 * MIB
     assert b"secret" not in image.read_bytes()
     assert files_in(image) == {"a": content, "b": content}
+
+
+def test_images_offer_the_kernel_the_blocks_that_they_have_from_one_layer(tmp_path, monkeypatch):
+    sizes = {"first": 9000, "small": 10, "removed": 8192, "no room for its tail": 8191, "last": 12288}
+    base = [entry(name, random.Random(name).randbytes(size)) for name, size in sizes.items()]
+    images = {
+        "less": [base, [entry(".wh.first")]],
+        "whole": [base],
+        "other": [base[1:]],
+        "new": [[entry("below", bytes(5000))], base, [entry(".wh.removed")]],
+    }
+    for name, layers in images.items():
+        convert(tmp_path / name, MIB, 10, stored(tmp_path, *layers))
+    (tmp_path / "no table").write_bytes(bytes(4096))
+    offered = []
+
+    def deduplicate(source, target, source_at, target_at, length):
+        assert os.pread(source, length, source_at) == os.pread(target, length, target_at)
+        offered.append(length)
+
+    monkeypatch.setattr(extents, "deduplicate", deduplicate)
+    reflinks.share(
+        tmp_path / "new", [tmp_path / name for name in ("gone", "no table", "less", "whole", "other")]
+    )
+    assert sum(offered) == (2 + 1 + 3) * 4096
 
 
 def test_only_what_remains_counts_towards_the_limits(converted):
@@ -205,6 +232,6 @@ def test_attributes_cannot_fill_the_node_s_memory(tmp_path):
     kept = (gzip.compress(hard_link(str(number), "a")[0].tobuf()) for number in range(300))
     layers = stored(tmp_path, b"".join(member + each for each in kept))
     ended = subprocess.run(
-        [*rootfs.COMMAND, tmp_path / "rootfs", str(MIB), "400", *layers], capture_output=True
+        [*rootfs.COMMAND, tmp_path / "rootfs", tmp_path, str(MIB), "400", *layers], capture_output=True
     )
     assert b"more memory than images.maxFiles allows" in ended.stderr

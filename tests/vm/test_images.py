@@ -46,7 +46,7 @@ def musl_layer():
     )
 
 
-def test_layers_look_as_they_do_in_a_container(cluster, tenant):
+def test_layers_look_as_they_do_in_a_container(cluster, node, tenant):
     base = layer(
         entry("busybox", (debian.files() / "busybox").read_bytes(), mode=0o755),
         entry("etc/passwd", b"app:x:2345:2346::/home/app:/bin/false\n"),
@@ -65,6 +65,8 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
     )
     repository = Repository(cluster.dir, "layered")
     config = {"User": "app", "WorkingDir": "/srv", "Env": ["GREETING=a=b c"]}
+    lower = {"image": f"{repository.reference}@{repository.image(base)['digest']}"}
+    tenant.sandbox("lower", lower, state="Stopped")
     repository.index(
         repository.image(base, architecture="arm64"),
         repository.image(base, changes, config=config, zstd=True),
@@ -91,6 +93,8 @@ def test_layers_look_as_they_do_in_a_container(cluster, tenant):
         "device 0 1 103:12c 1970-01-01 00:00:05.000000000 +0000",
         "linked",
     ]
+    # It has BusyBox in the same blocks as the image of its lower layer.
+    assert "shared" in node.run(f"filefrag -v $(ls -t {node.store}/blobs/*/rootfs | head -n 1)")
 
 
 def test_a_private_musl_image_with_nothing_else_in_it(cluster, tenant, new_tenant):

@@ -60,7 +60,7 @@ class Peers(Protocol):
 class ImagePuller:
     def __init__(self, settings: Settings, layout: Layout, blobs: Blobs, gc_lock: asyncio.Lock) -> None:
         self._settings = settings
-        self._scratch = layout.scratch
+        self._scratch, self._blobs = layout.scratch, layout.blobs
         self._images = ImageStore(layout, blobs, gc_lock)
         self._cache = RegistryCache()
         self._pulls: WeakValueDictionary[tuple[str, str], _Pull] = WeakValueDictionary()
@@ -177,7 +177,7 @@ class ImagePuller:
             async with self._builds.setdefault(origin[1], asyncio.Lock()):
                 if image := await self._images.add_repository(*origin):
                     return image
-                await rootfs.build(self._settings, layout, erofs)
+                await rootfs.build(self._settings, layout, erofs, self._blobs)
                 if not peers:
                     return await self._images.add(*origin, erofs, configuration)
                 table = await asyncio.to_thread(shared.table_of, erofs)

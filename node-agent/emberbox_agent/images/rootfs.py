@@ -17,12 +17,15 @@ COMMAND = (sys.executable, "-PBm", conversion.__name__)
 _MESSAGE_LIMIT = 600
 
 
-async def build(settings: Settings, layout: Path, rootfs: Path) -> None:
-    """Write `rootfs`, and delete the layout. The same image always gives the same bytes."""
+async def build(settings: Settings, layout: Path, rootfs: Path, blobs: Path) -> None:
+    """Write `rootfs`, and delete the layout. The same image always gives the same bytes.
+
+    It shares what blocks it can with the images in `blobs`."""
     budget, limits = Budget(settings, layout), (settings.images.max_size, settings.images.max_files)
     layers = await asyncio.to_thread(oci.layers_in, layout)
+    arguments = map(str, (rootfs, blobs, *limits, *layers))
     try:
-        await programs.run(*COMMAND, rootfs, *map(str, limits), *layers, watcher=budget.watch_free_space)
+        await programs.run(*COMMAND, *arguments, watcher=budget.watch_free_space)
     except programs.ProgramError as error:
         why = error.stderr.splitlines()[-1]
         exceeded = {TOO_LARGE: budget.too_large(), TOO_MANY_FILES: budget.too_many_files()}

@@ -19,6 +19,10 @@ _PUNCH_AND_KEEP_SIZE = 0x3
 _FICLONE = 0x40049409
 _NO_REFLINKS = {errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL, errno.ENOTTY}
 
+_FIDEDUPERANGE = 0xC0189436
+_DEDUPE = struct.Struct("=QQH6xqQ16x")
+_DEDUPED_AT_ONCE = 16 << 20
+
 _FIEMAP = 0xC020660B
 _FIEMAP_SYNC = 0x1
 _FIEMAP_HEAD = struct.Struct("=QQIII4x")
@@ -58,6 +62,16 @@ def clone(source: int, target: int) -> None:
         length = os.fstat(source).st_size
         os.ftruncate(target, length)
         copy_ranges(source, target, data_ranges(source, length))
+
+
+def deduplicate(source: int, target: int, source_at: int, target_at: int, length: int) -> None:
+    """Make the target use the source's blocks, where the kernel finds that the bytes are the same."""
+    # In pieces, since whoever reads the source waits for each.
+    for done in range(0, length, _DEDUPED_AT_ONCE):
+        request = _DEDUPE.pack(
+            source_at + done, min(length - done, _DEDUPED_AT_ONCE), 1, target, target_at + done
+        )
+        fcntl.ioctl(source, _FIDEDUPERANGE, request)
 
 
 def changed_ranges(old: int, new: int) -> list[Range]:

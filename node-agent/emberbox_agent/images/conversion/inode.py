@@ -11,6 +11,8 @@ class Content(NamedTuple):
     layer: int
     offset: int
     """In the layer's tar archive."""
+    position: int
+    """How many whole blocks the layer's earlier files have."""
     ranges: Sequence[tuple[int, int]] | None
     """Of a sparse file, the start and the length of each part that the archive has."""
 

@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, cast
 
+from emberbox_agent.images.conversion.erofs import BLOCK
 from emberbox_agent.images.conversion.errors import ConversionError, refusal
 from emberbox_agent.images.conversion.inode import Content, Inode
 from emberbox_agent.images.conversion.stream import Stream
@@ -29,13 +30,18 @@ _TYPES = {
 
 def entries(stream: Stream, layer: int) -> Iterator[tuple[bytes, Inode | bytes]]:
     """Each path with its inode, or for a hard link with the path of the original."""
+    position = 0
     try:
         with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r:", encoding="utf-8") as archive:
             for member in iter(archive.next, None):
                 # It would keep every header.
                 archive.members.clear()  # type: ignore[attr-defined]
                 path = _path(member.name)
-                yield path, _path(member.linkname) if member.islnk() else _inode(member, path, layer)
+                if member.islnk():
+                    yield path, _path(member.linkname)
+                else:
+                    yield path, (inode := _inode(member, path, layer, position))
+                    position += inode.size // BLOCK
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise ConversionError(f"a layer is not a valid tar archive: {error!r}") from error
     # tarfile takes a damaged header for the end.
@@ -43,7 +49,7 @@ def entries(stream: Stream, layer: int) -> Iterator[tuple[bytes, Inode | bytes]]
         raise ConversionError("a layer has a damaged header")
 
 
-def _inode(member: tarfile.TarInfo, path: bytes, layer: int) -> Inode:
+def _inode(member: tarfile.TarInfo, path: bytes, layer: int, position: int) -> Inode:
     if not (kind := _TYPES.get(member.type)):
         raise refusal(path, "is of an unknown type")
     if not (0 <= member.uid < _ID_LIMIT and 0 <= member.gid < _ID_LIMIT):
@@ -56,7 +62,8 @@ def _inode(member: tarfile.TarInfo, path: bytes, layer: int) -> Inode:
     mode = kind | (0o777 if kind == stat.S_IFLNK else stat.S_IMODE(member.mode))
     inode = Inode(mode, member.uid, member.gid, _modified_ns(member, path), tuple(xattrs))
     if kind == stat.S_IFREG:
-        inode.size, inode.content = member.size, Content(layer, member.offset_data, _ranges(member, path))
+        inode.size = member.size
+        inode.content = Content(layer, member.offset_data, position, _ranges(member, path))
     elif kind == stat.S_IFDIR:
         inode.children = {}
     elif kind == stat.S_IFLNK:

@@ -1,5 +1,6 @@
 """A gzip file, read from start to end."""
 
+import hashlib
 import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -48,6 +49,22 @@ class Stream:
             self._at += len(taken)
             length -= len(taken)
             yield taken
+
+
+class HashedStream(Stream):
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self._hash, self._pieces = hashlib.sha256(), map(self._hashed, self._pieces)
+
+    def digest(self) -> bytes:
+        """Read to the end, and return the SHA-256 of it all."""
+        for _ in self._pieces:
+            pass
+        return self._hash.digest()
+
+    def _hashed(self, piece: bytes) -> bytes:
+        self._hash.update(piece)
+        return piece
 
 
 def _inflate(file: BinaryIO) -> Iterator[bytes]:

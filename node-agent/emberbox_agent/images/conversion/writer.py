@@ -6,7 +6,7 @@ from io import FileIO
 from itertools import groupby
 from pathlib import Path
 
-from emberbox_agent.images.conversion import erofs
+from emberbox_agent.images.conversion import erofs, origins
 from emberbox_agent.images.conversion.erofs import BLOCK
 from emberbox_agent.images.conversion.errors import ConversionError
 from emberbox_agent.images.conversion.inode import Inode
@@ -37,6 +37,12 @@ def write_metadata(fd: int, placement: Placement) -> None:
         packed = erofs.pack_inode(inode, number, place.size, place.first_block, bool(place.tail_at))
         _write(fd, packed, place.inode_at)
         _write_content(fd, place, 0, placement.own_content(inode))
+
+
+def write_origins(fd: int, placement: Placement, layers: list[bytes]) -> None:
+    pointer, table = origins.pack(origins.runs_of(placement, layers), placement.blocks)
+    _write(fd, pointer, 0)
+    _write(fd, table, placement.blocks * BLOCK)
 
 
 def write_files(fd: int, placement: Placement, layers: list[Path]) -> None:
