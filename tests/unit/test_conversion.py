@@ -155,8 +155,10 @@ def test_layers_are_freed_as_they_are_read_and_what_is_removed_is_never_written(
     layers = stored(
         tmp_path, twice, [hard_link("b", "a"), entry("gone", b"secret")], twice, [entry(".wh.gone")]
     )
+    (watched := tmp_path / "watched").hardlink_to(layers[0])
     convert(image := tmp_path / "rootfs", 35 * MIB, 10, layers)
-    assert layers[0].stat().st_blocks * 512 < 2 * MIB
+    assert watched.stat().st_blocks * 512 < 2 * MIB
+    assert not any(path.exists() for path in layers)
     assert b"secret" not in image.read_bytes()
     assert files_in(image) == {"a": content, "b": content}
 

@@ -47,12 +47,15 @@ def write_origins(fd: int, placement: Placement, layers: list[bytes]) -> None:
 
 def write_files(fd: int, placement: Placement, layers: list[Path]) -> None:
     """This uses up the layers."""
-    for layer, files in groupby(placement.files, lambda each: each.content and each.content.layer):
-        assert layer is not None
+    grouped = groupby(placement.files, lambda each: each.content and each.content.layer)
+    files = {layer: list(group) for layer, group in grouped}
+    for layer, path in enumerate(layers):
         # An image can have one layer twice.
-        opened = FileIO if layers[layer] in layers[layer + 1 :] else _Consumed
-        with opened(layers[layer], "r+") as file:
-            _copy(fd, placement, files, Stream(file))
+        is_last_use = path not in layers[layer + 1 :]
+        with (_Consumed if is_last_use else FileIO)(path, "r+") as file:
+            _copy(fd, placement, files.get(layer, ()), Stream(file))
+        if is_last_use:
+            path.unlink()
 
 
 def _copy(fd: int, placement: Placement, files: Iterable[Inode], stream: Stream) -> None:
