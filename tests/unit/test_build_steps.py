@@ -160,6 +160,14 @@ def test_symlinks_may_stay_inside_and_even_go_round(archive):
     assert (found[3].kind, found[3].offset, found[3].size) == (Kind.FILE, found[2].offset, 4)
 
 
+def test_an_archive_keeps_its_capabilities_and_no_label_of_another_machine(archive):
+    fields = {"security.capability": "\x01\udcff", "security.selinux": "label", "user.a": ""}
+    (found,) = archive(
+        entry("a", pax_headers={f"SCHILY.xattr.{name}": each for name, each in fields.items()})
+    )()
+    assert found.xattrs == b"security.capability\0\2\0\0\0\x01\xffuser.a\0\0\0\0\0"
+
+
 def test_the_copier_exports_a_tree_and_places_it_elsewhere(tmp_path):
     source = write_tree(tmp_path / "out-1", {"bin/tool": "x" * 700_000, "empty": ""})
     (source / "bin/tool").chmod(0o4750)

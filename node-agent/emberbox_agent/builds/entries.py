@@ -6,8 +6,9 @@ content or a symlink's target.
 """
 
 import os
+import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from struct import Struct
@@ -21,6 +22,7 @@ IF_MISSING = 0xFFFF
 
 _RECORD = Struct("<BHHIIIqQ")
 _XATTRS_LIMIT = 128 << 10
+_PORTABLE_XATTR = re.compile(r"SCHILY\.xattr\.(user\.[^\0]+|security\.capability)")
 _HEADER_LIMIT, _ALL_HEADERS_LIMIT = 64 << 10, 512 << 20
 _GLOBAL_FIELD_LIMIT = 16
 _ID_LIMIT = (1 << 32) - 1
@@ -88,7 +90,7 @@ def of_tar(fd: int, start: int, size: int) -> Iterator[Entry]:
                     raise ArchiveError(f"has more than {CONTEXT_ENTRY_LIMIT} entries, or oversized headers")
                 if member.isreg() and not 0 <= member.size <= size - member.offset_data:
                     raise ArchiveError("is cut short")
-                if entry := _of_member(member, start, files):
+                if entry := _of_member(member, start, files, _xattrs(member, archive.pax_headers)):
                     if entry.kind is Kind.FILE:
                         files[entry.parts] = entry
                     yield entry
@@ -115,7 +117,7 @@ def of_export(fd: int) -> Iterator[Entry]:
         yield replace(entry, size=size, offset=offset) if kind == Kind.FILE else entry
 
 
-def _of_member(member: tarfile.TarInfo, start: int, files: dict[Parts, Entry]) -> Entry | None:
+def _of_member(member: tarfile.TarInfo, start: int, files: dict[Parts, Entry], xattrs: bytes) -> Entry | None:
     """None for a device or a pipe."""
     parts = parts_of(member.name)
     if member.islnk():
@@ -130,8 +132,22 @@ def _of_member(member: tarfile.TarInfo, start: int, files: dict[Parts, Entry]) -
     if member.issym():
         return replace(entry, kind=Kind.SYMLINK, target=member.linkname)
     if member.isreg():
-        return replace(entry, kind=Kind.FILE, size=member.size, offset=start + member.offset_data)
-    return entry if member.isdir() else None
+        return replace(
+            entry, kind=Kind.FILE, size=member.size, offset=start + member.offset_data, xattrs=xattrs
+        )
+    return replace(entry, xattrs=xattrs) if member.isdir() else None
+
+
+def _xattrs(member: tarfile.TarInfo, global_fields: Mapping[str, str]) -> bytes:
+    """Its own, of the kinds that mean the same on any machine."""
+    packed = b""
+    for key, text in member.pax_headers.items():
+        if _PORTABLE_XATTR.fullmatch(key) and key not in global_fields:
+            name, value = os.fsencode(key.removeprefix("SCHILY.xattr.")), os.fsencode(text)
+            packed += name + b"\0" + len(value).to_bytes(4, "little") + value
+    if len(packed) > _XATTRS_LIMIT:
+        raise ArchiveError("has oversized headers")
+    return packed
 
 
 class _Headers:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from emberbox_agent.errors import AgentError, CorruptError, as_agent_error
+from emberbox_agent.images.conversion import reflinks
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.device import Device
 from emberbox_agent.sharing.lenders import Lenders, LenderTicket
@@ -207,6 +208,7 @@ class Filling:
                     return False
                 raise CorruptError(f"{shared.data} matches its table, and not its digest")
         shared.save_hints(list(self._hints))
+        reflinks.share(shared.data, self._store.layout.blobs.glob(f"*/{ROOTFS}"))
         os.link(shared.data, staged := self._store.layout.scratch / f"rootfs-{secrets.token_hex(8)}")
         blobs.publish(staged, rootfs)
         return True
