@@ -1193,6 +1193,26 @@ spec:
                     items:
                       type: string
                     type: array
+              branch:
+                description: What its rewinds have left behind, so that no loss takes it back there.
+                type: object
+                properties:
+                  origin:
+                    description: The target of the last rewind that was asked for. It stands in until there is a
+                      later point.
+                    type: string
+                  originUid:
+                    description: Its UID on the node.
+                    type: string
+                  since:
+                    description: When that rewind was done. A pause or a stop from before then is left behind.
+                    format: date-time
+                    type: string
+                  abandoned:
+                    description: The points that its present state does not come from.
+                    items:
+                      type: string
+                    type: array
               poweredOffAt:
                 description: When its guest last powered itself off.
                 format: date-time

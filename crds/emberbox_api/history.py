@@ -105,3 +105,16 @@ class Rewind(Model):
     @property
     def is_under_way(self) -> bool:
         return self.step in (RewindStep.PREPARING, RewindStep.REWINDING)
+
+
+class Branch(Model):
+    """What its rewinds have left behind, so that no loss takes it back there."""
+
+    origin: str | None = None
+    """The target of the last rewind that was asked for. It stands in until there is a later point."""
+    origin_uid: str | None = None
+    """Its UID on the node."""
+    since: datetime | None = None
+    """When that rewind was done. A pause or a stop from before then is left behind."""
+    abandoned: list[str] | None = None
+    """The points that its present state does not come from."""

@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
-from emberbox_api.history import History, Point, Rewind, RewindRequest
+from emberbox_api.history import Branch, History, Point, Rewind, RewindRequest
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.move import Move
 from emberbox_api.names import Kind
@@ -192,6 +192,7 @@ class SandboxStatus(PlacedStatus):
     history: list[Point] | None = None
     """The points that it can be rewound to, the oldest first."""
     rewind: Rewind | None = None
+    branch: Branch | None = None
     powered_off_at: datetime | None = None
     """When its guest last powered itself off."""
     exit_code: int | None = None

@@ -161,6 +161,8 @@ class DesiredRewind(Model):
     target: Uid
     undo: Uid | None = None
     """The pin that gets the present state. A sandbox whose node was lost has none."""
+    network: Network | None = None
+    """What such a sandbox had inherited, which the rules of another's checkpoint must not replace."""
 
 
 class DesiredVolume(VolumeMount):
@@ -305,6 +307,8 @@ class RewindOutcome(Model):
     request: str
     problem: Problem | None = None
     """Why it was refused."""
+    done_at: datetime | None = None
+    """By the clock that gives `rested_at`."""
 
 
 class Uploaded(Model):

@@ -20,7 +20,7 @@ from tests.support.faults import fault
 from tests.support.moves import ask_to_move, cordoned, holdings, node_of
 from tests.support.nodes import agent_away
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest, sandbox_set
-from tests.support.undo import DATA, HISTORY, mark, marks, point_after_now, volume
+from tests.support.undo import DATA, HISTORY, NO_POINTS, mark, marks, point_after_now, volume
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -315,6 +315,33 @@ def test_a_lost_node_gives_back_the_last_uploaded_point_and_the_last_version_of_
         assert (
             tenant.sandbox("last", volumes=[{"name": "other", "path": "/data"}]).read("data/value") == "saved"
         )
+    tenant.clear()
+    remove_orphans(tenant, cluster.nodes[0])
+
+
+def test_a_lost_node_undoes_no_rewind(cluster, tenant):
+    closed = {"egress": {"allowInternetAccess": False}}
+    on_first_node(tenant, "other", "good", network=closed)
+    tenant.checkpoint("good", "other")
+    tenant.apply(manifest("Checkpoint", "local", source={"sandbox": "other"}, durability="Node"))
+    tenant.wait("local", "Ready", "checkpoint")
+    durable(tenant, "good", "checkpoint")
+    tenant.sdk("other").delete()
+    for name, target in (("dev", "good"), ("stalls", "local")):
+        on_first_node(tenant, name, "bad", history=HISTORY, onMemoryLoss="Rewind")
+        point_after_now(tenant, name, durable=True)
+        tenant.patch(name, hooks=NO_POINTS)
+        tenant.sdk(name).pause(durable=True)
+        tenant.sdk(name).resume()
+        tenant.sdk(name).rewind(target)
+    rules = tenant.get("dev")["status"]["network"]
+    with powered_off(cluster.nodes[0]), out_of_service(tenant, cluster.nodes[0]):
+        eventually(lambda: "wentBackTo" in tenant.get("dev")["status"])
+        assert tenant.wait("dev", "Running")["status"]["network"] == rules
+        assert values(tenant, "dev") == ("good", "good")
+        assert "before its rewind" in condition(tenant.wait("stalls", "NodeLost"), "Stalled")["message"]
+        plugin.run(tenant, "recover", "stalls")
+        assert values(tenant, "stalls") == ("bad", "bad")
     tenant.clear()
     remove_orphans(tenant, cluster.nodes[0])
 

@@ -13,7 +13,7 @@ from tests.support.faults import fault
 from tests.support.moves import cordoned, node_of, on
 from tests.support.nodes import checkpoint_directory, flip_byte
 from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
-from tests.support.undo import DATA, HISTORY, mark, marks, point_after_now, points, volume
+from tests.support.undo import DATA, HISTORY, NO_POINTS, mark, marks, point_after_now, points, volume
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::emberbox.CopiedCredentialsWarning")]
@@ -157,6 +157,39 @@ def test_a_crash_does_not_undo_a_rewind_and_reboots_flush_no_history(tenant):
         assert guest.read("value") == "good"
     eventually(lambda: len(points(tenant, "dev")) == 2)
     assert points(tenant, "dev")[0]["id"] == first
+
+
+def test_a_loss_before_the_next_point_goes_back_to_the_rewind_s_target(tenant):
+    def marks_after_a_crash():
+        before = tenant.get("dev")["status"]["rewind"]["request"]
+        with pytest.raises(EmberboxError):
+            guest.run(*CRASH)
+        eventually(lambda: tenant.get("dev")["status"]["rewind"]["request"] != before)
+        eventually(lambda: tenant.attempt("sandbox", "exec", "dev", "--", "true").returncode == 0)
+        tenant.wait("dev", "Running")
+        return marks(guest)
+
+    guest, dev = damaged_after_a_checkpoint(tenant), tenant.sdk("dev")
+    tenant.patch("dev", history={"every": "1h", "keep": 2}, onMemoryLoss="Rewind")
+    eventually(lambda: points(tenant, "dev"))
+    mark(guest, "worse")
+    tenant.patch("dev", hooks=NO_POINTS)
+    dev.rewind("good")
+    # An undo replaces the point that is its own target.
+    dev.rewind(undo=True)
+    assert [marks_after_a_crash() for _ in range(2)] == [["worse"] * 2] * 2
+    dev.pause()
+    dev.rewind("good")
+    dev.resume()
+    assert [marks_after_a_crash() for _ in range(2)] == [["good"] * 2] * 2
+
+    tenant.kubectl("delete", "checkpoint", "good")
+    tenant.checkpoint("good", "dev")
+    with pytest.raises(EmberboxError):
+        guest.run(*CRASH)
+    tenant.wait("dev", "VMLost")
+    time.sleep(1)
+    assert tenant.get("dev")["status"]["phase"] == "Failed"
 
 
 def test_history_says_when_a_hook_would_leave_the_sandbox_without_its_keys(tenant):

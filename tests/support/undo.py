@@ -4,6 +4,8 @@ from tests.support.tenant import manifest
 from tests.support.waiting import eventually
 
 HISTORY = {"every": "5s", "keep": 2}
+NO_POINTS = {"beforeCapture": ["true"]}
+"""With these hooks, a sandbox's history gets no new point."""
 DATA = [{"name": "data", "path": "/data"}]
 READ_ONLY = [DATA[0] | {"readOnly": True}]
 

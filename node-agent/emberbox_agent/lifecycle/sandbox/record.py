@@ -13,7 +13,7 @@ from emberbox_agent.store.manifest import CheckpointRef, Image, Machine, Manifes
 from emberbox_agent.vmm.ending import Ending
 from emberbox_agent.vmm.vm import VmRecord
 from emberbox_api.workload import GuestSpec, Probe
-from emberbox_node.wire import Problem, RewindOutcome, Size
+from emberbox_node.wire import DesiredRewind, Problem, RewindOutcome, Size
 
 
 class Stage(StrEnum):
@@ -145,12 +145,16 @@ class SandboxRecord(Record):
     def succeeding(self, orphan: "SandboxRecord") -> Self:
         return self._move({Stage.NEW}, orphan.stage, **{k: v for k, v in orphan if k != "stage"})
 
-    def rewound(self, request: str, target: CheckpointRef, manifest: Manifest, is_own: bool) -> Self:
+    def rewound(
+        self, wanted: DesiredRewind, target: CheckpointRef, manifest: Manifest, is_own: bool, now: datetime
+    ) -> Self:
         """It goes on from its own past as after a pause or a stop. From another's, it starts as a copy."""
         inherited = (manifest.inherited or self.inherited) if is_own else manifest.machine.workload
         if self.machine:
             rules = {"network": self.inherited.network, "rate_limits": self.inherited.rate_limits}
             inherited = inherited.model_copy(update=rules)
+        elif not is_own:
+            inherited = inherited.model_copy(update={"network": wanted.network})
         stages = (Stage.COPIED, Stage.PAUSED) if target.has_memory else (Stage.PREPARED, Stage.STOPPED)
         return type(self)(
             stage=stages[is_own],
@@ -162,7 +166,7 @@ class SandboxRecord(Record):
             restarts=self.restarts,
             command_restarts=self.command_restarts,
             powered_off_at=self.powered_off_at,
-            rewind=RewindOutcome(request=request),
+            rewind=RewindOutcome(request=wanted.request, done_at=now),
             rewinds=self.rewinds + 1,
             is_rewound=True,
         )

@@ -55,6 +55,13 @@ def desired_network(sandbox: Sandbox) -> Network | None:
     return network and network.model_copy(update={"egress": CLOSED if has_too_many_rules(egress) else egress})
 
 
+def inherited_network(sandbox: Sandbox) -> Network:
+    """Return what the spec's rules are laid over, as far as the status tells. The rest are defaults."""
+    own, present, lineage = sandbox.spec.network or Network(), sandbox.status.network, sandbox.status.lineage
+    egress = (lineage.egress or CLOSED) if lineage else OPEN
+    return Network(egress=egress, ingress=present.ingress if present and not own.ingress else None)
+
+
 def has_network_pending(sandbox: Sandbox) -> bool:
     """Whether the agent has yet to apply a change of the network, which a copy must inherit."""
     if not (present := sandbox.status.network):

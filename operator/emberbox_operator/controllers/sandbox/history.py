@@ -15,9 +15,10 @@ from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.controllers.common.conditions import WARNING_REASONS
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import digest
+from emberbox_operator.controllers.common.objects import is_rewinding
+from emberbox_operator.controllers.sandbox import branch
 from emberbox_operator.runtime.keys import Key, key_of
 
-_NOT_YET = datetime.max.replace(tzinfo=UTC)
 _NEARLY = 0.75
 """Of an interval, since one capture takes longer than another."""
 
@@ -26,7 +27,7 @@ def points_of(ctx: Context, sandbox: Sandbox) -> list[Checkpoint]:
     """The oldest first, and last those that have yet to be taken."""
     owned = map(Checkpoint.model_validate, ctx.cache.owned_by(sandbox.metadata.uid, Kind.CHECKPOINT).values())
     points = (each for each in owned if each.point_cause and not each.metadata.deletion_timestamp)
-    return sorted(points, key=lambda each: (each.status.captured_at or _NOT_YET, each.metadata.name))
+    return sorted(points, key=branch.by_age)
 
 
 def listed(points: list[Checkpoint]) -> list[Point] | None:
@@ -71,7 +72,7 @@ def name_for_undo(sandbox: Sandbox) -> str | None:
 
 
 def surplus(sandbox: Sandbox, points: list[Checkpoint], has_vm: bool) -> list[Checkpoint]:
-    """The newest point that the bucket has stays, and the oldest goes early if the next has no room."""
+    """What a loss of its VM or its node would need stays. The oldest goes early if the next has no room."""
     history, rewind, taken = sandbox.spec.history, sandbox.status.rewind, taken_by_interval(points)
     kept: list[Checkpoint] = []
     if history:
@@ -79,11 +80,12 @@ def surplus(sandbox: Sandbox, points: list[Checkpoint], has_vm: bool) -> list[Ch
         lacks_room = any(each and each.reason == Reason.QUOTA_EXCEEDED for each in conditions)
         spaced = _spaced(taken, to_timedelta(history.every))
         count = max(min(history.keep, len(spaced) - lacks_room), 1)
+        fallbacks = branch.fallbacks(sandbox, points)
         kept = [
             *spaced[-count:],
-            *taken[-1:],
-            *[each for each in taken if each.status.durable_at][-1:],
-            *_pending(points) * has_vm,
+            *fallbacks[-1:],
+            *[each for each in fallbacks if each.status.durable_at][-1:],
+            *(each for each in _pending(points) if has_vm and not branch.is_abandoned(sandbox, each)),
         ]
     names = {each.metadata.name for each in kept} | {name_for_undo(sandbox), rewind and rewind.undo}
     if rewind and rewind.is_under_way:
@@ -102,7 +104,8 @@ async def tend(ctx: Context, sandbox: Sandbox, observed: ObservedSandbox | None)
         for each in surplus(sandbox, points, bool(observed and observed.has_vm)):
             await ctx.writer.delete(key_of(each), uid=each.metadata.uid)
     due = observed.wants_point if observed and sandbox.spec.history and not _pending(points) else None
-    if due and (name := name_for(sandbox, due.isoformat())) not in owned:
+    # The end of a rewind abandons the points that there are, so the next one waits for that.
+    if due and not is_rewinding(sandbox) and (name := name_for(sandbox, due.isoformat())) not in owned:
         await create(ctx, sandbox, name, PointCause.INTERVAL)
 
 

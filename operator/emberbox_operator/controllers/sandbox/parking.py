@@ -6,6 +6,7 @@ since the bucket's moment, and can be brought back from there without asking any
 
 from datetime import datetime
 
+from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durations import in_words
 from emberbox_api.move import MoveCause, MoveStep
 from emberbox_api.names import RECOVER_ANNOTATION
@@ -16,7 +17,7 @@ from emberbox_operator.bucket.heads import Head
 from emberbox_operator.controllers.common import inheritance, parking
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import epoch_of, has_data, starts_from_point
-from emberbox_operator.controllers.sandbox import history, move_plan, rewind_plan
+from emberbox_operator.controllers.sandbox import branch, history, move_plan, rewind_plan
 from emberbox_operator.runtime.errors import StallError
 
 
@@ -95,17 +96,27 @@ async def status_after_loss(ctx: Context, sandbox: Sandbox, now: datetime) -> Sa
         moment = status.move.paused_at or status.move.started_at
         if not (is_asked or rewinds):
             raise _stall(sandbox, f"{why}. {former} has it", moment, now)
-        return unassigned(sandbox, now).model_copy(update={"node_name": former, "went_back_to": moment})
-    points = history.taken_by_interval(history.points_of(ctx, sandbox)) if rewinds else []
-    point = next((each for each in reversed(points) if each.status.durable_at), None)
-    if point and point.status.durable_at and not (head and head.rested_at > point.status.durable_at):
+        if not (rewinds and branch.is_left_behind(sandbox, moment)):
+            return unassigned(sandbox, now).model_copy(update={"node_name": former, "went_back_to": moment})
+    known = branch.with_origin(ctx, sandbox, history.points_of(ctx, sandbox)) if rewinds else []
+    is_undone = head and branch.is_left_behind(sandbox, head.rested_at)
+    if point := _newest_in_bucket(branch.fallbacks(sandbox, known), None if is_undone else head):
         return rewind_plan.after_lost_node(unassigned(sandbox, now), point)
+    if rewinds and (is_undone or not head):
+        point = _newest_in_bucket(history.taken_by_interval(known), head)
+        left_at = point.status.durable_at if point else head.rested_at if head else None
+        if left_at and not is_asked:
+            raise _stall(sandbox, f"{why}. The bucket has it only from before its rewind,", left_at, now)
+        if point:
+            return rewind_plan.after_lost_node(unassigned(sandbox, now), point)
     if not head:
         return status
     if not is_asked and sandbox.spec.on_memory_loss is OnMemoryLoss.STALL:
         raise _stall(sandbox, f"{why}. The bucket has it", head.rested_at, now)
     went_back = parked(sandbox, head, now, discards_memory=not (is_asked or rewinds))
-    return went_back.model_copy(update={"went_back_to": head.rested_at})
+    return went_back.model_copy(
+        update={"went_back_to": head.rested_at, "branch": None if is_undone else status.branch}
+    )
 
 
 def can_stay_parked(sandbox: Sandbox, hold: Hold | None) -> bool:
@@ -123,6 +134,14 @@ def can_stay_parked(sandbox: Sandbox, hold: Hold | None) -> bool:
     if sandbox.spec.state is State.STOPPED or (hold and hold.state is State.STOPPED):
         return not status.checkpoint
     return bool(hold and hold.state) or (sandbox.spec.state is State.PAUSED and bool(status.checkpoint))
+
+
+def _newest_in_bucket(points: list[Checkpoint], head: Head | None) -> Checkpoint | None:
+    """None if the head is newer."""
+    for point in reversed(points):
+        if moment := point.status.durable_at:
+            return None if head and head.rested_at > moment else point
+    return None
 
 
 def _is_asked(sandbox: Sandbox) -> bool:

@@ -22,6 +22,7 @@ from emberbox_operator.controllers.common.parking import PARKING, head_to_park_a
 from emberbox_operator.controllers.common.placed import PlacedReconciler
 from emberbox_operator.controllers.sandbox import (
     admission,
+    branch,
     building,
     credentials,
     epochs,
@@ -137,7 +138,8 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if starts_from_point(self.obj):
             agent, points = self.ctx.nodes.reachable(self.seen.node), history.points_of(self.ctx, self.obj)
             observed = self.find_in(agent.inventory) if agent else None
-            await self.write_status(rewind_plan.with_older_point(self.obj, observed, points))
+            known = branch.with_origin(self.ctx, self.obj, points)
+            await self.write_status(rewind_plan.with_older_point(self.obj, observed, known))
 
     async def schedule(self) -> bool:
         """Choose a node and write it to the status, so that an operator that dies cannot choose a second.

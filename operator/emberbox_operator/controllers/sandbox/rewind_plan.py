@@ -7,8 +7,9 @@ from emberbox_api.history import ONE_TIME_PREFIX, REQUESTS_REMEMBERED, Rewind, R
 from emberbox_api.sandbox import OnMemoryLoss, Sandbox, SandboxStatus, State
 from emberbox_api.status import ConditionType, Reason
 from emberbox_node.wire import DesiredRewind, ObservedSandbox, Problem
+from emberbox_operator.controllers.common.inheritance import inherited_network
 from emberbox_operator.controllers.common.objects import has_data, is_rewinding, uid_on_node
-from emberbox_operator.controllers.sandbox import history
+from emberbox_operator.controllers.sandbox import branch
 from emberbox_operator.controllers.sandbox.run_policy import is_current
 
 RETRY_AFTER = timedelta(seconds=30)
@@ -38,9 +39,9 @@ def with_request(sandbox: Sandbox) -> SandboxStatus:
 
 
 def after_lost_memory(
-    sandbox: Sandbox, observed: ObservedSandbox, points: list[Checkpoint], now: datetime
+    sandbox: Sandbox, observed: ObservedSandbox, known: list[Checkpoint], now: datetime
 ) -> SandboxStatus:
-    """Begin a rewind to the newest point that has not been refused, if `onMemoryLoss` asks for one."""
+    """Begin a rewind to the newest fallback that has not been refused, if `onMemoryLoss` asks for one."""
     status, problem, last = sandbox.status, observed.problem, sandbox.status.rewind
     # A damaged checkpoint that the bucket has is downloaded again.
     is_damaged = (
@@ -60,7 +61,7 @@ def after_lost_memory(
         if not is_at_fault and now < last.failed_at + RETRY_AFTER:
             return status
         refused = [*(last.refused or ()), *[last.target] * is_at_fault]
-    names = [each.metadata.name for each in history.taken_by_interval(points)]
+    names = [each.metadata.name for each in branch.fallbacks(sandbox, known)]
     if not (target := next((each for each in reversed(names) if each not in refused), None)):
         return status
     return _after_loss(status, target, [each for each in refused if each in names])
@@ -71,18 +72,21 @@ def after_lost_node(unassigned: SandboxStatus, point: Checkpoint) -> SandboxStat
     kept = [each for each in unassigned.conditions if each.type != ConditionType.DURABLE]
     cleared = dict.fromkeys(("image_digest", "checkpoint", "recovered_from", "parked"))
     status = unassigned.model_copy(update=cleared | {"conditions": kept})
+    if (last := status.rewind) and last.is_under_way and not last.after_loss:
+        # That request was not done, so it counts again once the sandbox is back.
+        status = _with(status, counted=[each for each in last.counted or () if each != last.request])
     return sent(_after_loss(status, point.metadata.name, []), point, None)
 
 
 def with_older_point(
-    sandbox: Sandbox, observed: ObservedSandbox | None, points: list[Checkpoint]
+    sandbox: Sandbox, observed: ObservedSandbox | None, known: list[Checkpoint]
 ) -> SandboxStatus:
     """For one that starts from a point which has turned out to be unusable."""
     status, rewind = sandbox.status, sandbox.status.rewind
     if not rewind or (observed and observed.has_content):
         return status
     sound = [
-        each for each in history.taken_by_interval(points) if not each.status.holds(ConditionType.STALLED)
+        each for each in branch.fallbacks(sandbox, known) if not each.status.holds(ConditionType.STALLED)
     ]
     problem = observed.problem if observed and is_current(sandbox, observed) else None
     if any(each.metadata.name == rewind.target for each in sound) and not (problem and problem.stalled):
@@ -108,19 +112,22 @@ def failed(status: SandboxStatus, problem: Problem, now: datetime) -> SandboxSta
 
 
 def with_outcome(
-    sandbox: Sandbox, observed: ObservedSandbox, points: list[Checkpoint], now: datetime
+    sandbox: Sandbox, observed: ObservedSandbox, known: list[Checkpoint], now: datetime
 ) -> SandboxStatus:
     status, outcome, request = sandbox.status, observed.rewind, desired(sandbox)
     if not (status.rewind and request and outcome and outcome.request == request.request):
         return status
     if outcome.problem:
         return failed(status, outcome.problem, now)
-    undo = next((each for each in points if each.metadata.uid == request.undo), None)
+    undo = next((each for each in known if each.metadata.uid == request.undo), None)
     if undo and not has_data(undo):
         return status
-    target = next((each for each in points if each.metadata.uid == request.target), None)
+    target = next((each for each in known if uid_on_node(each) == request.target), None)
     if status.rewind.after_loss and target and (moment := target.status.captured_at):
         status = status.model_copy(update={"went_back_to": moment.replace(microsecond=0)})
+    done = {"branch": branch.after_rewind(sandbox, known, outcome.done_at or now)}
+    # With the digest, one whose node was lost has data again.
+    status = status.model_copy(update=done | {"image_digest": observed.image_digest})
     return _with(status, step=RewindStep.DONE, undo=undo and undo.metadata.name, **_NOT_SENT)
 
 
@@ -128,7 +135,10 @@ def desired(sandbox: Sandbox) -> DesiredRewind | None:
     if not (rewind := sandbox.status.rewind) or not rewind.target_uid:
         return None
     return DesiredRewind(
-        request=f"{rewind.request} {rewind.undo_uid}", target=rewind.target_uid, undo=rewind.undo_uid
+        request=f"{rewind.request} {rewind.undo_uid}",
+        target=rewind.target_uid,
+        undo=rewind.undo_uid,
+        network=None if rewind.undo_uid else inherited_network(sandbox),
     )
 
 

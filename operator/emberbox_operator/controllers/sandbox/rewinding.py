@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from emberbox_api.checkpoint import Checkpoint, CheckpointPhase
-from emberbox_api.history import PointCause, RewindStep
+from emberbox_api.history import PointCause, Rewind, RewindStep
 from emberbox_api.kube import KubeError
 from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox, SandboxStatus
@@ -15,7 +15,7 @@ from emberbox_operator.controllers.common import parking, source, transit
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.objects import is_to_stop, uid_on_node
-from emberbox_operator.controllers.sandbox import admission, history, rewind_plan, run_policy
+from emberbox_operator.controllers.sandbox import admission, branch, history, rewind_plan, run_policy
 from emberbox_operator.runtime.errors import ReconcileError, StallError, WaitError
 from emberbox_operator.runtime.keys import Key, key_of
 from emberbox_operator.scheduling.features import why_too_old
@@ -30,19 +30,20 @@ async def next_status(
     if not observed or not (observed.problem or (rewind and rewind.is_under_way)):
         return status
     points, now = history.points_of(ctx, sandbox), datetime.now(UTC)
+    known = branch.with_origin(ctx, sandbox, points)
     if rewind and rewind.step is RewindStep.REWINDING:
-        return rewind_plan.with_outcome(sandbox, observed, points, now)
+        return rewind_plan.with_outcome(sandbox, observed, known, now)
     if not (rewind and rewind.is_under_way):
         if rewind and rewind.after_loss and rewind.failed_at:
             ctx.queue.add_within(key_of(sandbox), rewind_plan.RETRY_AFTER.total_seconds())
-        return rewind_plan.after_lost_memory(sandbox, observed, points, now)
+        return rewind_plan.after_lost_memory(sandbox, observed, known, now)
     is_releasing = is_to_stop(sandbox) and observed.volumes
     if not observed.has_content or is_releasing or (status.move and status.move.is_under_way):
         return status
     try:
         if why := why_too_old([Feature.HISTORY], agent.inventory.features):
             raise StallError(Reason.NODE_OUTDATED, f"{agent.client.node} is {why}.")
-        target = _target(ctx, sandbox, rewind.target, points)
+        target = _target(ctx, sandbox, rewind, known if rewind.after_loss else points)
         _require_quota(ctx, sandbox, observed, target)
         await _bring(ctx, agent, target)
         return rewind_plan.sent(status, target, await _pin_for_undo(ctx, sandbox, agent, points))
@@ -52,9 +53,10 @@ async def next_status(
         return rewind_plan.waiting(status, error.problem)
 
 
-def _target(ctx: Context, sandbox: Sandbox, name: str, points: list[Checkpoint]) -> Checkpoint:
-    wanted, key = sandbox.spec.rewind, Key(Kind.CHECKPOINT, sandbox.metadata.namespace, name)
-    is_any_checkpoint = wanted and wanted.checkpoint == name
+def _target(ctx: Context, sandbox: Sandbox, rewind: Rewind, points: list[Checkpoint]) -> Checkpoint:
+    wanted, name = sandbox.spec.rewind, rewind.target
+    key = Key(Kind.CHECKPOINT, sandbox.metadata.namespace, name)
+    is_any_checkpoint = wanted and wanted.checkpoint == name and not rewind.after_loss
     if not is_any_checkpoint and all(each.metadata.name != name for each in points):
         raise StallError(Reason.SOURCE_NOT_FOUND, f"Its history has no point {name}.")
     if not (body := ctx.watch(key_of(sandbox), key)) or "deletionTimestamp" in body["metadata"]:

@@ -1,6 +1,7 @@
 """Rewind: keep the present state as a point, and make another checkpoint the sandbox's own."""
 
 import asyncio
+from datetime import UTC, datetime
 
 from emberbox_agent.errors import AgentError
 from emberbox_agent.lifecycle import copying
@@ -38,7 +39,7 @@ async def rewind(sandbox: SandboxWorker) -> None:
         await sandbox.commit(sandbox.record.with_rewind_refused(wanted.request, problem))
     else:
         is_own = manifest.sandbox_name == sandbox.desired.name
-        await sandbox.commit(sandbox.record.rewound(wanted.request, target, manifest, is_own))
+        await sandbox.commit(sandbox.record.rewound(wanted, target, manifest, is_own, datetime.now(UTC)))
         # Crash: it is rewound. `clean_up` or the restore replaces its drives.
     finally:
         sandbox.claimed_disk_mib = sandbox.machine.size.disk_mib if sandbox.record.machine else 0
