@@ -70,7 +70,8 @@ def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(te
     assert dev.status() == paused
     dev.resume()
     ends("sh", "-c", "trap '' TERM; poweroff; sleep 99")
-    tenant.wait("dev", "PoweredOff")
+    assert "exitCode" not in tenant.wait("dev", "PoweredOff")["status"]
+    assert "CommandFailed" not in dict(tenant.events("dev"))
     dev.resume()
     eventually(lambda: dev.logs().wait().stdout == "unflushed\nlast words\n", TIMEOUT)
     ends(*CRASH)

@@ -49,6 +49,8 @@ class Output:
     offsets: tuple[int, int]
     data: tuple[bytes, bytes]
     ended: Ended | None
+    was_shut_down: bool
+    """It ended after its guest had begun to shut down."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,8 @@ def parse_output(reply: bytes) -> Output:
         flags, wait_status, out_at, err_at, out, err = protocol.READ_REPLY.unpack(head)
         is_bounded = max(out, err) <= protocol.CHUNK_LIMIT and max(out_at + out, err_at + err) <= OFFSET_LIMIT
         if out + err == len(data) and is_bounded:
-            return Output((out_at, err_at), (data[:out], data[out:]), _exit_status(flags, wait_status))
+            ended, was_shut_down = _exit_status(flags, wait_status), bool(flags & StateFlag.SHUT_DOWN)
+            return Output((out_at, err_at), (data[:out], data[out:]), ended, was_shut_down)
     raise GuestError("the guest sent malformed output")
 
 

@@ -50,6 +50,7 @@ class StateFlag(IntFlag):
     ENDED = 1
     TIMED_OUT = 2
     TERMINAL = 4
+    SHUT_DOWN = 8
 
 
 PROCESS_LIMIT = 1024

@@ -10,7 +10,7 @@ from dataclasses import replace
 from emberbox_agent.errors import AgentError
 from emberbox_agent.guest import accounts, machine, protocol, tools
 from emberbox_agent.guest.channel import GuestError, GuestTimeoutError
-from emberbox_agent.guest.process import Process, Purpose
+from emberbox_agent.guest.process import Output, Process, Purpose
 from emberbox_agent.guest.program import Program
 from emberbox_agent.guest.protocol import SpawnFlag, Until
 from emberbox_agent.guest.readers import Reader
@@ -78,19 +78,27 @@ class Runner:
         return Process(self.channel, Purpose.COMMAND.id(count - 1)) if count else None
 
     async def command_exit_code(self) -> int | None:
-        """Wait for the last command. Return None if the VM ends first."""
+        """Wait for the last command. Return None if the VM ends first, or a shutdown ends the command."""
         with suppress(GuestError):
             if command := self.last_command:
-                return await exit_code_of(command)
+                last = await _end_of(command)
+                return None if last.was_shut_down else _exit_code_in(last)
         return None
 
 
 async def exit_code_of(process: Process) -> int:
+    return _exit_code_in(await _end_of(process))
+
+
+async def _end_of(process: Process) -> Output:
     while True:
         with suppress(GuestTimeoutError):
-            ended = (await process.read(Until.EXIT)).ended
-            assert ended
-            return ended.exit_code or 0
+            return await process.read(Until.EXIT)
+
+
+def _exit_code_in(last: Output) -> int:
+    assert last.ended
+    return last.ended.exit_code or 0
 
 
 async def why_failed(process: Process, timeout: int) -> str | None:

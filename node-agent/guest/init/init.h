@@ -100,3 +100,4 @@ void hang_up_terminals(void);
 /* As an exit status, so it leaves out the 1 of a failure. */
 enum ending { ENDING_OTHER, ENDING_REBOOT = 2, ENDING_POWER_OFF };
 enum ending serve(void);
+bool is_shutting_down(void);

@@ -17,7 +17,7 @@ struct process {
     uint64_t input_offset;
     int64_t deadline;
     int wait_status;
-    bool terminal, held, input_blocked, exited, timed_out, released;
+    bool terminal, held, input_blocked, exited, timed_out, shut_down, released;
 };
 
 static struct process processes[PROCESS_LIMIT];
@@ -35,7 +35,8 @@ static struct process *find(uint64_t id)
 
 static struct state state_of(const struct process *process, bool ended)
 {
-    uint32_t flags = ended * STATE_ENDED | process->timed_out * STATE_TIMED_OUT | process->terminal * STATE_TERMINAL;
+    uint32_t flags = ended * STATE_ENDED | process->timed_out * STATE_TIMED_OUT | process->terminal * STATE_TERMINAL |
+                     process->shut_down * STATE_SHUT_DOWN;
     return (struct state){flags, process->wait_status};
 }
 
@@ -94,6 +95,7 @@ bool reap_children(void)
             if (process->exited || process->pid != pid)
                 continue;
             process->exited = true;
+            process->shut_down = is_shutting_down();
             process->wait_status = status;
             process->deadline = INT64_MAX;
             for (int stream = 0; stream < 2; stream++)

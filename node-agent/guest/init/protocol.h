@@ -90,8 +90,9 @@ struct WIRE read_request {
     uint32_t until;
 };
 
-/* In a reply with output, ENDED also says that there is no more of it. */
-enum state_flag { STATE_ENDED = 1, STATE_TIMED_OUT = 2, STATE_TERMINAL = 4 };
+/* In a reply with output, ENDED also says that there is no more of it.
+ * SHUT_DOWN says that it ended after the guest had begun to shut down. */
+enum state_flag { STATE_ENDED = 1, STATE_TIMED_OUT = 2, STATE_TERMINAL = 4, STATE_SHUT_DOWN = 8 };
 
 struct WIRE state {
     uint32_t flags, wait_status;

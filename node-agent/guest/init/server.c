@@ -31,9 +31,14 @@ static size_t connection_count;
 static int64_t shutdown_deadline = INT64_MAX;
 static bool is_dismissed; /* by systemd, which has stopped its services and waits for all other processes */
 
+bool is_shutting_down(void)
+{
+    return shutdown_deadline != INT64_MAX;
+}
+
 static void begin_shutdown(uint32_t grace_milliseconds)
 {
-    if (shutdown_deadline != INT64_MAX)
+    if (is_shutting_down())
         return;
     shutdown_deadline = now_milliseconds() + grace_milliseconds;
     if (!is_under_systemd()) {
@@ -208,7 +213,7 @@ static void take_signals(int signals, enum ending *ending)
         if (received.ssi_signo == SIGCHLD || (is_under_systemd() && received.ssi_pid != 1))
             continue;
         is_dismissed = is_under_systemd();
-        if (shutdown_deadline == INT64_MAX)
+        if (!is_shutting_down())
             *ending = received.ssi_signo == SIGTERM ? ENDING_REBOOT : ENDING_POWER_OFF;
         begin_shutdown(OWN_SHUTDOWN_GRACE_MILLISECONDS);
     }
@@ -217,7 +222,7 @@ static void take_signals(int signals, enum ending *ending)
 static bool has_shut_down(void)
 {
     bool is_last = is_dismissed || !is_under_systemd();
-    return shutdown_deadline != INT64_MAX && ((is_last && !reap_children()) || now_milliseconds() >= shutdown_deadline);
+    return is_shutting_down() && ((is_last && !reap_children()) || now_milliseconds() >= shutdown_deadline);
 }
 
 /* Returns when the guest should go down. */
