@@ -1,6 +1,7 @@
 """Breaking an operation at each of its steps in turn. `doubles/supervisor.py` says what a step is."""
 
 import itertools
+import re
 from collections import Counter
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ MODES = ["kill", "ENOSPC", "EIO"]
 CRITICAL_STEPS = [
     "answer to PUT /snapshot/create",
     "PUT /snapshot/create",
-    "os.rename in publish",
+    "os.rename in publish.* < save",
     "answer to PUT /snapshot/load",
 ]
 
@@ -100,7 +101,7 @@ def sweep_pause_and_resume(agent, modes, only_critical=False):
         return sweep(agent, modes, one_round, _numbers_of_critical_steps(agent, one_round))
     broken = sweep(agent, modes, one_round)
     for expected in (*CRITICAL_STEPS, "fsync", "clone"):
-        assert any(step.startswith(expected) for step in broken), broken
+        assert any(re.match(expected, step) for step in broken), broken
     return broken
 
 
@@ -116,4 +117,4 @@ def _numbers_of_critical_steps(agent, one_round):
 
     one_round(counting)
     numbered = [each for steps in taken for each in enumerate(steps, start=1)]
-    return [max(number for number, step in numbered if step.startswith(each)) for each in CRITICAL_STEPS]
+    return [max(number for number, step in numbered if re.match(each, step)) for each in CRITICAL_STEPS]

@@ -1,10 +1,13 @@
 """Rewinds, history, volumes and post-mortems in real guests. `tests/cluster` has their many cases."""
 
 import shlex
+import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import e2b
 import pytest
@@ -12,8 +15,10 @@ import yaml
 
 from emberbox import EmberboxError, StreamError
 from emberbox.errors import TransferError
+from emberbox_local import system
+from tests.support.clusters import boot, running_cluster
 from tests.support.e2b import new_key, point_at
-from tests.support.tenant import CRASH
+from tests.support.tenant import CRASH, Tenant
 from tests.support.undo import DATA, HISTORY, READ_ONLY, mark, marks, point_after_now, points, volume
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
@@ -78,6 +83,28 @@ def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(te
     tenant.wait("dev", "VMLost")
     assert "Kernel panic" in dev.logs(console=True).wait().stdout
     assert (dev.read_file("/value"), dev.logs().wait().stdout) == (b"unflushed\n", "unflushed\nlast words\n")
+
+
+@pytest.mark.long
+def test_logs_outlast_a_power_cut(workspace):
+    with (
+        mock.patch.object(system, "why_not_native", return_value="the test cuts the power"),
+        running_cluster(workspace / "logs") as cluster,
+    ):
+        tenant, node = Tenant(cluster.dir, cluster.control_plane, TIMEOUT), cluster.nodes[0]
+        # Otherwise the node's kernel writes everything out within half a minute.
+        node.run("echo 0 > /proc/sys/vm/dirty_writeback_centisecs")
+        for name in ("running", "stopped"):
+            tenant.sandbox(name, command=["sh", "-c", f"echo {name} | tee /dev/console; exec sleep 9999"])
+        time.sleep(12)
+        tenant.set_state("stopped", "Stopped")
+        node.daemon.stop(signal.SIGKILL)
+        boot(node)
+        tenant.wait("running", "VMLost")
+        tenant.wait("stopped", "Stopped")
+        printed = [tenant.sdk(name).logs().wait().stdout for name in ("running", "stopped")]
+        assert printed == ["running\n", "stopped\n"]
+        assert "stopped" in tenant.sdk("stopped").logs(console=True).wait().stdout
 
 
 def test_a_paused_sandbox_s_processes_change_nothing_while_it_is_read(tenant, source, tmp_path):

@@ -52,6 +52,12 @@ def write_new(path: Path, content: bytes, mode: int = 0o600) -> None:
         file.write(content)
 
 
+def write(path: Path, content: bytes) -> None:
+    """A crash leaves the old content or the new."""
+    with replacement(path) as temporary:
+        write_new(temporary, content)
+
+
 def read(path: Path) -> bytes:
     with opened(path) as fd, open(fd, "rb", closefd=False) as file:
         return file.read()

@@ -47,5 +47,4 @@ def load(model: type[M], path: Path) -> M | None:
 
 
 def save(record: Model, path: Path) -> None:
-    with durable.replacement(path) as temporary:
-        durable.write_new(temporary, encode(record))
+    durable.write(path, encode(record))

@@ -260,8 +260,12 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             self.vm.channel.close(because)
             self.point_timer.reset()
             self.redactors.clear()
-            await self.last_words.save(b"" if self.deleted.is_set() else self.vm.console())
-            await self.deps.launcher.destroy(self.vm)
+            # The logs are flushed while the VM is torn down, so that a pause does not wait twice.
+            saving = asyncio.create_task(self.last_words.end(self.vm.console(), not self.deleted.is_set()))
+            try:
+                await self.deps.launcher.destroy(self.vm)
+            finally:
+                await saving
             self.vm = None
             self.credentials.bind(None)
 
