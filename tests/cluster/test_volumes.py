@@ -59,6 +59,19 @@ def test_a_second_writer_waits_and_gets_what_the_first_has_written(tenant):
     eventually(lambda: tenant.list("sandboxvolume") + tenant.list("checkpoint") == [])
 
 
+def test_a_writer_that_stops_shows_no_warning(tenant):
+    volume(tenant)
+    tenant.sandbox("dev", volumes=DATA).write("data/value", "kept")
+    since = tenant.get("dev")["metadata"]["resourceVersion"]
+    tenant.set_state("dev", "Stopped")
+    watch = f"{tenant.path(None)}?watch=1&timeoutSeconds=1&resourceVersion={since}"
+    changes = map(json.loads, tenant.kubectl("get", "--raw", watch).splitlines())
+    shown = [condition(each["object"], "Ready") for each in changes]
+    assert {each["reason"] for each in shown} <= {"Running", "Updating", "Stopping", "Stopped"}
+    assert "It is saving the volume data." in {each["message"] for each in shown}
+    assert tenant.kubectl("get", "events", "--field-selector=type=Warning") == ""
+
+
 def test_forks_and_clones_go_their_own_ways_and_count_against_the_cap(tenant):
     def start(volume):
         sandbox = Sandbox.create(volumes={"/data": volume}, config=tenant.config, **BUSYBOX, **SMALL)

@@ -14,6 +14,7 @@ from emberbox_api.status import ConditionType, Reason
 from emberbox_api.volume import READER_LIMIT, Holder, SandboxVolume, VolumeMount
 from emberbox_node.wire import DesiredVolume, ObservedSandbox, Source
 from emberbox_operator.controllers.common import parking, transit, versions
+from emberbox_operator.controllers.common.conditions import WARNING_REASONS
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.desired import common_state
 from emberbox_operator.controllers.common.objects import has_data, is_arriving, is_rewinding, is_to_stop
@@ -141,8 +142,9 @@ class Volumes:
         if not is_unsaved:
             return await self._let_go(volume, holder)
         name = versions.name_of(volume, volume.status.version + 1, holder.lease)
-        saving = await self._write(volume, writer=holder.model_copy(update={"saving_to": name}))
-        return await self._save(saving, name)
+        await self._write(volume, writer=holder.model_copy(update={"saving_to": name}))
+        # The next reconcile makes the version. Its node would refuse that until this one has told it.
+        return None
 
     async def _let_go(self, volume: SandboxVolume, holder: Holder) -> None:
         readers = [each for each in volume.status.readers or () if each != holder]
@@ -156,8 +158,12 @@ class Volumes:
         if not version:
             await versions.create(self._ctx, volume, name, sandbox=self._key.name)
         ready = version and version.status.condition(ConditionType.READY)
-        message = f"It is saving the volume {volume.metadata.name}. {ready.message if ready else ''}"
-        self.error = WaitError(Reason.VOLUME_NOT_READY, message.strip())
+        message = f"It is saving the volume {volume.metadata.name}."
+        if ready and ready.reason in WARNING_REASONS:
+            self.error = WaitError(Reason.VOLUME_NOT_READY, f"{message} {ready.message}")
+        elif not self.error:
+            is_deleted = self._sandbox.metadata.deletion_timestamp
+            self.error = WaitError(Phase.TERMINATING if is_deleted else Phase.STOPPING, message)
 
     async def _desired(self, mount: VolumeMount, node: str) -> DesiredVolume:
         desired, volume = DesiredVolume(**dict(mount)), self._volume(mount)
