@@ -1348,6 +1348,24 @@ spec:
                     description: Writable space.
                     maxLength: 24
                     type: string
+                  volumes:
+                    description: A copy gets a private clone of each.
+                    items:
+                      required:
+                      - name
+                      - size
+                      type: object
+                      properties:
+                        name:
+                          description: The SandboxVolume that it is, or is a clone of.
+                          type: string
+                        size:
+                          description: Its full size.
+                          type: string
+                        private:
+                          description: True for a private clone.
+                          type: boolean
+                    type: array
               network:
                 description: The rules that a sandbox made from it inherits.
                 type: object

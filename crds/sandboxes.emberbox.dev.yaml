@@ -178,11 +178,11 @@ spec:
                 description: Usable in the guest, and never readable there. A change applies at once. A fork or
                   restore has its source's unless it gives a list, which may be empty.
                 items:
-                  required: &id008
+                  required: &id009
                   - name
                   - hosts
                   type: object
-                  x-kubernetes-validations: &id009
+                  x-kubernetes-validations: &id010
                   - message: give env or setTo, or the guest cannot use it
                     rule: has(self.env) || has(self.setTo)
                   - message: give secretKeyRef, and put $(VALUE) in any setTo. Only a constant setTo needs neither
@@ -233,7 +233,7 @@ spec:
                       maxLength: 64
                       pattern: ^[-_a-zA-Z0-9]+$
                       type: string
-                      x-kubernetes-validations: &id010
+                      x-kubernetes-validations: &id011
                       - message: HTTP itself needs this header
                         rule: '!(self.lowerAscii().replace(''_'', ''-'') in [''accept-encoding'', ''connection'',
                           ''content-encoding'', ''content-length'', ''content-type'', ''expect'', ''host'', ''keep-alive'',
@@ -267,7 +267,7 @@ spec:
                             maxLength: 256
                             pattern: ^/[!-~]*$
                             type: string
-                            x-kubernetes-validations: &id011
+                            x-kubernetes-validations: &id012
                             - message: 'a prefix has no wildcard: /v1/ covers all below it'
                               rule: '!self.contains(''*'')'
                       maxItems: 16
@@ -708,7 +708,7 @@ spec:
               ttl:
                 description: When the sandbox expires, and what happens then. A change restarts the clock.
                 type: object
-                x-kubernetes-validations: &id012
+                x-kubernetes-validations: &id013
                 - fieldPath: .deleteAfter
                   message: 'action Delete leaves nothing to delete later: leave out one of the two'
                   rule: '!has(self.deleteAfter) || self.action != ''Delete'''
@@ -717,7 +717,7 @@ spec:
                     description: The time that it runs after each start or resume, such as 90s or 1h30m.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id013
+                    x-kubernetes-validations: &id014
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -726,7 +726,7 @@ spec:
                       a request.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id014
+                    x-kubernetes-validations: &id015
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -735,14 +735,14 @@ spec:
                       Use renews such a deadline.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id015
+                    x-kubernetes-validations: &id016
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
                   action:
                     description: Pause keeps memory and disk, and Stop the disk. Delete removes the object, which
                       Git may create again.
-                    enum: &id016
+                    enum: &id017
                     - Pause
                     - Stop
                     - Delete
@@ -752,7 +752,7 @@ spec:
                     description: Delete the object once it has been expired for this long.
                     maxLength: 40
                     x-kubernetes-int-or-string: true
-                    x-kubernetes-validations: &id017
+                    x-kubernetes-validations: &id018
                     - message: give hours, minutes and seconds, such as 90s, 1h30m or 48h, from 1s to 87600h
                       rule: (type(self) == string && self != '' && self.matches('^(?:([0-9]{1,5}(?:[.][0-9]{1,3})?)h)?(?:([0-9]{1,7}(?:[.][0-9]{1,3})?)m)?(?:([0-9]{1,9}(?:[.][0-9]{1,3})?)s)?$')
                         && duration(self) >= duration('1s') && duration(self) <= duration('87600h'))
@@ -1038,6 +1038,24 @@ spec:
                     description: Writable space.
                     maxLength: 24
                     type: string
+                  volumes:
+                    description: A copy gets a private clone of each.
+                    items:
+                      required: &id008
+                      - name
+                      - size
+                      type: object
+                      properties:
+                        name:
+                          description: The SandboxVolume that it is, or is a clone of.
+                          type: string
+                        size:
+                          description: Its full size.
+                          type: string
+                        private:
+                          description: True for a private clone.
+                          type: boolean
+                    type: array
               network:
                 description: The rules in force, with what is inherited.
                 type: object
@@ -1167,6 +1185,22 @@ spec:
                         description: Writable space.
                         maxLength: 24
                         type: string
+                      volumes:
+                        description: A copy gets a private clone of each.
+                        items:
+                          required: *id008
+                          type: object
+                          properties:
+                            name:
+                              description: The SandboxVolume that it is, or is a clone of.
+                              type: string
+                            size:
+                              description: Its full size.
+                              type: string
+                            private:
+                              description: True for a private clone.
+                              type: boolean
+                        type: array
                   undoUid:
                     description: The UID of the point that gets the present state.
                     type: string
@@ -1285,9 +1319,9 @@ spec:
                     description: The parent's at the time of the copy. They apply unless the spec has a list of
                       its own.
                     items:
-                      required: *id008
+                      required: *id009
                       type: object
-                      x-kubernetes-validations: *id009
+                      x-kubernetes-validations: *id010
                       properties:
                         name:
                           description: What refusals and the audit trail call it.
@@ -1334,7 +1368,7 @@ spec:
                           maxLength: 64
                           pattern: ^[-_a-zA-Z0-9]+$
                           type: string
-                          x-kubernetes-validations: *id010
+                          x-kubernetes-validations: *id011
                         setTo:
                           description: Give every request the header with this text, such as `Bearer $(VALUE)`,
                             whatever the guest sends.
@@ -1362,7 +1396,7 @@ spec:
                                 maxLength: 256
                                 pattern: ^/[!-~]*$
                                 type: string
-                                x-kubernetes-validations: *id011
+                                x-kubernetes-validations: *id012
                           maxItems: 16
                           type: array
                         models:
@@ -1461,36 +1495,36 @@ spec:
                   ttl:
                     description: When the sandbox expires, and what happens then. A change restarts the clock.
                     type: object
-                    x-kubernetes-validations: *id012
+                    x-kubernetes-validations: *id013
                     properties:
                       duration:
                         description: The time that it runs after each start or resume, such as 90s or 1h30m.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id013
+                        x-kubernetes-validations: *id014
                       idle:
                         description: The time that it may go without an attached command, a transfer, a connection
                           or a request.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id014
+                        x-kubernetes-validations: *id015
                       defaultDuration:
                         description: For a sandbox with neither duration nor idle, in place of its namespace's default-ttl.
                           Use renews such a deadline.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id015
+                        x-kubernetes-validations: *id016
                       action:
                         description: Pause keeps memory and disk, and Stop the disk. Delete removes the object,
                           which Git may create again.
-                        enum: *id016
+                        enum: *id017
                         type: string
                         default: Pause
                       deleteAfter:
                         description: Delete the object once it has been expired for this long.
                         maxLength: 40
                         x-kubernetes-int-or-string: true
-                        x-kubernetes-validations: *id017
+                        x-kubernetes-validations: *id018
                   state:
                     description: The last value of spec.state.
                     type: string

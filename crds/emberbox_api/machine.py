@@ -1,7 +1,7 @@
 """The fields that a Sandbox and a template share: the VM's size, its image's logins, and where it may run."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
@@ -60,6 +60,15 @@ class Resources(Model):
     """Writable space on top of the image, 64Mi to 1Ti. It can only grow. For an image the default is 4Gi."""
 
 
+class AttachedVolume(Model):
+    name: str
+    """The SandboxVolume that it is, or is a clone of."""
+    size: str
+    """Its full size."""
+    private: bool | None = None
+    """True for a private clone."""
+
+
 class EffectiveResources(Model):
     """The size that the VM has."""
 
@@ -69,6 +78,12 @@ class EffectiveResources(Model):
     """RAM."""
     disk: Annotated[str, Field(max_length=24)]
     """Writable space."""
+    volumes: list[AttachedVolume] | None = None
+    """A copy gets a private clone of each."""
+
+    def for_copy(self) -> Self:
+        clones = [each.model_copy(update={"private": True}) for each in self.volumes or ()]
+        return self.model_copy(update={"volumes": clones or None})
 
 
 class PullSecret(Model):

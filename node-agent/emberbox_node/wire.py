@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.credentials import Credential, NamespaceRules
 from emberbox_api.history import PointCause
-from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
+from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN, AttachedVolume
 from emberbox_api.network import Egress, Network
 from emberbox_api.orphan import Original
 from emberbox_api.references import ObjectName
@@ -351,6 +351,8 @@ class Observed(Desired):
     """What its last step lacked, unless it could never have enough, or some has been freed since."""
     is_fenced: bool = False
     """It would start, but has come from the bucket or its node has restarted. It waits for a new request."""
+    attached: list[AttachedVolume] = Field(default_factory=list)
+    """Its volumes and its private clones."""
 
 
 class ObservedSandbox(Observed):

@@ -2,8 +2,10 @@
 
 import pytest
 
+from emberbox import NotReadyError
 from emberbox_api.names import MAX_CPU_ANNOTATION, MAX_DISK_ANNOTATION
 from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
+from tests.support.undo import DATA, volume
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,37 @@ def test_a_cap_holds_for_forks_resumes_and_cold_boots(tenant):
     tenant.wait("fork", "Running")
     cap(5)
     assert tenant.wait("dev", "Running")["status"]["resources"]["cpu"] == 4
+
+
+def test_private_clones_of_volumes_count_as_disk(cluster, tenant):
+    def cap(size):
+        tenant.kubectl(
+            "annotate", "namespace", tenant.namespace, "--overwrite", f"{MAX_DISK_ANNOTATION}={size}"
+        )
+
+    def refusal(name, **spec):
+        tenant.apply(manifest("Sandbox", name, **spec))
+        return condition(tenant.wait(name, "QuotaExceeded"), "Ready")["message"]
+
+    volume(tenant, size="128Mi")
+    tenant.sandbox("dev", volumes=DATA)
+    tenant.sandbox("plain")
+    tenant.checkpoint("kept", "dev")
+    cap("383Mi")
+    assert "192Mi of the 383Mi" in refusal("fork", source={"sandbox": "dev"})
+    with pytest.raises(NotReadyError, match="larger than this namespace has room for"):
+        tenant.sdk("plain").rewind("kept")
+    tenant.sdk("dev").rewind("kept")
+    cap("511Mi")
+    tenant.wait("fork", "Running")
+
+    cluster.control_plane.operator.stop()
+    cluster.control_plane.start_operator()
+    assert "64Mi of the 511Mi" in refusal("new", source=BUSYBOX, resources=SMALL)
+    tenant.kubectl("delete", "sandbox", "new")
+    assert "192Mi of the 511Mi" in refusal("copy", source={"checkpoint": "kept"})
+    tenant.kubectl("delete", "sandbox", "fork")
+    tenant.wait("copy", "Running")
 
 
 def test_disks_count_in_every_state_and_a_new_operator_knows_the_charges(cluster, tenant):

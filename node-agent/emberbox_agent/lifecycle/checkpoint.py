@@ -72,6 +72,7 @@ class CheckpointWorker(Worker[Desired, CheckpointRecord]):
             phase=CheckpointPhase.READY if held else waiting,
             stored=held.summary if held else None,
             size=held.size if held else None,
+            attached=(held and held.attached) or [],
             network=self.record.network,
             differences=self.deps.host.differences(needs),
             unused=self._is_unused,

@@ -89,7 +89,10 @@ def reference(directory: Path, manifest: Manifest, written: Artifact) -> Checkpo
         ),
         compatibility=manifest.compatibility,
     )
-    return CheckpointRef(summary=summary, manifest=written, size=manifest.machine.size)
+    machine = manifest.machine
+    return CheckpointRef(
+        summary=summary, manifest=written, size=machine.size, attached=machine.attached or None
+    )
 
 
 def _copy_state(source: int, path: Path) -> Artifact:

@@ -7,8 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from emberbox_agent.store.blobs import Artifact, Blob
+from emberbox_api.machine import AttachedVolume
 from emberbox_api.network import Network, RateLimits
 from emberbox_api.schema import Model
+from emberbox_api.sizes import from_mib
 from emberbox_api.stored import Compatibility, StoredCheckpoint
 from emberbox_api.volume import VOLUME_LIMIT, VolumeMount
 from emberbox_api.workload import GuestSpec, Hooks, Probe, RestartPolicy
@@ -104,6 +106,13 @@ class Machine(Model):
     def volume_mib(self) -> int:
         return sum(each.size_mib for each in self.volumes)
 
+    @property
+    def attached(self) -> list[AttachedVolume]:
+        return [
+            AttachedVolume(name=each.name, size=from_mib(each.size_mib), private=not each.lease or None)
+            for each in self.volumes
+        ]
+
     def with_volumes(self, volumes: Iterable[Mount]) -> Self:
         return self.model_copy(update={"volumes": list(volumes)})
 
@@ -170,6 +179,7 @@ class CheckpointRef(Model):
     summary: StoredCheckpoint
     manifest: Artifact
     size: Size
+    attached: list[AttachedVolume] | None = None
 
     @property
     def id(self) -> str:

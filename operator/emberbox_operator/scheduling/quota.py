@@ -16,7 +16,7 @@ from emberbox_node.wire import Size
 from emberbox_operator.runtime.cache import Cache
 from emberbox_operator.runtime.keys import quota_key
 from emberbox_operator.scheduling.limits import Limits
-from emberbox_operator.scheduling.sizes import largest_size
+from emberbox_operator.scheduling.sizes import clones_mib, largest_size
 
 _WITH_VM = (Phase.CREATING, Phase.RUNNING, Phase.PAUSING, Phase.RESUMING, Phase.STOPPING)
 
@@ -61,12 +61,16 @@ class Quota:
             return None
         return f"It needs {need} that this namespace may run, and less is free. It starts when there is room."
 
-    def why_no_disk(self, uid: str, size: Size, limits: Limits) -> str | None:
-        if limits.max_disk is None or self.disk.fits(uid, size.disk_mib, limits.max_disk):
+    def why_no_disk(self, uid: str, size: Size, limits: Limits, clones: int = 0) -> str | None:
+        """`clones` is the size of its private clones of volumes, in MiB."""
+        more_clones = max(clones - self.disk.charge_of(_clones_of(uid)), 0)
+        amount = max(size.disk_mib, self.disk.charge_of(uid)) + more_clones
+        if limits.max_disk is None or self.disk.fits(uid, amount, limits.max_disk):
             return None
-        need, limit = from_mib(size.disk_mib), from_mib(limits.max_disk)
-        if size.disk_mib > limits.max_disk:
-            return f"Its disk is {need}, and this namespace's max-disk is {limit} in all."
+        need, limit = from_mib(size.disk_mib + clones), from_mib(limits.max_disk)
+        if size.disk_mib + clones > limits.max_disk:
+            what = "Its disk and its clones of volumes are" if clones else "Its disk is"
+            return f"{what} {need}, and this namespace's max-disk is {limit} in all."
         return (
             f"It needs {need} of the {limit} of disk that this namespace may have, and less is free."
             " It starts when other sandboxes are deleted."
@@ -76,8 +80,12 @@ class Quota:
         self.cpu.set(uid, size.cpu if size else 0)
         self.memory.set(uid, size.memory_mib if size else 0)
 
+    def charge_clones(self, uid: str, size_mib: int) -> None:
+        self.disk.set(_clones_of(uid), size_mib)
+
     def release(self, uid: str) -> None:
         self.charge_vm(uid, None)
+        self.charge_clones(uid, 0)
         self.disk.set(uid, 0)
 
     def recover(self, sandbox: Sandbox) -> None:
@@ -91,6 +99,7 @@ class Quota:
             is_unseen = status.observed_generation != sandbox.metadata.generation
             granted = status.disk_capped_at or (status.resources and is_unseen and status.resources.disk)
             self.disk.set(uid, to_mib(granted) if granted else size.disk_mib)
+            self.charge_clones(uid, clones_mib(sandbox, status.resources))
 
 
 class Quotas:
@@ -117,6 +126,11 @@ class Quotas:
 
     def stop_counting(self, namespace: str) -> None:
         self._quotas.pop(namespace, None)
+
+
+def _clones_of(uid: str) -> str:
+    """They have an entry of their own, since a rewind can take them away and a disk only grows."""
+    return f"{uid}/clones"
 
 
 def _was_admitted(sandbox: Sandbox) -> bool:

@@ -26,3 +26,14 @@ def largest_size(sandbox: Sandbox, resources: EffectiveResources | None) -> Size
     if sandbox.status.rewind and (target := sandbox.status.rewind.resources):
         sizes.append(Size(cpu=target.cpu, memory_mib=to_mib(target.memory), disk_mib=to_mib(target.disk)))
     return Size(**{name: max(getattr(size, name) for size in sizes) for name in Size.model_fields})
+
+
+def clones_mib(sandbox: Sandbox, resources: EffectiveResources | None) -> int:
+    """The size of its private clones, or of those that the rewind that is under way brings, if larger.
+
+    A volume that it holds is charged as that SandboxVolume."""
+    own = {each.name for each in sandbox.spec.volumes or ()}
+    return max(
+        sum(to_mib(each.size) for each in (has and has.volumes) or () if each.private or each.name not in own)
+        for has in (resources, sandbox.status.rewind and sandbox.status.rewind.resources)
+    )

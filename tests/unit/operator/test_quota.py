@@ -90,6 +90,25 @@ def test_a_new_operator_recovers_the_charges_from_the_status(status, spec, cpu_a
     assert charges(quota) == cpu_and_disk
 
 
+@pytest.mark.parametrize(
+    ("present", "target", "charged"),
+    [
+        ([{"name": "own"}], [], 0),
+        ([{"name": "own"}, {"name": "own", "private": True}], [], 100),
+        ([{"name": "own"}], [{"name": "own"}], 0),
+        ([{"name": "a", "private": True}], [{"name": "b"}, {"name": "c"}], 200),
+    ],
+)
+def test_private_clones_are_charged_and_volumes_that_it_holds_are_not(present, target, charged):
+    has, gets = (SMALL | {"volumes": [e | {"size": "100Mi"} for e in each]} for each in (present, target))
+    rewind = {"request": "1", "step": "Rewinding", "target": "good", "resources": gets}
+    status = PLACED | {"resources": has, "rewind": rewind}
+    (quota := Quota(mock.Mock())).recover(sandbox(status, volumes=[{"name": "own", "path": "/own"}]))
+    assert [quota.disk.fits("new", 1, 64 + charged + free) for free in (0, 1)] == [False, True]
+    quota.release(uid(1))
+    assert quota.disk.fits("new", 1, 1)
+
+
 def case(id, after, before=(1, 64), others=(0, 0), report=None, status=None, node="a", hold=None, **spec):
     return pytest.param(
         before, others, sandbox(status, **spec), Observation(node, report), hold, after, id=id

@@ -98,6 +98,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         idle=live.idle,
         image_digest=machine.image.digest if machine else None,
         size=machine.size if machine else None,
+        attached=machine.attached if machine else [],
         load=live.claimed or _expected_load(desired, record, step, live.problem),
         restarts=record.restarts,
         checkpoint=record.checkpoint.summary if record.checkpoint and stage is Stage.PAUSED else None,

@@ -7,6 +7,7 @@ from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durability import Durability
 from emberbox_api.history import RewindStep
 from emberbox_api.kube import Json
+from emberbox_api.machine import EffectiveResources
 from emberbox_api.move import MoveStep
 from emberbox_api.names import TWIN_ANNOTATION, Kind
 from emberbox_api.sandbox import Sandbox, State
@@ -63,6 +64,12 @@ def is_rewinding(sandbox: Sandbox) -> bool:
 def starts_from_point(obj: Placed) -> bool:
     """Whether it has lost its node, and is made anew from a point of its history."""
     return isinstance(obj, Sandbox) and is_rewinding(obj) and not has_data(obj)
+
+
+def resources_from(obj: Placed, parent: Placed | None) -> EffectiveResources | None:
+    """What it has, or is about to get from its source. One that starts from a point keeps its volumes."""
+    resources = (parent or obj).status.resources
+    return resources.for_copy() if resources and parent and not starts_from_point(obj) else resources
 
 
 def is_to_stop(sandbox: Sandbox) -> bool:

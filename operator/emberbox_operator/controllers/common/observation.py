@@ -11,7 +11,7 @@ from emberbox_api.sizes import from_mib
 from emberbox_api.status import ConditionType
 from emberbox_node.wire import ObservedCheckpoint, ObservedSandbox, Problem
 from emberbox_operator.controllers.common.conditions import ConditionUpdate
-from emberbox_operator.controllers.common.objects import Placed, durability_of, is_template
+from emberbox_operator.controllers.common.objects import Placed, durability_of, is_template, resources_from
 from emberbox_operator.runtime.errors import ReconcileError
 
 Reported = TypeVar("Reported", bound=ObservedSandbox | ObservedCheckpoint)
@@ -68,5 +68,6 @@ class Observation(Generic[Reported]):
         """The object's size. A copy has its source's until the agent reports its own."""
         if self.observed and (size := self.observed.size):
             memory, disk = from_mib(size.memory_mib), from_mib(size.disk_mib)
-            return EffectiveResources(cpu=size.cpu, memory=memory, disk=disk)
-        return (self.parent or obj).status.resources
+            volumes = self.observed.attached or None
+            return EffectiveResources(cpu=size.cpu, memory=memory, disk=disk, volumes=volumes)
+        return resources_from(obj, self.parent)

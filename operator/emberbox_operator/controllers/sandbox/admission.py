@@ -11,7 +11,7 @@ from emberbox_api.sizes import from_mib
 from emberbox_api.status import Reason
 from emberbox_node.wire import ObservedSandbox
 from emberbox_operator.controllers.common.context import Context
-from emberbox_operator.controllers.common.objects import Placed
+from emberbox_operator.controllers.common.objects import Placed, resources_from
 from emberbox_operator.controllers.common.observation import Observation
 from emberbox_operator.controllers.sandbox import run_policy
 from emberbox_operator.controllers.sandbox.run_policy import RunPolicy
@@ -19,7 +19,7 @@ from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import key_of, namespace_key, node_key, quota_key
 from emberbox_operator.scheduling.limits import Limits
 from emberbox_operator.scheduling.quota import Quota
-from emberbox_operator.scheduling.sizes import largest_size
+from emberbox_operator.scheduling.sizes import clones_mib, largest_size
 
 _OVER_QUOTA = Hold(reason=Reason.QUOTA_EXCEEDED)
 _TO_BE_PARKED = Hold(reason=Reason.NODE_MAINTENANCE, state=State.PAUSED)
@@ -38,9 +38,10 @@ def check_quota(ctx: Context, sandbox: Sandbox, parent: Placed | None) -> None:
     if not (limits := watch_limits(ctx, sandbox)).has_quota:
         return
     quota, uid = ctx.quotas.of(sandbox.metadata.namespace), sandbox.metadata.uid
-    size = largest_size(sandbox, (parent or sandbox).status.resources)
+    resources = resources_from(sandbox, parent)
+    size, clones = largest_size(sandbox, resources), clones_mib(sandbox, resources)
     boots = not parent and run_policy.wants_vm(sandbox, None) and not sandbox.status.parked
-    if why := (boots and quota.why_no_vm(uid, size, limits)) or quota.why_no_disk(uid, size, limits):
+    if why := (boots and quota.why_no_vm(uid, size, limits)) or quota.why_no_disk(uid, size, limits, clones):
         ctx.cache.subscribe(key_of(sandbox), to=quota_key(sandbox.metadata.namespace))
         raise WaitError(Reason.QUOTA_EXCEEDED, why)
 
@@ -79,7 +80,8 @@ def charge(
         if not sandbox.status.parked:
             quota.release(uid)
             return policy
-    size = largest_size(sandbox, seen.resources(sandbox))
+    size = largest_size(sandbox, resources := seen.resources(sandbox))
+    quota.charge_clones(uid, clones_mib(sandbox, resources))
 
     # Only growth can be refused. A sandbox that has a node has its first disk, whether that fits or not.
     if (disk := quota.disk.charge_of(uid)) and not quota.disk.fits(uid, size.disk_mib, limits.max_disk):

@@ -19,7 +19,7 @@ from emberbox_operator.controllers.sandbox import admission, branch, history, re
 from emberbox_operator.runtime.errors import ReconcileError, StallError, WaitError
 from emberbox_operator.runtime.keys import Key, key_of
 from emberbox_operator.scheduling.features import why_too_old
-from emberbox_operator.scheduling.sizes import largest_size
+from emberbox_operator.scheduling.sizes import clones_mib, largest_size
 
 
 async def next_status(
@@ -76,9 +76,12 @@ def _require_quota(ctx: Context, sandbox: Sandbox, observed: ObservedSandbox, ta
     if not (limits := admission.watch_limits(ctx, sandbox)).has_quota:
         return
     quota, uid = ctx.quotas.of(sandbox.metadata.namespace), sandbox.metadata.uid
-    size = largest_size(sandbox, target.status.resources)
+    size, clones = (
+        largest_size(sandbox, target.status.resources),
+        clones_mib(sandbox, target.status.resources),
+    )
     will_run = run_policy.wants_vm(sandbox, observed) and not sandbox.status.hold
-    if (will_run and quota.why_no_vm(uid, size, limits)) or quota.why_no_disk(uid, size, limits):
+    if (will_run and quota.why_no_vm(uid, size, limits)) or quota.why_no_disk(uid, size, limits, clones):
         raise StallError(Reason.QUOTA_EXCEEDED, "The target is larger than this namespace has room for.")
 
 
