@@ -1570,6 +1570,19 @@ spec:
                     - Paused
                     - Stopped
                     type: string
+              postMortem:
+                description: The VM in which it is being read, while that counts against its namespace's caps.
+                required:
+                - cpu
+                - memory
+                type: object
+                properties:
+                  cpu:
+                    description: Virtual CPUs.
+                    type: integer
+                  memory:
+                    description: RAM.
+                    type: string
               diskCappedAt:
                 description: The size that the disk stays at while its namespace's cap has no room for the spec's.
                 type: string

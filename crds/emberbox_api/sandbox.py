@@ -168,6 +168,15 @@ class Lineage(Model):
     """The parent's at the time of the copy. They apply unless the spec has a list of its own."""
 
 
+class PostMortem(Model):
+    """The VM in which it is being read, while that counts against its namespace's caps."""
+
+    cpu: int
+    """Virtual CPUs."""
+    memory: str
+    """RAM."""
+
+
 class SandboxStatus(PlacedStatus):
     """What the sandbox is now."""
 
@@ -208,6 +217,7 @@ class SandboxStatus(PlacedStatus):
     extensions: int | None = None
     """How often a deadline that would stop or delete the sandbox has been put off."""
     hold: Hold | None = None
+    post_mortem: PostMortem | None = None
     disk_capped_at: str | None = None
     """The size that the disk stays at while its namespace's cap has no room for the spec's."""
     stopped_for_maintenance_at: datetime | None = None

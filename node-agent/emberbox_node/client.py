@@ -27,6 +27,7 @@ from emberbox_node.wire import (
     ClusterAddresses,
     Desired,
     Details,
+    InspectionAnswer,
     Report,
     Secrets,
 )
@@ -90,6 +91,9 @@ class AgentClient:
 
     async def put_bindings(self, uid: str, bindings: Bindings) -> None:
         await self._request("PUT", f"/sandboxes/{uid}/bindings", bindings.to_json())
+
+    async def answer_inspection(self, uid: str, answer: InspectionAnswer) -> None:
+        await self._request("PUT", f"/sandboxes/{uid}/inspection", answer.to_json())
 
     async def put_cluster_addresses(self, addresses: ClusterAddresses) -> None:
         """Add the cluster's addresses to the deny list. Running VMs may follow just after this returns."""

@@ -223,6 +223,8 @@ class DesiredSandbox(Desired):
     powered_off_at: datetime | None = None
     """The last power-off that the operator knows of. After any other, the guest is not booted."""
     volumes: list[DesiredVolume] | None = None
+    is_capped: bool | None = None
+    """Its namespace caps CPU or memory, so an inspection must be admitted."""
 
     @property
     def is_disposable(self) -> bool:
@@ -311,6 +313,19 @@ class RewindOutcome(Model):
     """By the clock that gives `rested_at`."""
 
 
+class Inspection(Model):
+    """A throwaway VM in which a sandbox at rest is being read, or is about to be."""
+
+    id: str
+    size: Size
+    is_admitted: bool
+
+
+class InspectionAnswer(Model):
+    id: str
+    refusal: str | None = None
+
+
 class Uploaded(Model):
     stored: BucketCopy
     summary: StoredCheckpoint
@@ -394,6 +409,7 @@ class ObservedSandbox(Observed):
     """Those that it has attached, apart from private clones."""
     unsaved_volumes: dict[str, str] = Field(default_factory=dict)
     """The lease of each volume whose latest writes only this sandbox has."""
+    inspection: Inspection | None = None
 
     @property
     def is_disposable(self) -> bool:

@@ -1,9 +1,9 @@
-"""A namespace's max-cpu and max-disk. `test_placement.py` has the race for the last of a quota."""
+"""A namespace's caps. `test_placement.py` has the race for the last of a quota."""
 
 import pytest
 
-from emberbox import NotReadyError
-from emberbox_api.names import MAX_CPU_ANNOTATION, MAX_DISK_ANNOTATION
+from emberbox import EmberboxError, NotReadyError
+from emberbox_api.names import MAX_CPU_ANNOTATION, MAX_DISK_ANNOTATION, MAX_MEMORY_ANNOTATION
 from tests.support.tenant import BUSYBOX, CRASH, SMALL, condition, manifest
 from tests.support.undo import DATA, volume
 from tests.support.waiting import eventually
@@ -37,6 +37,25 @@ def test_a_cap_holds_for_forks_resumes_and_cold_boots(tenant):
     tenant.wait("fork", "Running")
     cap(5)
     assert tenant.wait("dev", "Running")["status"]["resources"]["cpu"] == 4
+
+
+def test_the_vm_that_reads_a_paused_sandbox_needs_room_and_takes_it(cluster, tenant):
+    tenant.kubectl("annotate", "namespace", tenant.namespace, f"{MAX_MEMORY_ANNOTATION}=300Mi")
+    large = SMALL | {"memory": "256Mi"}
+    tenant.sandbox("dev", resources=large, command=["printenv", "HOME"], state="Paused")
+    tenant.sandbox("other")
+    with pytest.raises(EmberboxError, match="a VM to read it in needs 256Mi of the 300Mi of memory"):
+        tenant.sdk("dev").logs().wait()
+    tenant.set_state("other", "Paused")
+    with tenant.sdk("dev").logs() as reading:
+        assert tenant.get("dev")["status"]["postMortem"] == {"cpu": 1, "memory": "256Mi"}
+        cluster.control_plane.operator.stop()
+        tenant.patch("other", state="Running")
+        cluster.control_plane.start_operator()
+        tenant.wait("other", "QuotaExceeded")
+        assert reading.wait().stdout == "/root\n"
+    tenant.wait("other", "Running")
+    assert "postMortem" not in tenant.wait("dev", "Paused")["status"]
 
 
 def test_private_clones_of_volumes_count_as_disk(cluster, tenant):

@@ -21,6 +21,7 @@ from emberbox_agent.network.audit import Audit
 from emberbox_agent.network.credentials import Credentials
 from emberbox_agent.store import assembly, durable
 from emberbox_agent.store.checkpoint import DISK
+from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.vmm.vm import Vm
 from emberbox_agent.workload import drives
 from emberbox_api.network import CLOSED
@@ -43,12 +44,15 @@ async def inspected(sandbox: SandboxWorker) -> AsyncIterator[Vm]:
     node, claim = sandbox.node, _Claim()
     staged = sandbox.store.layout.scratch / f"inspection-{secrets.token_hex(8)}"
     async with sandbox.inspecting, AsyncExitStack() as held:
+        # Not between steps, since the sandbox itself must not wait for the operator's answer.
+        size, is_capped = _size_for(_to_restore(sandbox)), bool(sandbox.desired.is_capped)
+        await held.enter_async_context(sandbox.inspection_requests.admitted(size, is_capped))
         node.inspections.add(claim)
         held.callback(node.room_changed)
         held.callback(node.inspections.remove, claim)
         held.push_async_callback(asyncio.to_thread, durable.discard, staged)
         async with sandbox.between_steps():
-            vm = await _start(sandbox, claim, staged)
+            vm = await _start(sandbox, size, claim, staged)
             held.push_async_callback(sandbox.deps.launcher.destroy, vm)
             to_mount = sandbox.record.volumes if sandbox.record.stage in WITHOUT_MEMORY else []
         for volume in to_mount:
@@ -73,13 +77,24 @@ async def require_no_volume_given_back(sandbox: SandboxWorker, vm: Vm, path: str
             )
 
 
-async def _start(sandbox: SandboxWorker, claim: _Claim, staged: Path) -> Vm:
-    record, deps = sandbox.record, sandbox.deps
+def _to_restore(sandbox: SandboxWorker) -> CheckpointRef | None:
+    record = sandbox.record
     ref = record.checkpoint if record.stage in (Stage.PAUSED, Stage.COPIED) else None
     if sandbox.deleted.is_set() or not (ref or (record.stage in WITHOUT_MEMORY and sandbox.disk.exists())):
         raise AgentError(Reason.SOURCE_NOT_READY, "it is starting, or has never run")
+    return ref
+
+
+def _size_for(ref: CheckpointRef | None) -> Size:
+    return ref.size if ref else _FOR_A_BOOT
+
+
+async def _start(sandbox: SandboxWorker, size: Size, claim: _Claim, staged: Path) -> Vm:
+    ref, deps = _to_restore(sandbox), sandbox.deps
+    if _size_for(ref) != size:
+        raise AgentError(Reason.SOURCE_NOT_READY, "it has just changed. Try again")
     try:
-        sandbox.node.capacity.claim(claim, size := ref.size if ref else _FOR_A_BOOT)
+        sandbox.node.capacity.claim(claim, size)
     except AgentError as error:
         raise AgentError(error.reason, "its node has no room for a VM to read it in") from error
     if ref:

@@ -33,6 +33,7 @@ from emberbox_node.wire import (
     ClusterAddresses,
     Desired,
     DesiredSandbox,
+    InspectionAnswer,
     Secrets,
 )
 
@@ -55,6 +56,7 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/bindings", _put_bindings),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/inspection", _answer_inspection),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
         (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
         (OPERATOR, "GET", f"/v1/objects/{uid}", _details),
@@ -135,6 +137,14 @@ async def _put_bindings(request: web.Request) -> web.StreamResponse:
     sandbox = request.app[_NODE].find(request.match_info["uid"])
     if isinstance(sandbox, SandboxWorker):
         sandbox.bind(bindings)
+    return web.json_response({})
+
+
+async def _answer_inspection(request: web.Request) -> web.StreamResponse:
+    answer = InspectionAnswer.model_validate_json(await request.read())
+    sandbox = request.app[_NODE].find(request.match_info["uid"])
+    if isinstance(sandbox, SandboxWorker):
+        sandbox.inspection_requests.deliver(answer)
     return web.json_response({})
 
 

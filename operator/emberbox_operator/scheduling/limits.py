@@ -35,6 +35,10 @@ class Limits:
     def has_quota(self) -> bool:
         return (self.max_cpu, self.max_memory, self.max_disk) != (None, None, None)
 
+    @property
+    def caps_vms(self) -> bool:
+        return (self.max_cpu, self.max_memory) != (None, None)
+
     def within(self, namespace: Json | None) -> Self:
         """Apply a namespace's annotations. A bad value that got past the admission policy is ignored."""
         annotations = namespace["metadata"].get("annotations", {}) if namespace else {}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from emberbox_api.names import Kind
-from emberbox_api.sandbox import Phase, Sandbox, State
+from emberbox_api.sandbox import Phase, PostMortem, Sandbox, State
 from emberbox_api.sizes import from_mib, to_mib
 from emberbox_node.wire import Size
 from emberbox_operator.runtime.cache import Cache
@@ -53,13 +53,17 @@ class Quota:
         self.cpu, self.memory, self.disk = Ledger(on_freed), Ledger(on_freed), Ledger(on_freed)
 
     def why_no_vm(self, uid: str, size: Size, limits: Limits) -> str | None:
-        if not self.cpu.fits(uid, size.cpu, limits.max_cpu):
-            need = f"{size.cpu} of the {limits.max_cpu} CPUs"
-        elif not self.memory.fits(uid, size.memory_mib, limits.max_memory):
-            need = f"{from_mib(size.memory_mib)} of the {from_mib(limits.max_memory or 0)} of memory"
-        else:
+        if not (need := self._lack(uid, size, limits)):
             return None
         return f"It needs {need} that this namespace may run, and less is free. It starts when there is room."
+
+    def why_no_post_mortem(self, uid: str, size: Size, limits: Limits) -> str | None:
+        if not (need := self._lack(_post_mortem_of(uid), size, limits)):
+            return None
+        return (
+            f"a VM to read it in needs {need} that this namespace may run, and less is free. Pause or stop a"
+            " sandbox that runs or has failed"
+        )
 
     def why_no_disk(self, uid: str, size: Size, limits: Limits, clones: int = 0) -> str | None:
         """`clones` is the size of its private clones of volumes, in MiB."""
@@ -80,11 +84,16 @@ class Quota:
         self.cpu.set(uid, size.cpu if size else 0)
         self.memory.set(uid, size.memory_mib if size else 0)
 
+    def charge_post_mortem(self, uid: str, vm: PostMortem | None) -> None:
+        self.cpu.set(_post_mortem_of(uid), vm.cpu if vm else 0)
+        self.memory.set(_post_mortem_of(uid), to_mib(vm.memory) if vm else 0)
+
     def charge_clones(self, uid: str, size_mib: int) -> None:
         self.disk.set(_clones_of(uid), size_mib)
 
     def release(self, uid: str) -> None:
         self.charge_vm(uid, None)
+        self.charge_post_mortem(uid, None)
         self.charge_clones(uid, 0)
         self.disk.set(uid, 0)
 
@@ -94,12 +103,20 @@ class Quota:
         size = largest_size(sandbox, status.resources)
         if _was_admitted(sandbox):
             self.charge_vm(uid, size)
+        self.charge_post_mortem(uid, status.post_mortem)
         if status.node_name or status.parked:
             # A spec that no operator has seen may ask for a larger disk than was granted.
             is_unseen = status.observed_generation != sandbox.metadata.generation
             granted = status.disk_capped_at or (status.resources and is_unseen and status.resources.disk)
             self.disk.set(uid, to_mib(granted) if granted else size.disk_mib)
             self.charge_clones(uid, clones_mib(sandbox, status.resources))
+
+    def _lack(self, uid: str, size: Size, limits: Limits) -> str | None:
+        if not self.cpu.fits(uid, size.cpu, limits.max_cpu):
+            return f"{size.cpu} of the {limits.max_cpu} CPUs"
+        if not self.memory.fits(uid, size.memory_mib, limits.max_memory):
+            return f"{from_mib(size.memory_mib)} of the {from_mib(limits.max_memory or 0)} of memory"
+        return None
 
 
 class Quotas:
@@ -126,6 +143,11 @@ class Quotas:
 
     def stop_counting(self, namespace: str) -> None:
         self._quotas.pop(namespace, None)
+
+
+def _post_mortem_of(uid: str) -> str:
+    """It has an entry of its own, since its sandbox can start while it is being read."""
+    return f"{uid}/post-mortem"
 
 
 def _clones_of(uid: str) -> str:

@@ -13,6 +13,7 @@ from emberbox_api.status import Reason
 from emberbox_node.wire import (
     Desired,
     DesiredSandbox,
+    Inspection,
     Need,
     ObservedSandbox,
     Problem,
@@ -58,6 +59,7 @@ class Live:
     uploads: list[UploadState] = field(default_factory=list)
     lacks_room: Room | None = None
     wants_point: datetime | None = None
+    inspection: Inspection | None = None
     has_shut_down: bool = False
     """Its guest has rebooted or powered off, which the record does not say yet."""
 
@@ -118,6 +120,7 @@ def observe(desired: DesiredSandbox, record: SandboxRecord, live: Live) -> Obser
         unsaved_volumes={
             each.name: each.lease or "" for each in record.volumes if each.is_writer and not each.is_saved
         },
+        inspection=live.inspection,
         is_leaving=bool(desired.leaving),
         can_leave=bool(
             desired.leaving and not (live.step or live.has_vm or plan.step_to_leave(desired.leaving, record))

@@ -11,6 +11,7 @@ from emberbox_agent.lifecycle.progress import CAPTURE
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.backoff import Backoff
 from emberbox_agent.lifecycle.sandbox.idle import IdleTimer
+from emberbox_agent.lifecycle.sandbox.inspection_requests import InspectionRequests
 from emberbox_agent.lifecycle.sandbox.last_words import LastWords
 from emberbox_agent.lifecycle.sandbox.observe import Live, observe
 from emberbox_agent.lifecycle.sandbox.plan import Step
@@ -67,6 +68,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         self.overheads: dict[str, int] = {}
         """What each drive's file had beyond the guest's data, when its free blocks were last made holes."""
         self.inspecting = asyncio.Lock()
+        self.inspection_requests = InspectionRequests(self.announce)
         self.claimed: Size | None = None
         self.claimed_disk_mib = record.machine.size.disk_mib if record.machine else 0
         self.pause_failed = False
@@ -175,6 +177,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
             uploads=list(self.uploads.values()),
             lacks_room=self.lacks_room,
             wants_point=self.point_timer.wanted_at,
+            inspection=self.inspection_requests.current,
             has_shut_down=bool(self._ending()),
         )
         # The hooks around a point are not worth a change of status.

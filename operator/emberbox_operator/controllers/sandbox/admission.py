@@ -6,10 +6,10 @@ Nothing here awaits, so no other reconcile can take the same quota between a che
 from dataclasses import replace
 from datetime import datetime
 
-from emberbox_api.sandbox import Hold, Sandbox, State
+from emberbox_api.sandbox import Hold, PostMortem, Sandbox, State
 from emberbox_api.sizes import from_mib
 from emberbox_api.status import Reason
-from emberbox_node.wire import ObservedSandbox
+from emberbox_node.wire import Inspection, ObservedSandbox
 from emberbox_operator.controllers.common.context import Context
 from emberbox_operator.controllers.common.objects import Placed, resources_from
 from emberbox_operator.controllers.common.observation import Observation
@@ -68,6 +68,22 @@ def admit(ctx: Context, sandbox: Sandbox, seen: Observation[ObservedSandbox], no
     if policy.hold == _OVER_QUOTA or policy.disk_capped_at:
         ctx.cache.subscribe(key, to=quota_key(key.namespace))
     return policy
+
+
+def admit_post_mortem(
+    ctx: Context, sandbox: Sandbox, wanted: Inspection | None
+) -> tuple[PostMortem | None, str | None]:
+    """Charge for the VM in which its node wants to read it. Return what is charged, and any refusal."""
+    if not (limits := watch_limits(ctx, sandbox)).has_quota:
+        return None, None
+    quota, uid = ctx.quotas.of(sandbox.metadata.namespace), sandbox.metadata.uid
+    charged = refusal = None
+    if wanted and limits.caps_vms:
+        refusal = None if wanted.is_admitted else quota.why_no_post_mortem(uid, wanted.size, limits)
+        if not refusal:
+            charged = PostMortem(cpu=wanted.size.cpu, memory=from_mib(wanted.size.memory_mib))
+    quota.charge_post_mortem(uid, charged)
+    return charged, refusal
 
 
 def charge(

@@ -8,7 +8,7 @@ from emberbox_api.checkpoint import Contents
 from emberbox_api.durability import Durability
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType
-from emberbox_node.wire import Desired, DesiredVolume, Feature, ObservedSandbox, Source
+from emberbox_node.wire import Desired, DesiredVolume, Feature, InspectionAnswer, ObservedSandbox, Source
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.controllers.common import source, uploads
 from emberbox_operator.controllers.common.objects import (
@@ -59,6 +59,7 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         unusable_credential = await self.bind_credentials()
         await self.apply_deadline()
         await self.add_finalizer()
+        await self.admit_post_mortem()
         await self.write_status(rewind_plan.with_request(self.obj))
         await self.check_predecessor()
         await self.locate()
@@ -117,6 +118,18 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
         if Feature.CREDENTIALS in agent.inventory.features:
             return await credentials.bind(self.ctx, self.obj, agent, observed)
         return None
+
+    async def admit_post_mortem(self) -> None:
+        """Early, since a sandbox that is stalled is the likeliest to be read. The status has it first."""
+        agent = self.ctx.nodes.reachable(self.seen.node)
+        if self.seen.node and not agent:
+            return
+        observed = self.find_in(agent.inventory) if agent else None
+        wanted = observed.inspection if observed else None
+        charged, refusal = admission.admit_post_mortem(self.ctx, self.obj, wanted)
+        await self.write_status(self.obj.status.model_copy(update={"post_mortem": charged}))
+        if agent and wanted and not wanted.is_admitted:
+            await agent.client.answer_inspection(self.uid, InspectionAnswer(id=wanted.id, refusal=refusal))
 
     async def prepare_credentials(self) -> None:
         """A new sandbox waits for its Secrets. A template gets the authority for its copies' sake."""
@@ -263,8 +276,9 @@ class SandboxReconciler(PlacedReconciler[Sandbox, ObservedSandbox]):
     def desired(self) -> Desired:
         built = building.checkpoint_of(self.ctx, self.obj)
         fields = building.desired_fields(self.ctx, self.obj, built)
+        is_capped = admission.watch_limits(self.ctx, self.obj).caps_vms or None
         return desired_state(self.obj, self._source, built).model_copy(
-            update=fields | {"authority": self._authority, "volumes": self._volumes}
+            update=fields | {"authority": self._authority, "volumes": self._volumes, "is_capped": is_capped}
         )
 
     def find_in(self, inventory: Inventory) -> ObservedSandbox | None:
