@@ -19,7 +19,17 @@ from emberbox_local import system
 from tests.support.clusters import boot, running_cluster
 from tests.support.e2b import new_key, point_at
 from tests.support.tenant import CRASH, Tenant
-from tests.support.undo import DATA, HISTORY, READ_ONLY, mark, marks, point_after_now, points, volume
+from tests.support.undo import (
+    DATA,
+    HISTORY,
+    NO_POINTS,
+    READ_ONLY,
+    mark,
+    marks,
+    point_after_now,
+    points,
+    volume,
+)
 from tests.support.waiting import eventually
 from tests.vm.conftest import TIMEOUT
 
@@ -56,8 +66,19 @@ def test_history_skips_an_idle_guest_and_a_lost_vm_goes_back_to_its_newest_point
     with pytest.raises(EmberboxError):
         guest.run(*CRASH)
     eventually(lambda: "wentBackTo" in tenant.get("dev")["status"], TIMEOUT)
-    tenant.patch("dev", history=None, onMemoryLoss="Stall")
     tenant.wait("dev", "Running")
+    assert marks(guest) == ["kept"] * 2
+
+    # The newest point is then one that it has been rewound away from.
+    tenant.checkpoint("good", "dev")
+    mark(guest, "bad")
+    point_after_now(tenant, "dev")
+    tenant.patch("dev", hooks=NO_POINTS)
+    tenant.sdk("dev").rewind("good")
+    with pytest.raises(EmberboxError):
+        guest.run(*CRASH)
+    eventually(lambda: tenant.get("dev")["status"]["rewind"].get("afterLoss"), TIMEOUT)
+    eventually(lambda: tenant.attempt("sandbox", "exec", "dev", "--", "true").returncode == 0, TIMEOUT)
     assert marks(guest) == ["kept"] * 2
 
 
