@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from emberbox_api.credentials import Credential, Credentials
 from emberbox_api.durability import Durability
-from emberbox_api.history import History, Point, Rewind, RewindRequest
+from emberbox_api.history import Branch, History, Point, Rewind, RewindRequest
 from emberbox_api.machine import DEFAULT_DISK, EffectiveResources, ImageReference, MachineSpec
 from emberbox_api.move import Move
 from emberbox_api.names import Kind
@@ -168,6 +168,15 @@ class Lineage(Model):
     """The parent's at the time of the copy. They apply unless the spec has a list of its own."""
 
 
+class PostMortem(Model):
+    """The VM in which it is being read, while that counts against its namespace's caps."""
+
+    cpu: int
+    """Virtual CPUs."""
+    memory: str
+    """RAM."""
+
+
 class SandboxStatus(PlacedStatus):
     """What the sandbox is now."""
 
@@ -192,6 +201,7 @@ class SandboxStatus(PlacedStatus):
     history: list[Point] | None = None
     """The points that it can be rewound to, the oldest first."""
     rewind: Rewind | None = None
+    branch: Branch | None = None
     powered_off_at: datetime | None = None
     """When its guest last powered itself off."""
     exit_code: int | None = None
@@ -207,6 +217,7 @@ class SandboxStatus(PlacedStatus):
     extensions: int | None = None
     """How often a deadline that would stop or delete the sandbox has been put off."""
     hold: Hold | None = None
+    post_mortem: PostMortem | None = None
     disk_capped_at: str | None = None
     """The size that the disk stays at while its namespace's cap has no room for the spec's."""
     stopped_for_maintenance_at: datetime | None = None

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 from emberbox_api.checkpoint import CheckpointPhase, Contents
 from emberbox_api.credentials import Credential, NamespaceRules
 from emberbox_api.history import PointCause
-from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN
+from emberbox_api.machine import DEFAULT_CPU, DEFAULT_DISK, DEFAULT_MEMORY, IMAGE_PATTERN, AttachedVolume
 from emberbox_api.network import Egress, Network
 from emberbox_api.orphan import Original
 from emberbox_api.references import ObjectName
@@ -161,6 +161,8 @@ class DesiredRewind(Model):
     target: Uid
     undo: Uid | None = None
     """The pin that gets the present state. A sandbox whose node was lost has none."""
+    network: Network | None = None
+    """What such a sandbox had inherited, which the rules of another's checkpoint must not replace."""
 
 
 class DesiredVolume(VolumeMount):
@@ -221,6 +223,8 @@ class DesiredSandbox(Desired):
     powered_off_at: datetime | None = None
     """The last power-off that the operator knows of. After any other, the guest is not booted."""
     volumes: list[DesiredVolume] | None = None
+    is_capped: bool | None = None
+    """Its namespace caps CPU or memory, so an inspection must be admitted."""
 
     @property
     def is_disposable(self) -> bool:
@@ -305,6 +309,21 @@ class RewindOutcome(Model):
     request: str
     problem: Problem | None = None
     """Why it was refused."""
+    done_at: datetime | None = None
+    """By the clock that gives `rested_at`."""
+
+
+class Inspection(Model):
+    """A throwaway VM in which a sandbox at rest is being read, or is about to be."""
+
+    id: str
+    size: Size
+    is_admitted: bool
+
+
+class InspectionAnswer(Model):
+    id: str
+    refusal: str | None = None
 
 
 class Uploaded(Model):
@@ -347,6 +366,8 @@ class Observed(Desired):
     """What its last step lacked, unless it could never have enough, or some has been freed since."""
     is_fenced: bool = False
     """It would start, but has come from the bucket or its node has restarted. It waits for a new request."""
+    attached: list[AttachedVolume] = Field(default_factory=list)
+    """Its volumes and its private clones."""
 
 
 class ObservedSandbox(Observed):
@@ -388,6 +409,7 @@ class ObservedSandbox(Observed):
     """Those that it has attached, apart from private clones."""
     unsaved_volumes: dict[str, str] = Field(default_factory=dict)
     """The lease of each volume whose latest writes only this sandbox has."""
+    inspection: Inspection | None = None
 
     @property
     def is_disposable(self) -> bool:
