@@ -28,8 +28,8 @@ ON_THEIR_OWN = {
     "builds": builds.measure,
     "images": images.measure,
     "apply": lambda *arguments: asyncio.run(scale.apply(*arguments)),
-    "scale": lambda *arguments: asyncio.run(scale.scale(*arguments, count=10_000, nodes=100)),
-    "large": lambda *arguments: asyncio.run(scale.scale(*arguments, count=50_000, nodes=500)),
+    "scale": lambda *arguments: asyncio.run(scale.scale(*arguments, count=10_000, nodes=100, failovers=3)),
+    "large": lambda *arguments: asyncio.run(scale.scale(*arguments, count=50_000, nodes=500, failovers=1)),
 }
 
 

@@ -32,8 +32,14 @@ NODES = 100
 BURST = 1000
 _CREATORS = 16
 _IDLE_SECONDS = 30
-_FAILOVERS, _SETTLING_SECONDS = 3, 10
+_SETTLING_SECONDS = 10
 _TIMEOUT = 3600
+_FOR_GUARDS = {
+    "apiVersion": "v1",
+    "kind": "ServiceAccount",
+    "metadata": {"name": "default", "namespace": manifests.NAMESPACE},
+}
+"""No controller manager runs here to make it."""
 _ROOT = Path(__file__).parents[1]
 
 
@@ -124,7 +130,7 @@ def _rig(directory: Path, results: Results, nodes: int = NODES) -> Iterator[Rig]
         identity = cluster_dir.agents_authority.server("agents", [tls.agent_hostname("*")])
         agents.start(sys.executable, "-m", "benchmarks.simulated", identity, str(port), cwd=_ROOT)
         ready.plane.start_kubernetes(control_plane.programs())
-        ready.plane.apply([*crd.definitions(), *access.objects(), *manifests.roles()])
+        ready.plane.apply([*crd.definitions(), *access.objects(), *manifests.roles(), _FOR_GUARDS])
         address = f"127.0.0.1:{port}"
         ready.plane.apply(manifests.node(f"node-{number}", address, address) for number in range(nodes))
         agents.wait_until_ready(lambda: is_listening(port), 60)
@@ -200,7 +206,7 @@ async def apply(directory: Path, results: Results) -> None:
             results.add("writes for a sandbox, with Events", writes.total() / BURST - 1)
 
 
-async def scale(directory: Path, results: Results, *, count: int, nodes: int) -> None:
+async def scale(directory: Path, results: Results, *, count: int, nodes: int, failovers: int) -> None:
     at = f"at {count}"
     with _rig(directory, results, nodes) as rig:
         await rig.start_operator(rig.leader)
@@ -217,7 +223,7 @@ async def scale(directory: Path, results: Results, *, count: int, nodes: int) ->
                     results.add_stages(f"{at}: burst from {before}, CPU for each sandbox", cpu)
             results.add(f"{at}: operator KiB each", (rig.peak_mib("operator") - empty) * 1024 / count)
             await _at_rest(rig, results, at)
-            for _ in range(_FAILOVERS):
+            for _ in range(failovers):
                 await _fail_over(rig, kube, results, count)
 
 
