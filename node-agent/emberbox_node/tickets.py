@@ -75,14 +75,22 @@ class ImageTicket(_Keyed):
     """Only for a node that has asked by the image's digest."""
 
 
-class ImageUploadTicket(_Keyed):
+class BlobTerms(_Keyed):
+    """What an upload must know in order to write an image or a program only once."""
+
+    key_id: RandomName
+    lifetime: float
+    """The seconds for which the collector spares all that the upload writes or builds on."""
+    blobs: dict[Sha256, RandomName] = Field(default_factory=dict)
+    """The index of each that is there already."""
+    damaged: list[RandomName] = Field(default_factory=list)
+    """The indexes that must not be used again."""
+
+
+class ImageUploadTicket(BlobTerms):
     """Asks for the upload of a large image."""
 
     id: RandomName
-    key_id: RandomName
-    lifetime: float
-    index: RandomName | None = None
-    """Set if a checkpoint has brought it there already."""
 
 
 class UploadTerms(Model):
@@ -93,11 +101,8 @@ class UploadTerms(Model):
     issued_at: datetime
 
 
-class UploadTicket(UploadTerms, _Keyed):
+class UploadTicket(UploadTerms, BlobTerms):
     """Asks for the upload of an object as it has been since `rested_at`."""
 
-    lifetime: float
-    """The seconds for which the collector spares all that the upload writes or builds on."""
     bases: list[RandomName] = Field(default_factory=list)
     """The indexes whose chunks it may share."""
-    blobs: dict[Sha256, RandomName] = Field(default_factory=dict)

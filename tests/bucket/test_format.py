@@ -303,7 +303,7 @@ def test_an_image_stays_for_a_grace_period_after_it_was_last_handed_out(rig, is_
         rig.bucket.delete(rig.paths("packs"))
     rig.bucket.now += (LIFETIME + 1) * GRACE
     assert [rig.collect().refusal for _ in range(4)] == [None] * 4
-    images.load("ns")
+    assert images.list_new("ns") == set()
     assert [len(images.of("ns")), len(rig.paths("indexes")), len(rig.paths("packs"))] == [not is_damaged] * 3
     rig.pass_time()
     assert rig.paths("images") + rig.paths("indexes") + rig.paths("packs") == []

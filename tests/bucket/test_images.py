@@ -4,7 +4,7 @@ import pytest
 
 from tests.doubles.node import TIMEOUTS
 from tests.support import plugin
-from tests.support.buckets import objects_of, size_of, values
+from tests.support.buckets import no_nodes, objects_of, size_of, values
 from tests.support.images import LOGIN, behind_a_password, conversions, large_image, registry_stopped, tables
 from tests.support.moves import cordoned, on
 from tests.support.tenant import SMALL, manifest
@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def image(cluster, tenant, reconfigure):
     for node in cluster.nodes:
-        reconfigure(node, images={"shareFrom": "1Mi", "fillAfter": 0}, upkeep={"grace": 0})
+        settings = {"upkeep": {"grace": 0}, "timeouts": TIMEOUTS | {"quiet": 1}}
+        reconfigure(node, images={"shareFrom": "1Mi", "fillAfter": 0}, **settings)
     yield large_image(cluster)
     clear_nodes(cluster, tenant)
 
@@ -74,18 +75,33 @@ def test_it_serves_neither_a_stranger_nor_a_dedicated_node(cluster, tenant, new_
     assert conversions(cluster.nodes, image) == 3
 
 
-def test_a_damaged_copy_is_replaced(cluster, tenant, bucket, image, reconfigure):
+def test_an_image_that_was_public_serves_no_other_namespace_from_the_bucket(
+    cluster, tenant, new_tenant, bucket, image
+):
     put_in_bucket(cluster, tenant, bucket, image)
-    (pack,) = objects_of(bucket, tenant, "packs")
-    bucket.put(pack.path, bucket.get(pack.path)[:-16] + bytes(16))
-    reconfigure(
-        cluster.nodes[1],
-        images={"shareFrom": "1Mi", "fillAfter": 0},
-        upkeep={"grace": 0},
-        timeouts=TIMEOUTS | {"quiet": 1},
-    )
-    tenant.sandbox("dev", image, **on("node-2"))
-    eventually(lambda: len(objects_of(bucket, tenant, "images")) == 2)
-    clear_nodes(cluster, tenant)
-    tenant.sandbox("third", image, **on("node-1"))
+    with behind_a_password(cluster.dir, cluster.registry):
+        # The first node still remembers the registry's last answer.
+        tenant.sandbox("dev", image, **on("node-2"))
+        (other := new_tenant()).apply(manifest("Sandbox", "stranger", source=image, **on("node-2")))
+        other.wait("stranger", "ImagePullFailed")
+        other.clear()
+
+
+@pytest.mark.parametrize("kind", ["packs", "indexes"])
+def test_a_damaged_copy_is_replaced_and_nothing_is_durable_on_it(
+    cluster, tenant, bucket, image, restart_operator, kind
+):
+    """All on the node that has uploaded it, and so remembers its index."""
+    put_in_bucket(cluster, tenant, bucket, image)
+    ((stored,), (index,)) = objects_of(bucket, tenant, kind), objects_of(bucket, tenant, "indexes")
+    bucket.put(stored.path, bucket.get(stored.path)[:-16] + bytes(16))
+    tenant.sandbox("dev", image, **on("node-1"))
+    (mark,) = eventually(lambda: objects_of(bucket, tenant, "damaged"))
+    assert mark.path.replace("damaged", "indexes") == index.path
+    restart_operator()
+    tenant.sdk("dev").pause(durable=True)
+    with registry_stopped(cluster):
+        with no_nodes(cluster, tenant):
+            eventually(lambda: plugin.run(tenant, "gc") and not tables(cluster.nodes))
+        tenant.set_state("dev", "Running")
     assert conversions(cluster.nodes, image) == 2

@@ -114,16 +114,10 @@ class _Upload:
         checkpoint = await asyncio.to_thread(self._checkpoints.open, ref.id)
         manifest, record = checkpoint.manifest, self._record
         size = chunked_bytes(manifest) + sum(each.length for each in manifest.blobs)
-        writer, deps, ticket = (
-            BucketWriter(self._area, share_of(size, self._show)),
-            self._worker.deps,
-            self._ticket,
-        )
+        writer, deps = BucketWriter(self._area, share_of(size, self._show)), self._worker.deps
         wait = partial(deps.exchange.wait_until_whole, manifest.machine.image)
         blobs = {
-            each.sha256: await deps.blob_uploads.index_of(
-                each, writer, ticket.key_id, ticket.blobs.get(each.sha256), self._ends_at, wait
-            )
+            each.sha256: await deps.blob_uploads.index_of(each, writer, self._ticket, self._ends_at, wait)
             for each in manifest.blobs
         }
         index = await writer.in_thread(

@@ -31,9 +31,11 @@ async def _bound_image_cache(node: Node) -> None:
         await asyncio.sleep(settings.timeouts.longest_retry)
         is_short = node.is_short_of_room or store.free_bytes() < settings.quotas.keep_free
         limit = 0 if is_short else settings.images.cache_size
-        with suppress(OSError):
+        try:
             if await asyncio.to_thread(store.blobs.image_bytes) > limit:
                 await gc.collect(node, GcRequest(), limit)
+        except Exception:
+            log.exception("unused images could not be removed")
 
 
 async def _scrub(node: Node) -> None:

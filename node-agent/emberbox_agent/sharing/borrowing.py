@@ -16,7 +16,7 @@ from emberbox_agent.store import records
 from emberbox_agent.store.manifest import Image
 from emberbox_agent.store.shared import ABOUT
 from emberbox_node.images import Answer
-from emberbox_node.tickets import ImageTicket
+from emberbox_node.tickets import ImageTicket, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,8 @@ class OtherNodes:
             raise CorruptError(f"The record from {lender.name} is of another image, or of too large a one.")
         if is_public is None and not record.repositories.get(repository):
             return None
-        is_public = is_public is not False
+        # The bucket's word is old, and is only for its own namespace.
+        is_public = isinstance(ticket, Ticket) if is_public is None else is_public
         if image := await exchange.records.add_repository(repository, digest, is_public):
             return image
         await exchange.records.adopt(record.image, repository, is_public)

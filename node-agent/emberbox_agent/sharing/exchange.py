@@ -11,8 +11,8 @@ from emberbox_agent.images.reference import Reference
 from emberbox_agent.images.store import ImageStore
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.filling import ROOTFS, Filling
-from emberbox_agent.sharing.lenders import Lenders, LenderTicket
-from emberbox_agent.sharing.questions import Questions
+from emberbox_agent.sharing.lenders import Lenders, LenderTicket, damaged_index
+from emberbox_agent.sharing.questions import ANSWER_SECONDS, Questions
 from emberbox_agent.store import durable, records
 from emberbox_agent.store.blobs import NO_DEVICE, Blob
 from emberbox_agent.store.manifest import Image
@@ -128,12 +128,23 @@ class ImageExchange:
 
     async def borrow(self, image: Image, ticket: LenderTicket, on_progress: Callable[[str], None]) -> None:
         """Return once VMs can read the image. Something must keep the collector from it meanwhile."""
-        # Shielded, since a directory that nothing here knows of would keep its room for ever.
-        if not (filling := await asyncio.shield(self._begin(image, ticket))):
-            return
+        try:
+            # Shielded, since a directory that nothing here knows of would keep its room for ever.
+            filling = await asyncio.shield(self._begin(image, ticket))
+        except AgentError as error:
+            if not (damaged := damaged_index(ticket, error)):
+                raise
+            about = {"table": image.table, "blob": image.rootfs.sha256, "damaged_index": damaged}
+            async with self.questions.asking(ANSWER_SECONDS, **about) as answer:
+                if not answer.ticket or damaged_index(answer.ticket, error) == damaged:
+                    raise
+                return await self.borrow(image, answer.ticket, on_progress)
+        if not filling:
+            return None
         filling.require_progress()
         while not self._store.blobs.partial.get(filling.shared.id) and not await _becomes_whole(filling):
             on_progress(f"fetching all of it first, since {NO_DEVICE}: {filling.partial.share:.0%}")
+        return None
 
     def note_pulled(self, image: Image) -> None:
         """It has a record now, so other nodes can ask for it by its digest."""

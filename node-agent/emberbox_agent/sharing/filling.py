@@ -12,7 +12,7 @@ from emberbox_agent.errors import AgentError, CorruptError, as_agent_error
 from emberbox_agent.images.conversion import reflinks
 from emberbox_agent.settings import Settings
 from emberbox_agent.sharing.device import Device
-from emberbox_agent.sharing.lenders import Lenders, LenderTicket
+from emberbox_agent.sharing.lenders import Lenders, LenderTicket, damaged_index
 from emberbox_agent.sharing.partial import PartialImage
 from emberbox_agent.sharing.questions import ANSWER_SECONDS, Questions
 from emberbox_agent.store import durable
@@ -22,7 +22,6 @@ from emberbox_agent.store.store import Store
 from emberbox_agent.store.verified import sha256_of
 from emberbox_agent.transfer.remote import Remote, Transfer
 from emberbox_api.status import Reason
-from emberbox_node.tickets import ImageTicket
 from emberbox_node.wire import Problem
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ _HINTED_SHARE = 20
 _LONGEST_DELAY = 6
 """In multiples of `images.fillAfter`."""
 _LONGEST_RETRY_SECONDS = 5
-_DAMAGE = (Reason.BUCKET_CORRUPT, Reason.CHECKPOINT_CORRUPT)
+_NEXT = "If that lasts, it is pulled again for any sandbox that names it as its image."
 
 
 class Filling:
@@ -173,8 +172,7 @@ class Filling:
             return await lender.in_thread(lambda: self.partial.fetch(batch, lender.file(ROOTFS), lender.name))
         except AgentError as error:
             source.close()
-            if isinstance(ticket, ImageTicket) and error.reason in _DAMAGE:
-                self._damaged_index = ticket.index
+            self._damaged_index = damaged_index(ticket, error) or self._damaged_index
             if self._ticket is ticket:
                 self._ticket, self._failed_lender = None, lender.name
             raise
@@ -193,7 +191,7 @@ class Filling:
             if not self._ticket:
                 message = "No node that has the whole image answers."
                 message += " Its copy in the bucket is damaged." * bool(self._damaged_index)
-                raise AgentError(Reason.IMAGE_UNAVAILABLE, message)
+                raise AgentError(Reason.IMAGE_UNAVAILABLE, f"{message} {_NEXT}")
             return self._ticket
 
     def _publish(self) -> bool:

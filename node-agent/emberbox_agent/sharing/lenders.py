@@ -12,6 +12,7 @@ from emberbox_agent.transfer.bucket_index import Area
 from emberbox_agent.transfer.bucket_reader import PackReader
 from emberbox_agent.transfer.peer import Peer
 from emberbox_agent.transfer.remote import Older, Remote
+from emberbox_api.status import Reason
 from emberbox_node.bucket.client import BucketError
 from emberbox_node.tickets import ImageTicket, Ticket
 
@@ -29,6 +30,12 @@ class Lenders:
         if isinstance(ticket, Ticket):
             return Peer(ticket, self.settings)
         return _BucketImage(self.area(ticket.namespace, ticket.key), ticket)
+
+
+def damaged_index(ticket: LenderTicket, error: AgentError) -> str | None:
+    """The index in the bucket that this error shows to be damaged."""
+    is_damage = error.reason in (Reason.BUCKET_CORRUPT, Reason.CHECKPOINT_CORRUPT)
+    return ticket.index if is_damage and isinstance(ticket, ImageTicket) else None
 
 
 class _BucketImage(PackReader):

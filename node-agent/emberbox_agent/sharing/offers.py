@@ -69,6 +69,4 @@ class Offers:
         await wait()
         writer = BucketWriter(exchange.lenders.area(namespace, ticket.key), lambda _: None)
         async with self._turn:
-            return await self._uploads.index_of(
-                image.rootfs, writer, ticket.key_id, ticket.index, ends_at, wait
-            )
+            return await self._uploads.index_of(image.rootfs, writer, ticket, ends_at, wait)

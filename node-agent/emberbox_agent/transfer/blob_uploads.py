@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from emberbox_agent.store.blobs import Blob, Blobs
 from emberbox_agent.transfer.bucket_writer import BucketWriter
 from emberbox_agent.ttl_cache import TtlCache
+from emberbox_node.tickets import BlobTerms
 
 _RECENT_LIMIT = 1024
 
@@ -24,15 +25,14 @@ class BlobUploads:
         self,
         blob: Blob,
         writer: BucketWriter,
-        key_id: str,
-        known: str | None,
+        terms: BlobTerms,
         ends_at: float,
         wait_until_whole: Callable[[], Awaitable[None]],
     ) -> str:
-        """`known` is an index that the operator has named, and `ends_at` when its ticket ends."""
-        async with self._locks.setdefault(key := (key_id, blob.sha256), asyncio.Lock()):
-            for name in filter(None, (known, self._recent.get(key))):
-                if await writer.in_thread(partial(writer.is_whole, name)):
+        """`ends_at` is when the lifetime of the terms ends."""
+        async with self._locks.setdefault(key := (terms.key_id, blob.sha256), asyncio.Lock()):
+            for name in filter(None, (terms.blobs.get(blob.sha256), self._recent.get(key))):
+                if name not in terms.damaged and await writer.in_thread(partial(writer.is_whole, name)):
                     writer.advance(blob.length)
                     return name
             await wait_until_whole()

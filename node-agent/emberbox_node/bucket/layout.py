@@ -5,6 +5,7 @@ CLUSTER = "_cluster"
 """The area for what belongs to no namespace. No namespace can have this name."""
 
 KEYS = "keys"
+DAMAGED = "damaged"
 HEADS = "heads"
 IMAGES = "images"
 INDEXES = "indexes"

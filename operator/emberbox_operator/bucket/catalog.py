@@ -1,11 +1,10 @@
 """What the bucket has, in memory. A reconcile never waits for it, but asks for a write and is woken."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +13,7 @@ from typing import TypeVar
 
 from emberbox_node.bucket import layout
 from emberbox_node.bucket.client import Bucket, BucketError, DamageError
+from emberbox_node.tickets import BlobTerms, BucketCopy
 from emberbox_node.wire import Problem
 from emberbox_operator.bucket import heads, programs
 from emberbox_operator.bucket.collector import Collector
@@ -89,13 +89,33 @@ class Catalog:
         return next(reversed(self._by_blob.get((namespace, blob), {}).values()), None)
 
     def index_of(self, namespace: str, blob: str) -> tuple[str, str] | None:
-        """The id of a key, and the index that has the blob under that key."""
-        of_heads = reversed(self._by_blob.get((namespace, blob), {}).values())
-        found = itertools.chain(
-            ((each.key_id, each.stored.blobs[blob]) for each in of_heads),
-            ((each.key_id, each.index) for each in self.images.of(namespace) if each.blob == blob),
+        """The id of a key, and a sound index that has the blob under that key."""
+        damaged = self.images.damaged[namespace]
+        return next((each for each in self._indexes_of(namespace, blob) if each[1] not in damaged), None)
+
+    def blob_terms(self, namespace: str, key_id: str, blobs: list[str]) -> BlobTerms:
+        known = {blob: self.index_of(namespace, blob) for blob in blobs}
+        return BlobTerms(
+            key=self.keyring.for_data(namespace, key_id),
+            key_id=key_id,
+            lifetime=self.upload_limit.total_seconds(),
+            blobs={blob: each[1] for blob, each in known.items() if each and each[0] == key_id},
+            damaged=sorted(self.images.damaged[namespace]),
         )
-        return next((each for each in found if each[1] not in self.images.damaged), None)
+
+    def has_damaged_image(self, namespace: str, stored: BucketCopy) -> bool:
+        """Such a copy can still be brought back, if a node or the registry has the image."""
+        return not self.images.damaged[namespace].isdisjoint(stored.blobs.values())
+
+    def note_damaged_image(self, namespace: str, blob: str, index: str) -> None:
+        damaged = self.images.damaged[namespace]
+        if index not in damaged and any(each == index for _, each in self._indexes_of(namespace, blob)):
+            log.warning("%s in the bucket is damaged", layout.path(namespace, layout.INDEXES, index))
+            damaged.add(index)
+            write = partial(self.in_thread, partial(self.images.write_damage, namespace, index))
+            self._start(index, write, lambda: None)
+            for head in self._by_blob.get((namespace, blob), {}).values():
+                self._wake(head.key, head.uid)
 
     def keep_image(self, namespace: str, image: StoredImage) -> None:
         write = partial(self.in_thread, partial(self.images.write, namespace, image))
@@ -142,10 +162,13 @@ class Catalog:
             self.programs = programs.register(self.bucket, self.keyring, self.programs)
             return self.namespaces()
 
-        await _all([self._load_namespace(each) for each in await self.in_thread(open_areas)])
+        namespaces = await self.in_thread(open_areas)
+        await _all([self._load_namespace(each) for each in namespaces])
         if not self.is_loaded:
             self.is_loaded = True
             self._cache.notify(BUCKET)
+        # Last, since nothing waits for a cache.
+        await _all([self._load_images(each) for each in namespaces])
 
     def namespaces(self) -> list[str]:
         """This blocks."""
@@ -166,10 +189,19 @@ class Catalog:
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
+    def _indexes_of(self, namespace: str, blob: str) -> Iterator[tuple[str, str]]:
+        for head in reversed(self._by_blob.get((namespace, blob), {}).values()):
+            yield head.key_id, head.stored.blobs[blob]
+        yield from ((each.key_id, each.index) for each in self.images.of(namespace) if each.blob == blob)
+
+    async def _load_images(self, namespace: str) -> None:
+        paths = await self.in_thread(lambda: self.images.list_new(namespace))
+        await _all([self.in_thread(partial(self.images.load, namespace, each)) for each in paths])
+
     async def _load_namespace(self, namespace: str) -> None:
         known = {uid: each for uid, each in self.latest.items() if each.namespace == namespace}
         await self.in_thread(lambda: self.keyring.load(namespace))
-        await self.in_thread(lambda: self.images.load(namespace))
+        await self.in_thread(lambda: self.images.load_damage(namespace))
         listing = await self.in_thread(lambda: heads.listing(self.bucket, namespace))
         await _all([self._load_head(namespace, uid, entries[-1].path) for uid, entries in listing.items()])
         for uid, latest in known.items():

@@ -100,8 +100,11 @@ class Collector:
     def _mark_images(
         self, namespace: str, cutoff: datetime, needed: dict[str, dict[str, int]], data: Mapping[str, Entry]
     ) -> list[Entry]:
-        """Return the entries that have expired or are damaged. The image can be converted again."""
-        spent = []
+        """Return the entries that have expired or are damaged, and the marks whose index is gone."""
+        marks = images.marks(self._bucket, namespace)
+        spent = [
+            each for name, each in marks.items() if layout.path(namespace, layout.INDEXES, name) not in data
+        ]
         for entry in images.listing(self._bucket, namespace):
             with suppress(DamageError):
                 if entry.written_at >= cutoff - images.LIFETIME * self._grace:
@@ -109,7 +112,8 @@ class Collector:
                     packs = self._packs_of(namespace, image.key_id, image.index)
                     needed[layout.path(namespace, layout.INDEXES, image.index)] = packs
                     _require_whole(packs, lambda each: data.get(each) or self._bucket.stat(each))
-                    continue
+                    if image.index not in marks:
+                        continue
             spent.append(entry)
         return spent
 

@@ -31,31 +31,41 @@ class StoredImage(Offer):
 
 
 class Images:
-    """`load` and `write` block."""
+    """Its methods that use the bucket block."""
 
     def __init__(self, bucket: Bucket, keyring: Keyring, grace: timedelta) -> None:
-        self.damaged: set[str] = set()
-        """The indexes from which a node has got wrong bytes, or none."""
+        self.damaged: defaultdict[str, set[str]] = defaultdict(set)
+        """By namespace, the indexes from which a node has got wrong bytes, or none."""
         self._bucket, self._keyring, self._lifetime = bucket, keyring, LIFETIME * grace
         self._entries: defaultdict[str, dict[str, StoredImage]] = defaultdict(dict)
 
     def of(self, namespace: str) -> list[StoredImage]:
         """Those that can be used, the newest first."""
-        since, entries = datetime.now(UTC) - self._lifetime, list(self._entries.get(namespace, {}).values())
-        usable = (each for each in entries if each.written_at > since and each.index not in self.damaged)
+        since, damaged = datetime.now(UTC) - self._lifetime, self.damaged[namespace]
+        entries = list(self._entries[namespace].values())
+        usable = (each for each in entries if each.written_at > since and each.index not in damaged)
         return sorted(usable, key=lambda each: each.written_at, reverse=True)
 
     def is_aging(self, image: StoredImage) -> bool:
         return datetime.now(UTC) - image.written_at > self._lifetime / 2
 
-    def load(self, namespace: str) -> None:
+    def load_damage(self, namespace: str) -> None:
+        self.damaged[namespace].update(marks(self._bucket, namespace))
+
+    def write_damage(self, namespace: str, index: str) -> None:
+        self._bucket.put(layout.path(namespace, layout.DAMAGED, index), b"damaged")
+
+    def list_new(self, namespace: str) -> set[str]:
+        """Forget the entries that are gone, and return the paths of those that have yet to be loaded."""
         entries = self._entries[namespace]
         known, listed = set(entries), {each.path for each in listing(self._bucket, namespace)}
         for path in known - listed:
             del entries[path]
-        for path in listed - known:
-            with suppress(DamageError):
-                entries[path] = read(self._keyring, namespace, path)
+        return listed - known
+
+    def load(self, namespace: str, path: str) -> None:
+        with suppress(DamageError):
+            self._entries[namespace][path] = read(self._keyring, namespace, path)
 
     def write(self, namespace: str, image: StoredImage) -> None:
         """Each entry is a new object. A use renews an image by writing another."""
@@ -67,6 +77,13 @@ class Images:
 
 def listing(bucket: Bucket, namespace: str) -> Iterator[Entry]:
     return bucket.entries(layout.path(namespace, layout.IMAGES))
+
+
+def marks(bucket: Bucket, namespace: str) -> dict[str, Entry]:
+    """By the index that each marks as damaged."""
+    return {
+        each.path.rpartition("/")[2]: each for each in bucket.entries(layout.path(namespace, layout.DAMAGED))
+    }
 
 
 def read(keyring: Keyring, namespace: str, path: str) -> StoredImage:

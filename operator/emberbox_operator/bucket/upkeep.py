@@ -121,6 +121,12 @@ class Upkeep:
     async def _report(self) -> None:
         catalog = self._catalog
         damage = sorted(filter(None, map(catalog.damage, catalog.damaged)))
+        if any(list(catalog.images.damaged.values())):
+            damage += sorted(
+                f"The image of {head.key} is damaged in the bucket. A node or its registry must give it."
+                for each in catalog.latest.values()
+                if (head := each.head) and catalog.has_damaged_image(head.namespace, head.stored)
+            )
         fields = {
             "url": catalog.bucket.url,
             "loadedFor": self._identity if catalog.is_loaded or catalog.was_loaded_before else None,

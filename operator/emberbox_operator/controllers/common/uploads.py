@@ -8,7 +8,7 @@ from emberbox_api.durability import Durability
 from emberbox_api.kube import Json
 from emberbox_api.sandbox import Sandbox
 from emberbox_api.status import ConditionType, Reason
-from emberbox_node.tickets import UploadTicket
+from emberbox_node.tickets import BucketCopy, UploadTicket
 from emberbox_node.wire import Feature, Observed, UploadState
 from emberbox_operator.agents.connection import AgentConnection
 from emberbox_operator.bucket.catalog import Catalog
@@ -108,7 +108,7 @@ class _Uploads:
             return self._while_unread()
         head, finished = catalog.sound_head(self._uid), self._uncommitted()
         durable_at = head.rested_at if head else None
-        is_there = bool(head and durable_at == moment)
+        is_there = bool(head and durable_at == moment and not self._lacks_image(head.stored))
         if finished:
             self._commit(finished)
         elif head and (is_there or head.epoch != epoch_of(self._obj)):
@@ -152,9 +152,13 @@ class _Uploads:
         for upload in self._observed.uploads:
             is_timely = abs(datetime.now(UTC) - upload.issued_at) < catalog.upload_limit
             is_new = upload.result and not (head and head.stored == upload.result.stored)
-            if is_timely and is_new and catalog.keyring.has(self._key.namespace, upload.key_id):
+            is_sound = upload.result and not self._lacks_image(upload.result.stored)
+            if is_timely and is_new and is_sound and catalog.keyring.has(self._key.namespace, upload.key_id):
                 return upload
         return None
+
+    def _lacks_image(self, stored: BucketCopy) -> bool:
+        return self._catalog.has_damaged_image(self._key.namespace, stored)
 
     def _commit(self, upload: UploadState) -> None:
         if upload.result and has_data(self._obj):
@@ -170,19 +174,15 @@ class _Uploads:
         if not (key_id := catalog.key_id(self._key, self._uid)):
             return
         needed = (await self._agent.client.details(self._uid)).blobs
-        known = {blob: catalog.index_of(namespace, blob) for blob in needed}
         # The first blob is the image. Another sandbox of that is likely to be a relative.
         relatives = [*self._relatives(), *(catalog.newest_with(namespace, each) for each in needed[:1])]
         ticket = UploadTicket(
+            **dict(catalog.blob_terms(namespace, key_id, needed)),
             rested_at=moment,
-            key_id=key_id,
-            key=catalog.keyring.for_data(namespace, key_id),
             issued_at=datetime.now(UTC),
-            lifetime=catalog.upload_limit.total_seconds(),
             bases=list(
                 dict.fromkeys(each.stored.index for each in relatives if each and each.key_id == key_id)
             ),
-            blobs={blob: each[1] for blob, each in known.items() if each and each[0] == key_id},
         )
         await self._agent.client.upload(self._uid, ticket)
 

@@ -52,7 +52,7 @@ def upload_for(ctx: Context, node: str, question: Question, offer: Offer) -> Ima
     for image in _trusted(ctx, catalog, node, namespace):
         if _is_same(image, offer):
             if catalog.images.is_aging(image):
-                catalog.keep_image(namespace, image)
+                catalog.keep_image(namespace, image.model_copy(update={"record": offer.record}))
             return None
     _forget_ended(ctx)
     if any(
@@ -62,15 +62,9 @@ def upload_for(ctx: Context, node: str, question: Question, offer: Offer) -> Ima
     if not (key_id := catalog.key_id(key_of(obj), uid_on_node(obj))):
         ctx.cache.subscribe(images_key(node), to=data_key(key_of(obj)))
         raise WaitError
-    id, known = secrets.token_hex(16), catalog.index_of(namespace, offer.blob)
+    id = secrets.token_hex(16)
     ctx.image_uploads[id] = ImageUpload(node, question.id, namespace, offer, key_id, datetime.now(UTC))
-    return ImageUploadTicket(
-        id=id,
-        key=catalog.keyring.for_data(namespace, key_id),
-        key_id=key_id,
-        lifetime=catalog.upload_limit.total_seconds(),
-        index=known[1] if known and known[0] == key_id else None,
-    )
+    return ImageUploadTicket(id=id, **dict(catalog.blob_terms(namespace, key_id, [offer.blob])))
 
 
 def commit(ctx: Context, node: str, uploaded: Uploaded) -> None:
@@ -100,10 +94,9 @@ def _by_blob(
         if observed.namespace in asked or not (obj := object_on(ctx, node, uid)):
             continue
         asked.add(namespace := obj.metadata.namespace)
-        if (found := catalog.index_of(namespace, blob)) and found[1] == damaged:
-            catalog.images.damaged.add(found[1])
-            found = catalog.index_of(namespace, blob)
-        if found:
+        if damaged:
+            catalog.note_damaged_image(namespace, blob, damaged)
+        if found := catalog.index_of(namespace, blob):
             key = catalog.keyring.for_data(namespace, found[0])
             return ImageTicket(key=key, namespace=namespace, table=table, blob=blob, index=found[1])
     return None
