@@ -99,10 +99,10 @@ class ImageStore:
             return record
 
     async def _verified(self, record: ImageRecord) -> Image | None:
-        if record.table in self._blobs.starved:
-            return None
+        # A part of an image will do only while the rest is coming.
+        table = None if record.table in self._blobs.starved else record.table
         with suppress(AgentError):
-            await asyncio.to_thread(self._blobs.readable_path, record.rootfs, record.table)
+            await asyncio.to_thread(self._blobs.readable_path, record.rootfs, table)
             return record.image
         return None
 
