@@ -65,6 +65,14 @@ def output(data=b"", flags=0, status=0, offset=5, length=None):
     )
 
 
+def test_a_reset_just_after_the_handshake_does_not_cost_a_start_its_time():
+    async def story():
+        async with guest_that_says(GREETING, GREETING + reply(b""), timeout=0.1) as channel:
+            return await asyncio.wait_for(machine.renew(channel, "dev", None, timeout=300), 30)
+
+    assert asyncio.run(story())
+
+
 def test_a_connection_that_goes_silent_is_replaced():
     read = asyncio.run(read_once(b"OK 1\n", GREETING + output(b"hi", 1, 3 << 8), timeout=5))
     assert (read.ended.exit_code, read.data) == (3, (b"hi", b""))

@@ -19,6 +19,7 @@ from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
 _IDLE_LIMIT = 4
+_FIRST_HANDSHAKES = 4
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
 Request = tuple[Op, bytes]
@@ -105,9 +106,15 @@ class Channel:
         return reply
 
     async def call_all(
-        self, requests: Callable[[], list[Request]], timeout: float = 0, may_wait: bool = False
+        self,
+        requests: Callable[[], list[Request]],
+        timeout: float = 0,
+        may_wait: bool = False,
+        is_first: bool = False,
     ) -> list[bytes | RefusedError]:
-        """In one round trip, and made anew for each try. Only the last may be one that waits."""
+        """In one round trip, and made anew for each try. Only the last may be one that waits.
+
+        The first after a restore is repeated sooner: a guest may reset vsock even after the handshake."""
         loop = asyncio.get_running_loop()
         timeout = timeout or self._timeouts.guest
         deadline, handshake, backoff = loop.time() + timeout, self._timeouts.handshake, _FIRST_BACKOFF
@@ -121,7 +128,8 @@ class Channel:
             epoch, connection = self._epoch, None
             try:
                 connection = self._idle.pop() if self._idle else await self._connect(handshake)
-                async with asyncio.timeout(timeout if may_wait else max(handshake, timeout / 3)):
+                limit = min(_FIRST_HANDSHAKES * handshake, timeout / 3) if is_first else timeout / 3
+                async with asyncio.timeout(timeout if may_wait else max(handshake, limit)):
                     replies = await _exchange(connection, requests())
             except (OSError, EOFError) as error:
                 if (connection and may_wait) or epoch != self._epoch:

@@ -42,7 +42,7 @@ async def renew(channel: Channel, name: str, identity: Identity | None, timeout:
             *naming,
         ]
 
-    renewed, *replies = await channel.call_all(requests, timeout)
+    renewed, *replies = await channel.call_all(requests, timeout, is_first=True)
     if isinstance(renewed, RefusedError):
         raise renewed
     if identity and identity.is_new:

@@ -132,10 +132,15 @@ class Firecracker:
         about = await self._request("GET", "/", timeout=self._timeouts.snapshot)
         if b'"Paused"' not in about:
             return
-        await self.pretend_to_snapshot()
+        await self._pretend_to_snapshot()
         await self.thaw_after_snapshot()
 
-    async def pretend_to_snapshot(self) -> None:
+    async def prepare_thaw(self) -> None:
+        """Earlier versions need nothing. There a snapshot's reset of vsock would race the next connection."""
+        if self._version >= (1, 16):
+            await self._pretend_to_snapshot()
+
+    async def _pretend_to_snapshot(self) -> None:
         """One that fails for want of a directory counts for a thaw, and keeps the dirty bits."""
         with suppress(RejectedError):
             await self.snapshot(diff=True, state="missing/state")

@@ -118,7 +118,7 @@ class Vm:
 
     async def freeze_for_a_quick_thaw(self) -> None:
         await self.freeze()
-        await self.api.pretend_to_snapshot()
+        await self.api.prepare_thaw()
         # Nobody waits for it yet, so this time is not reported.
         self._just_snapshotted, self._frozen_at = True, None
 
