@@ -1,10 +1,11 @@
 """Routes, and who may call them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, nullcontext, suppress
 from datetime import datetime
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,7 +21,7 @@ from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import builds, images, streams
 from emberbox_api.maintenance import GcRequest
 from emberbox_api.names import GATEWAY, OPERATOR
-from emberbox_api.schema import describe
+from emberbox_api.schema import Model, describe
 from emberbox_api.steps import CONTEXT_PATTERN
 from emberbox_api.streams import Subresource
 from emberbox_node import tls
@@ -43,6 +44,8 @@ _HEARTBEAT_SECONDS = 300
 _TICKET: TypeAdapter[Ticket | BucketTicket] = TypeAdapter(Ticket | BucketTicket)
 _MOMENT: TypeAdapter[datetime | None] = TypeAdapter(datetime | None)
 
+M = TypeVar("M", bound=Model)
+
 
 def create(node: Node, deny_list: DenyList) -> web.Application:
     app = web.Application(middlewares=[_translate_errors], client_max_size=2 * SECRETS_LIMIT)
@@ -54,9 +57,19 @@ def create(node: Node, deny_list: DenyList) -> web.Application:
     routes: list[tuple[str | tuple[str, ...], str, str, Handler]] = [
         (OPERATOR, "GET", "/v1/watch", _watch),
         (OPERATOR, "PUT", f"/v1/sandboxes/{uid}", _put(DesiredSandbox)),
-        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/secrets", _put_secrets),
-        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/bindings", _put_bindings),
-        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/inspection", _answer_inspection),
+        (
+            OPERATOR,
+            "PUT",
+            f"/v1/sandboxes/{uid}/secrets",
+            _deliver(Secrets, lambda each: each.secrets.deliver),
+        ),
+        (OPERATOR, "PUT", f"/v1/sandboxes/{uid}/bindings", _deliver(Bindings, lambda each: each.bind)),
+        (
+            OPERATOR,
+            "PUT",
+            f"/v1/sandboxes/{uid}/inspection",
+            _deliver(InspectionAnswer, lambda each: each.inspection_requests.deliver),
+        ),
         (OPERATOR, "PUT", f"/v1/checkpoints/{uid}", _put(Desired)),
         (OPERATOR, "PUT", "/v1/cluster-addresses", _put_cluster_addresses),
         (OPERATOR, "GET", f"/v1/objects/{uid}", _details),
@@ -124,28 +137,17 @@ def _put(model: type[Desired]) -> Handler:
     return put
 
 
-async def _put_secrets(request: web.Request) -> web.StreamResponse:
-    secrets = Secrets.model_validate_json(await request.read())
-    sandbox = request.app[_NODE].find(request.match_info["uid"])
-    if isinstance(sandbox, SandboxWorker):
-        sandbox.secrets.deliver(secrets)
-    return web.json_response({})
+def _deliver(model: type[M], to: Callable[[SandboxWorker], Callable[[M], None]]) -> Handler:
+    """What comes for a sandbox that is not here is dropped."""
 
+    async def deliver(request: web.Request) -> web.StreamResponse:
+        message = model.model_validate_json(await request.read())
+        sandbox = request.app[_NODE].find(request.match_info["uid"])
+        if isinstance(sandbox, SandboxWorker):
+            to(sandbox)(message)
+        return web.json_response({})
 
-async def _put_bindings(request: web.Request) -> web.StreamResponse:
-    bindings = Bindings.model_validate_json(await request.read())
-    sandbox = request.app[_NODE].find(request.match_info["uid"])
-    if isinstance(sandbox, SandboxWorker):
-        sandbox.bind(bindings)
-    return web.json_response({})
-
-
-async def _answer_inspection(request: web.Request) -> web.StreamResponse:
-    answer = InspectionAnswer.model_validate_json(await request.read())
-    sandbox = request.app[_NODE].find(request.match_info["uid"])
-    if isinstance(sandbox, SandboxWorker):
-        sandbox.inspection_requests.deliver(answer)
-    return web.json_response({})
+    return deliver
 
 
 async def _put_cluster_addresses(request: web.Request) -> web.StreamResponse:

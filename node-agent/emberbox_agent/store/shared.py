@@ -95,8 +95,7 @@ class SharedImage:
         return b""
 
     def save_hints(self, indexes: Sequence[int]) -> None:
-        with durable.replacement(self.directory / HINTS) as staged:
-            durable.write_new(staged, b"".join(map(INDEX.pack, indexes)))
+        durable.write(self.directory / HINTS, b"".join(map(INDEX.pack, indexes)))
 
     def indexes_in(self, content: bytes) -> list[int]:
         whole = content[: len(content) - len(content) % INDEX.size]
@@ -109,8 +108,7 @@ class SharedImage:
         """A borrower has one loan, so that the return of an earlier one cannot end it."""
         earlier = [each.id for each in self.loans.values() if each.borrower == borrower]
         loan = Loan(id=secrets.token_hex(16), table=self.id, borrower=borrower)
-        with durable.replacement(self.directory / f"{_LOAN}{loan.id}") as staged:
-            durable.write_new(staged, borrower.encode())
+        durable.write(self.directory / f"{_LOAN}{loan.id}", borrower.encode())
         self.loans = self.loans | {loan.id: loan}
         self.end_loans(earlier)
 

@@ -3,9 +3,7 @@
 import secrets
 from datetime import UTC, datetime
 
-from emberbox_api.checkpoint import Checkpoint
 from emberbox_api.durability import Durability
-from emberbox_api.names import Kind
 from emberbox_api.sandbox import Sandbox
 from emberbox_node.images import Offer, Question, Uploaded
 from emberbox_node.tickets import ImageTicket, ImageUploadTicket
@@ -13,7 +11,7 @@ from emberbox_node.wire import Feature
 from emberbox_operator.bucket.catalog import Catalog
 from emberbox_operator.bucket.images import StoredImage
 from emberbox_operator.controllers.common.context import Context, ImageUpload
-from emberbox_operator.controllers.common.objects import Placed, durability_of, node_of, uid_on_node
+from emberbox_operator.controllers.common.objects import Placed, durability_of, node_of, parse, uid_on_node
 from emberbox_operator.runtime.errors import WaitError
 from emberbox_operator.runtime.keys import data_key, images_key, key_of
 
@@ -22,7 +20,7 @@ def object_on(ctx: Context, node: str, uid: str | None) -> Placed | None:
     """If the object's own status puts it there. What a node reports is only its word."""
     if not (body := ctx.cache.get(key) if uid and (key := ctx.nodes.key_of(uid)) else None):
         return None
-    obj = Sandbox.model_validate(body) if body["kind"] == Kind.SANDBOX else Checkpoint.model_validate(body)
+    obj = parse(body)
     move = obj.status.move if isinstance(obj, Sandbox) else None
     return obj if node in (node_of(obj), move and move.is_under_way and move.to_node) else None
 
