@@ -90,6 +90,17 @@ def test_commands_that_come_during_moves_are_held_and_run_once(tenant, first):
     assert guest.read("hooks").split() == ["drop", "get"] * 6
 
 
+def test_a_command_that_is_under_way_ends_on_the_other_node_and_runs_once(tenant, first):
+    guest = first("dev")
+    with ThreadPoolExecutor() as threads:
+        command = threads.submit(guest.sh, "linger echo once >> /dev/shm/log")
+        eventually(lambda: guest.run("cat", "/dev/shm/log").stdout)
+        assert not command.done()
+        tenant.sdk("dev").move()
+        command.result()
+    assert guest.recall("log").split() == ["once"]
+
+
 def test_a_drain_empties_the_node_and_returns_only_then(cluster, tenant, first):
     names = [f"dev-{number}" for number in range(5)]
     for name in names:

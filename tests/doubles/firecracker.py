@@ -17,6 +17,8 @@ import threading
 import zlib
 
 PAGE = 4096
+LISTED = 16
+"""It never forgets a process, so it lists only the latest."""
 VERSION = sys.argv[1] if __name__ == "__main__" else None
 SNAPSHOT_FORMATS = {"1.12.1": "6.0.0", "1.16.1": "10.0.0"}
 
@@ -71,6 +73,15 @@ class Slots:
     def get(self, name):
         return self.find(name)[1]
 
+    def names(self, first_word):
+        """Oldest first."""
+        start = zlib.crc32(first_word.encode())
+        for step in itertools.count():
+            if not (name := self.read(self.pages[(start + step) % len(self.pages)]).partition(b"\0")[0]):
+                return
+            if name.startswith(f"{first_word} ".encode()):
+                yield name.decode()
+
     def set(self, name, value):
         self.write(self.find(name)[0], f"{name}\0{value}".encode().ljust(PAGE, b"\0"))
 
@@ -86,6 +97,8 @@ class Machine:
         self.memory_file = None
         self.tracks_dirty_pages = False
         self.vsock_epoch, self.reset_sent, self.vsock_stuck = 0, False, False
+        self.lingering = set()
+        """Scripts that begin with `linger`. They end only in the next VM."""
 
     def has_fault(self, name):
         return os.access(f"{self.faults}/{name}", os.F_OK)
@@ -223,7 +236,8 @@ class Machine:
             payload = stream.read(length)
             self.running.wait()
             with self.lock:
-                if epoch != self.vsock_epoch or self.state != "Running":
+                is_waiting = operation == 6 and payload[:8] in self.lingering
+                if epoch != self.vsock_epoch or self.state != "Running" or is_waiting:
                     continue
                 code, reply = self.answer(operation, payload)
             stream.write(struct.pack("<II", code, len(reply)) + reply)
@@ -243,6 +257,9 @@ class Machine:
         elif operation == 5 and not self.ram.get(process):
             groups, count = struct.unpack_from("<II", payload, 32)
             words = payload[172 + 4 * groups :].decode().split("\0")[1:-1]
+            if words[count - 1].startswith("linger "):
+                words[count - 1] = words[count - 1].removeprefix("linger ")
+                self.lingering.add(payload[:8])
             status, output = self.run(words[:count], dict(each.split("=", 1) for each in words[count:]))
             self.ram.set(process, json.dumps([status, output.decode()]))
         elif operation == 6:
@@ -252,9 +269,16 @@ class Machine:
             offset, until = struct.unpack_from("<8xQ24xI", payload)
             output = b"" if until == 2 else text.encode()[offset:]
             return 0, struct.pack("<IIQQII", 1, status << 8, offset, 0, len(output), 0) + output
+        elif operation == 11:
+            return 0, b"".join(map(self.list_entry, list(self.ram.names("process"))[-LISTED:]))
         elif operation == 12:
             os._exit(0)
         return 0, b""
+
+    def list_entry(self, process):
+        """Only a client's commands are listed, since a client is the only one that attaches again."""
+        id, status = bytes.fromhex(process.split()[1]), json.loads(self.ram.get(process))[0]
+        return struct.pack("<8sQIII128s", id, 0, 2, 1, status << 8, b"") if id[-1] == 1 else b""
 
     def place(self, path):
         if path.startswith(("/dev/shm/", "/proc/", "/run/")):
