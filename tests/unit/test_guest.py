@@ -65,12 +65,41 @@ def output(data=b"", flags=0, status=0, offset=5, length=None):
     )
 
 
-def test_a_reset_just_after_the_handshake_does_not_cost_a_start_its_time():
-    async def story():
-        async with guest_that_says(GREETING, GREETING + reply(b""), timeout=0.1) as channel:
-            return await asyncio.wait_for(machine.renew(channel, "dev", None, timeout=300), 30)
+@pytest.mark.parametrize("lost", [protocol.Op.HELLO, protocol.Op.RENEW], ids=lambda each: each.name)
+@pytest.mark.parametrize("is_reset", [True, False], ids=["reset", "slow"])
+def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, is_reset):
+    served = []
 
-    assert asyncio.run(story())
+    async def serve(peer, is_first):
+        reader, writer = await asyncio.open_unix_connection(sock=peer)
+        with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
+            writer.write(await reader.readline() and b"OK 1\n")
+            while True:
+                op, length = protocol.HEADER.unpack(await reader.readexactly(8))
+                await reader.readexactly(length)
+                answer = reply(protocol.U32.pack(1) if op == protocol.Op.HELLO else b"")
+                if is_first and op == lost:
+                    is_first = False
+                    assert await reader.readexactly(8) == protocol.HEADER.pack(protocol.Op.HELLO, 0)
+                    if is_reset:
+                        return
+                    answer += reply(protocol.U32.pack(1))
+                writer.write(answer)
+
+    def dial():
+        ours, theirs = socket.socketpair()
+        served.append(asyncio.create_task(serve(theirs, is_first=not served)))
+        return ours
+
+    async def story():
+        channel = Channel(dial, Timeouts(handshake=10))
+        async with asyncio.timeout(9):
+            assert await machine.renew(channel, "dev", None, timeout=300)
+            assert await channel.call(protocol.Op.LIST) == b""
+        channel.close("done")
+
+    asyncio.run(story())
+    assert len(served) == 1 + is_reset
 
 
 def test_a_connection_that_goes_silent_is_replaced():

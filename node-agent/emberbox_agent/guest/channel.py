@@ -1,7 +1,7 @@
 """Sends requests to a guest's init over vsock, and retries them across captures.
 
-A capture resets vsock, and the host's end hears nothing, not even an end of file. So `hold` drops every
-connection before a capture, and requests wait for `release` and are then sent again on new connections.
+A capture resets vsock, and the host's end hears nothing, not even an end of file. So `suspend` drops every
+connection before a capture, and requests wait for `resume` and are then sent again on new connections.
 A request that times out is sent again too. Every request in the protocol is idempotent.
 """
 
@@ -19,7 +19,8 @@ from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
 _IDLE_LIMIT = 4
-_FIRST_HANDSHAKES = 4
+_FIRST_PING = 1 / 20
+"""Of the handshake's time-out."""
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
 Request = tuple[Op, bytes]
@@ -54,7 +55,7 @@ class Channel:
         self._usable = asyncio.Event()
         self._usable.set()
         self._epoch = 0
-        """Rises at each `hold`. A connection from an earlier epoch is dead."""
+        """Rises at each `suspend`. A connection from an earlier epoch is dead."""
         self._closed_because: str | None = None
         self._closed = asyncio.Event()
         self._features: dict[InitFeature, bool] = {}
@@ -114,7 +115,7 @@ class Channel:
     ) -> list[bytes | RefusedError]:
         """In one round trip, and made anew for each try. Only the last may be one that waits.
 
-        The first after a restore is repeated sooner: a guest may reset vsock even after the handshake."""
+        For the first after a restore, a guest may reset vsock even after the handshake."""
         loop = asyncio.get_running_loop()
         timeout = timeout or self._timeouts.guest
         deadline, handshake, backoff = loop.time() + timeout, self._timeouts.handshake, _FIRST_BACKOFF
@@ -128,9 +129,9 @@ class Channel:
             epoch, connection = self._epoch, None
             try:
                 connection = self._idle.pop() if self._idle else await self._connect(handshake)
-                limit = min(_FIRST_HANDSHAKES * handshake, timeout / 3) if is_first else timeout / 3
-                async with asyncio.timeout(timeout if may_wait else max(handshake, limit)):
-                    replies = await _exchange(connection, requests())
+                exchange = self._exchange_with_pings if is_first else _exchange
+                async with asyncio.timeout(timeout if may_wait else max(handshake, timeout / 3)):
+                    replies = await exchange(connection, requests())
             except (OSError, EOFError) as error:
                 if (connection and may_wait) or epoch != self._epoch:
                     deadline = loop.time() + timeout
@@ -160,7 +161,7 @@ class Channel:
             async with asyncio.timeout(timeout):
                 writer.write(b"CONNECT %d\n" % protocol.VSOCK_PORT)
                 await reader.readuntil(b"\n")
-                hello = await _exchange((reader, writer), [(Op.HELLO, b"")])
+                hello = await self._exchange_with_pings((reader, writer), [(Op.HELLO, b"")])
             if hello != [protocol.U32.pack(protocol.VERSION)]:
                 raise GuestError(f"the guest's init does not speak protocol {protocol.VERSION}")
         except BaseException as error:
@@ -169,6 +170,29 @@ class Channel:
                 raise GuestError("the VMM sent a malformed reply to a vsock request") from error
             raise
         return reader, writer
+
+    async def _exchange_with_pings(
+        self, connection: _Connection, requests: list[Request]
+    ) -> list[bytes | RefusedError]:
+        """A guest that has reset a connection says so only when more comes on it. Then the VMM closes it."""
+        reader, writer = connection
+        pings = 0
+
+        async def keep_pinging() -> None:
+            nonlocal pings
+            while True:
+                await asyncio.sleep(self._timeouts.handshake * _FIRST_PING * 2**pings)
+                writer.write(protocol.HEADER.pack(Op.HELLO, 0))
+                pings += 1
+
+        pinging = asyncio.create_task(keep_pinging())
+        try:
+            replies = await _exchange(connection, requests)
+        finally:
+            pinging.cancel()
+        for _ in range(pings):
+            await _reply(reader, Op.HELLO)
+        return replies
 
     def _drop(self, writer: asyncio.StreamWriter) -> None:
         self._writers.discard(writer)
