@@ -111,9 +111,8 @@ class Catalog:
         damaged = self.images.damaged[namespace]
         if index not in damaged and any(each == index for _, each in self._indexes_of(namespace, blob)):
             log.warning("%s in the bucket is damaged", layout.path(namespace, layout.INDEXES, index))
-            damaged.add(index)
-            write = partial(self.in_thread, partial(self.images.write_damage, namespace, index))
-            self._start(index, write, lambda: None)
+            self.images.note_damage(namespace, index)
+            self._start(index, partial(self.in_thread, self.images.write_damage), lambda: None)
             for head in self._by_blob.get((namespace, blob), {}).values():
                 self._wake(head.key, head.uid)
 

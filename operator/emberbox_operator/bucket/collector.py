@@ -90,10 +90,9 @@ class Collector:
         outcome: Outcome,
     ) -> None:
         for name in head.indexes:
-            if (index_path := layout.path(head.namespace, layout.INDEXES, name)) not in needed:
-                needed[index_path] = self._packs_of(head.namespace, head.key_id, name)
+            packs = self._need(head.namespace, head.key_id, name, needed)
             try:
-                _require_whole(needed[index_path], lambda each: data.get(each) or self._bucket.stat(each))
+                _require_whole(packs, lambda each: data.get(each) or self._bucket.stat(each))
             except DamageError as error:
                 outcome.damage[path] = str(error)
 
@@ -109,13 +108,19 @@ class Collector:
             with suppress(DamageError):
                 if entry.written_at >= cutoff - images.LIFETIME * self._grace:
                     image = images.read(self._keyring, namespace, entry.path)
-                    packs = self._packs_of(namespace, image.key_id, image.index)
-                    needed[layout.path(namespace, layout.INDEXES, image.index)] = packs
+                    packs = self._need(namespace, image.key_id, image.index, needed)
                     _require_whole(packs, lambda each: data.get(each) or self._bucket.stat(each))
                     if image.index not in marks:
                         continue
             spent.append(entry)
         return spent
+
+    def _need(
+        self, namespace: str, key_id: str, name: str, needed: dict[str, dict[str, int]]
+    ) -> dict[str, int]:
+        if (path := layout.path(namespace, layout.INDEXES, name)) not in needed:
+            needed[path] = self._packs_of(namespace, key_id, name)
+        return needed[path]
 
     def _packs_of(self, namespace: str, key_id: str, name: str) -> dict[str, int]:
         """Return their lengths, by path."""

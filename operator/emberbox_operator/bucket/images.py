@@ -36,6 +36,8 @@ class Images:
     def __init__(self, bucket: Bucket, keyring: Keyring, grace: timedelta) -> None:
         self.damaged: defaultdict[str, set[str]] = defaultdict(set)
         """By namespace, the indexes from which a node has got wrong bytes, or none."""
+        self._unwritten: set[str] = set()
+        """The paths of the marks that the bucket has yet to get."""
         self._bucket, self._keyring, self._lifetime = bucket, keyring, LIFETIME * grace
         self._entries: defaultdict[str, dict[str, StoredImage]] = defaultdict(dict)
 
@@ -52,8 +54,14 @@ class Images:
     def load_damage(self, namespace: str) -> None:
         self.damaged[namespace].update(marks(self._bucket, namespace))
 
-    def write_damage(self, namespace: str, index: str) -> None:
-        self._bucket.put(layout.path(namespace, layout.DAMAGED, index), b"damaged")
+    def note_damage(self, namespace: str, index: str) -> None:
+        self.damaged[namespace].add(index)
+        self._unwritten.add(layout.path(namespace, layout.DAMAGED, index))
+
+    def write_damage(self) -> None:
+        for path in list(self._unwritten):
+            self._bucket.put(path, b"damaged")
+            self._unwritten.discard(path)
 
     def list_new(self, namespace: str) -> set[str]:
         """Forget the entries that are gone, and return the paths of those that have yet to be loaded."""

@@ -78,6 +78,7 @@ class Upkeep:
                 await catalog.load()
                 self._roots = sorted(keyring.roots)
         await catalog.in_thread(catalog.bucket.probe)
+        await catalog.in_thread(catalog.images.write_damage)
 
     def _note_silence(self) -> None:
         if not (self._catalog.is_loaded or self._catalog.problem):
