@@ -46,6 +46,7 @@ FIELDS = {
         if VERSION == "1.12.1"
         else {"track_dirty_pages", "clock_realtime", "vsock_override"}
     ),
+    "/balloon": {"amount_mib", "deflate_on_oom", *["free_page_reporting"] * (VERSION != "1.12.1")},
 }
 
 

@@ -26,6 +26,28 @@ def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
     assert guest.sh("md5sum /dev/shm/fresh") == digest
 
 
+@pytest.mark.long
+def test_what_a_guest_frees_goes_back_to_the_node_and_is_not_stored(cluster, node, tenant, source):
+    """1.12.1 cannot report free pages. There it shows that the test can tell."""
+    guest, can_report = tenant.sandbox("dev", source), "v1.12" not in cluster.description
+    guest.sh("cd /dev/shm; head -c 1m /dev/urandom > kept")
+    digest, before = guest.sh("md5sum /dev/shm/kept"), tenant.set_state("dev", "Paused")
+    tenant.set_state("dev", "Running")
+    guest.sh(f"cd /dev/shm; cat {'kept ' * 40} > freed")
+
+    def resident_mib():
+        used = node.run(f"grep -h RssAnon {' '.join(f'/proc/{pid}/status' for pid in node.vmm_pids())}")
+        return int(used.split()[1]) / 1024
+
+    full = resident_mib()
+    guest.sh("rm /dev/shm/freed; sleep 10")
+    assert (full - resident_mib() > 20) == can_report
+    sizes = [each["status"]["checkpoint"]["bytes"] for each in (before, tenant.set_state("dev", "Paused"))]
+    assert (sizes[1] - sizes[0] < 10 * MIB) == can_report, sizes
+    tenant.set_state("dev", "Running")
+    assert guest.sh(f"cd /dev/shm; cat {'kept ' * 40} > again; tail -c 1m again | md5sum")[:32] == digest[:32]
+
+
 def test_a_pause_onto_a_full_volume_leaves_it_running_and_a_later_one_is_right(node, tenant, source):
     guest = tenant.sandbox("dev", source)
     guest.sh("head -c 16m /dev/urandom > /dev/shm/fresh")

@@ -51,6 +51,5 @@ def files() -> Path:
                 shutil.move(modules, result / "node")
                 image.rename(result / "node/vmlinuz")
 
-    return cached(
-        f"kernels-{RELEASE}", f"Fetching kernels and a registry from Debian {RELEASE} (about 170 MB)", fill
-    )
+    title = f"Fetching kernels and a registry from Debian {RELEASE} (about 170 MB)"
+    return cached(f"kernels-{RELEASE}-{kernels.SELECTION}", title, fill)

@@ -3,6 +3,7 @@
 Usage, for the image's build: python -m emberbox_local.downloads.kernels VMLINUZ MODULES TARGET
 """
 
+import hashlib
 import lzma
 import re
 import shutil
@@ -15,7 +16,15 @@ from pathlib import Path
 from emberbox_local.shell import LocalError, run
 
 _SETUP_SECTORS_AT, _PAYLOAD_AT = 0x1F1, 0x248
-_GUEST_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "erofs", "overlay")
+_GUEST_MODULES = (
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_balloon",
+    "vmw_vsock_virtio_transport",
+    "erofs",
+    "overlay",
+)
 # Every guest has these in its memory, so they are only what containers, VPNs and common tools use.
 _ON_DEMAND = [
     "bridge",
@@ -58,6 +67,8 @@ _ON_DEMAND = [
     "xt_REDIRECT",
     "xt_tcpudp",
 ]
+SELECTION = hashlib.sha256(repr((_GUEST_MODULES, _ON_DEMAND)).encode()).hexdigest()[:8]
+"""For the name of a cache, so that one with other modules is not used."""
 
 
 def prepare_guest(bzimage: Path, modules: Path, target: Path) -> None:

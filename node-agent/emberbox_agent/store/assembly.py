@@ -22,6 +22,8 @@ from emberbox_api.status import Reason
 from emberbox_api.stored import Digests, StoredCheckpoint
 
 STATE_LIMIT = 16 * MIB
+_SMALLEST_HOLE = MIB
+"""Smaller ones would only fragment the file."""
 
 
 @dataclass(frozen=True)
@@ -118,9 +120,11 @@ def _merge_memory(snapshot: Snapshot, base: Base | None, path: Path, length: int
                 extents.clone(old, target)
         os.ftruncate(target, length)
         extents.copy_ranges(snapshot.memory, target, changes)
-        return _write_table(
-            chunks.rehashed(base.table if base else {}, LocalFile(target), touched), path, length
-        )
+        table = chunks.rehashed(base.table if base else {}, LocalFile(target), touched)
+        # What the guest has freed comes as zeros.
+        zeros = chunks.ranges_of(touched - table.keys())
+        extents.punch(target, (each for each in zeros if each[1] - each[0] >= _SMALLEST_HOLE))
+        return _write_table(table, path, length)
 
 
 def _hash_drive(base: Base | None, path: Path) -> ChunkedArtifact:

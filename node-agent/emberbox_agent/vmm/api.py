@@ -88,6 +88,10 @@ class Firecracker:
         interface = {"iface_id": "eth0", "host_dev_name": namespace.TAP, "guest_mac": namespace.GUEST_MAC}
         await self._request("PUT", "/network-interfaces/eth0", interface)
         await self._request("PUT", "/vsock", {"guest_cid": _GUEST_CID, "uds_path": jail.VSOCK})
+        if self._version >= (1, 14):
+            # It is never inflated. The guest only reports what it has freed, and the VMM drops those pages.
+            balloon = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
+            await self._request("PUT", "/balloon", balloon)
         await self._request("PUT", "/actions", {"action_type": "InstanceStart"}, self._timeouts.boot)
 
     async def restore(self) -> None:

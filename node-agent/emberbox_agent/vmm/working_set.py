@@ -14,7 +14,8 @@ from emberbox_agent.store import durable
 from emberbox_agent.store.extents import PAGE, Range
 
 _LIMIT = 128 << 20
-_REGIONS = 4
+_MAPPINGS = 1024
+"""Each block that the guest reports as free splits one in two."""
 _MAPS_LIMIT = 1 << 20
 _MAPPING = re.compile(rb"^(\w+)-(\w+) rw-p (\w+) .*/memory(?: \(deleted\))?$", re.MULTILINE)
 _ENTRY = 8
@@ -25,13 +26,19 @@ _READ_PAGES = re.compile(rb"[\xa0-\xbf]+")
 def of(pid: int, length: int) -> list[Range]:
     """The parts of its memory file that a VMM has mapped and not written. It is only ever a hint."""
     ranges: list[Range] = []
-    with suppress(OSError), Path(f"/proc/{pid}/maps").open("rb") as maps:
-        for found in itertools.islice(_MAPPING.finditer(maps.read(_MAPS_LIMIT)), _REGIONS):
+    with (
+        suppress(OSError),
+        Path(f"/proc/{pid}/maps").open("rb") as maps,
+        durable.opened(Path(f"/proc/{pid}/pagemap")) as pagemap,
+    ):
+        for found in itertools.islice(_MAPPING.finditer(maps.read(_MAPS_LIMIT)), _MAPPINGS):
             start, end, offset = (int(each, 16) for each in found.groups())
-            with durable.opened(Path(f"/proc/{pid}/pagemap")) as pagemap:
-                entries = os.pread(pagemap, min(end - start, length) // PAGE * _ENTRY, start // PAGE * _ENTRY)
-            runs = itertools.islice(_READ_PAGES.finditer(entries[_ENTRY - 1 :: _ENTRY]), _LIMIT // PAGE)
-            ranges += [(offset + run.start() * PAGE, offset + run.end() * PAGE) for run in runs]
+            size = min(end - start, length)
+            length -= size
+            entries = os.pread(pagemap, size // PAGE * _ENTRY, start // PAGE * _ENTRY)
+            runs = _READ_PAGES.finditer(entries[_ENTRY - 1 :: _ENTRY])
+            for run in itertools.islice(runs, _LIMIT // PAGE - len(ranges)):
+                ranges.append((offset + run.start() * PAGE, offset + run.end() * PAGE))
     return ranges
 
 
