@@ -81,9 +81,11 @@ class Vm:
         while not self.guest:
             self.guest = dial(self.root / "vsock")
             try:
-                self.guest.settimeout(timeout)
+                # As the agent does, since a request can be lost just after a restore.
+                self.guest.settimeout(timeout / 8)
                 self.guest.sendall(b"CONNECT 1024\n")
                 self.guest.recv(64)
+                self.guest.settimeout(timeout)
                 self.call(HELLO, b"")
                 self.guest.settimeout(None)
             except (OSError, struct.error) as error:

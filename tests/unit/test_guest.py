@@ -23,7 +23,7 @@ GROUP = b"users:x:100:\nstaff:x:50:app,other\n"
 
 
 @contextlib.asynccontextmanager
-async def guest_that_says(*scripts, for_ever=b"", timeout=0.05):
+async def guest_that_says(*scripts, for_ever=b"", timeout=0.05, handshake=None):
     """Each new connection gets the next script, and then `for_ever` again and again, or silence."""
     remaining, talkers = list(scripts), []
 
@@ -41,7 +41,7 @@ async def guest_that_says(*scripts, for_ever=b"", timeout=0.05):
         talkers.append(asyncio.create_task(talk(theirs, remaining.pop(0) if remaining else b"")))
         return ours
 
-    channel = Channel(dial, Timeouts(handshake=min(timeout / 2, 0.5), guest=timeout))
+    channel = Channel(dial, Timeouts(handshake=handshake or min(timeout / 2, 0.5), guest=timeout))
     try:
         yield channel
     finally:
@@ -100,6 +100,14 @@ def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, is_re
 
     asyncio.run(story())
     assert len(served) == 1 + is_reset
+
+
+def test_nor_does_it_wait_out_a_request_to_connect_that_was_lost():
+    async def story():
+        async with guest_that_says(b"", GREETING + reply(b""), handshake=8, timeout=30) as channel:
+            return await asyncio.wait_for(machine.renew(channel, "dev", None, timeout=300), 7)
+
+    assert asyncio.run(story())
 
 
 def test_a_connection_that_goes_silent_is_replaced():

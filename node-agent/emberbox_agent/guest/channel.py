@@ -19,8 +19,8 @@ from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
 _IDLE_LIMIT = 4
-_FIRST_PING = 1 / 20
-"""Of the handshake's time-out."""
+_FIRST_PING, _FIRST_ACCEPT = 1 / 20, 1 / 8
+"""As parts of the handshake's time-out."""
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
 Request = tuple[Op, bytes]
@@ -115,7 +115,7 @@ class Channel:
     ) -> list[bytes | RefusedError]:
         """In one round trip, and made anew for each try. Only the last may be one that waits.
 
-        For the first after a restore, a guest may reset vsock even after the handshake."""
+        The first after a restore races the guest's reset of vsock, which can silence it at any point."""
         loop = asyncio.get_running_loop()
         timeout = timeout or self._timeouts.guest
         deadline, handshake, backoff = loop.time() + timeout, self._timeouts.handshake, _FIRST_BACKOFF
@@ -128,7 +128,7 @@ class Channel:
                 continue
             epoch, connection = self._epoch, None
             try:
-                connection = self._idle.pop() if self._idle else await self._connect(handshake)
+                connection = self._idle.pop() if self._idle else await self._connect(handshake, is_first)
                 exchange = self._exchange_with_pings if is_first else _exchange
                 async with asyncio.timeout(timeout if may_wait else max(handshake, timeout / 3)):
                     replies = await exchange(connection, requests())
@@ -150,7 +150,7 @@ class Channel:
             await asyncio.sleep(backoff)
             backoff = min(2 * backoff, _MAX_BACKOFF)
 
-    async def _connect(self, timeout: float) -> _Connection:
+    async def _connect(self, timeout: float, is_first: bool) -> _Connection:
         """Connect and say hello: just after a restore, a connection can be accepted and then go silent."""
         epoch = self._epoch
         reader, writer = await asyncio.open_unix_connection(sock=self._dial(), limit=protocol.CHUNK_LIMIT)
@@ -160,7 +160,8 @@ class Channel:
                 raise ConnectionResetError
             async with asyncio.timeout(timeout):
                 writer.write(b"CONNECT %d\n" % protocol.VSOCK_PORT)
-                await reader.readuntil(b"\n")
+                async with asyncio.timeout(timeout * _FIRST_ACCEPT if is_first else None):
+                    await reader.readuntil(b"\n")
                 hello = await self._exchange_with_pings((reader, writer), [(Op.HELLO, b"")])
             if hello != [protocol.U32.pack(protocol.VERSION)]:
                 raise GuestError(f"the guest's init does not speak protocol {protocol.VERSION}")
