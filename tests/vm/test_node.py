@@ -9,6 +9,7 @@ import pytest
 from emberbox_api.sizes import MIB
 from emberbox_local.nodes.node import python_path
 from tests.support import nodes
+from tests.support.tenant import BUSYBOX, SMALL
 
 
 def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
@@ -27,9 +28,10 @@ def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
 
 
 @pytest.mark.long
-def test_what_a_guest_frees_goes_back_to_the_node_and_is_not_stored(cluster, node, tenant, source):
+def test_what_a_guest_frees_goes_back_to_the_node_and_is_not_stored(cluster, node, tenant):
     """1.12.1 cannot report free pages. There it shows that the test can tell."""
-    guest, can_report = tenant.sandbox("dev", source), "v1.12" not in cluster.description
+    guest = tenant.sandbox("dev", BUSYBOX, resources=SMALL | {"memory": "256Mi"})
+    can_report = "v1.12" not in cluster.description
     guest.sh("cd /dev/shm; head -c 1m /dev/urandom > kept")
     digest, before = guest.sh("md5sum /dev/shm/kept"), tenant.set_state("dev", "Paused")
     tenant.set_state("dev", "Running")
