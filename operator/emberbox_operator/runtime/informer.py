@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
@@ -55,6 +56,13 @@ def _settings() -> kopf.OperatorSettings:
     return settings
 
 
+def _with_shared_keys(value: Any) -> Any:
+    """Each parsed event has its own copy of every key, and those are a third of its size."""
+    if isinstance(value, dict):
+        return {sys.intern(key): _with_shared_keys(each) for key, each in value.items()}
+    return list(map(_with_shared_keys, value)) if isinstance(value, list) else value
+
+
 def _collection(kind: str) -> str:
     group, version, plural = _WATCHED[kind]
     return f"/apis/{group}/{version}/{plural}" if group else f"/api/{version}/{plural}"
@@ -106,7 +114,7 @@ class Informer:
             body: Json = dict(event["object"])
             # It is half of an object, and nothing here reads it.
             body["metadata"].pop("managedFields", None)
-            self._store(body, is_deleted=event["type"] == "DELETED")
+            self._store(_with_shared_keys(body), is_deleted=event["type"] == "DELETED")
 
         for resource in _WATCHED.values():
             kopf.on.event(*resource, registry=registry)(on_event)

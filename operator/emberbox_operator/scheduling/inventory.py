@@ -70,7 +70,8 @@ class Inventory:
         if is_complete:
             self.features, self.classes = set(report.features), report.classes
             removed |= {*self.sandboxes, *self.checkpoints}.difference(reported)
-        self.sandboxes |= {each.uid: each for each in report.sandboxes}
+        for sandbox in report.sandboxes:
+            self.sandboxes[sandbox.uid] = _sharing(sandbox, next(reversed(self.sandboxes.values()), sandbox))
         self.checkpoints |= {each.uid: each for each in report.checkpoints}
         if report.capacity.disk_mib > self.capacity.disk_mib:
             self._on_room()
@@ -86,7 +87,7 @@ class Inventory:
             self._set_load(uid, None)
         for sandbox in report.sandboxes:
             self._note_image(sandbox, math.inf)
-            self._set_load(sandbox.uid, sandbox.load)
+            self._set_load(sandbox.uid, self.sandboxes[sandbox.uid].load)
         self._reserved.difference_update(reported, removed)
         return [*reported, *removed]
 
@@ -105,3 +106,11 @@ class Inventory:
         self.used = Size(**{name: getattr(self.used, name) + change for name, change in changes.items()})
         if min(changes.values()) < 0:
             self._on_room()
+
+
+def _sharing(sandbox: ObservedSandbox, other: ObservedSandbox) -> ObservedSandbox:
+    """With the other's parts in the place of its own equal ones, which is half of its memory in a fleet."""
+    ours, theirs = vars(sandbox), vars(other)
+    return sandbox.model_copy(
+        update={name: theirs[name] for name in sandbox.model_fields_set if ours[name] == theirs[name]}
+    )
