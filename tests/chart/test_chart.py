@@ -198,7 +198,14 @@ def test_a_guest_reaches_no_pod_service_or_node_and_kube_proxy_leaves_that_so(re
     before = tables()
     assert "table ip nat" in before
     run("/run/bin/iptables -t nat -F KUBE-SERVICES; kill -KILL $(/busybox pidof kube-proxy)")
-    eventually(lambda: check() or True, TIMEOUT)
+
+    def is_back():
+        # The API server reaches the gateway through those rules too.
+        with suppress(EmberboxError):
+            check()
+            return True
+
+    eventually(is_back, TIMEOUT)
     assert set(tables()) == set(before)
 
 
