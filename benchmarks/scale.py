@@ -169,10 +169,11 @@ async def _until_ready(kube: Kube, count: int) -> float:
 
 
 async def _settled_writes(rig: Rig) -> Counter[str]:
+    """With 50,000, an API server can take seconds over one of the Events that are still to come."""
     settled = None
     while settled != (latest := rig.writes()):
         settled = latest
-        await asyncio.sleep(1)
+        await asyncio.sleep(_SETTLING_SECONDS)
     return latest
 
 

@@ -1,8 +1,10 @@
-"""Sends Kubernetes Events from a backlog, so that no reconcile waits for one."""
+"""Sends Kubernetes Events from a backlog, so that no reconcile waits for one. Warnings go first."""
 
 import asyncio
+import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
@@ -14,6 +16,7 @@ from emberbox_operator.runtime.keys import NODE, Resource
 log = logging.getLogger(__name__)
 
 _BACKLOG_LIMIT = 10_000
+"""For each type, so that a burst of starts crowds out no Warning."""
 _MESSAGE_LIMIT = 1024
 _LONGEST_DELAY = 30
 _POLL_SECONDS = 0.2
@@ -29,7 +32,9 @@ class Recorder:
     def __init__(self, kube: Kube, is_busy: Callable[[], bool]) -> None:
         self._kube = kube
         self._is_busy = is_busy
-        self._backlog: asyncio.Queue[tuple[float, Json]] = asyncio.Queue(_BACKLOG_LIMIT)
+        self._backlog: asyncio.PriorityQueue[tuple[bool, int, float, Json]] = asyncio.PriorityQueue()
+        self._waiting: Counter[str] = Counter()
+        self._numbers = itertools.count()
 
     def record(self, obj: Resource, event: Event) -> None:
         subject = {"apiVersion": API_VERSION, "kind": obj.kind, "namespace": obj.metadata.namespace}
@@ -41,7 +46,8 @@ class Recorder:
 
     async def run(self) -> None:
         while True:
-            due, body = await self._backlog.get()
+            *_, due, body = await self._backlog.get()
+            self._waiting[body["type"]] -= 1
             # Reconciles get the API server's time first, since users are waiting for them.
             while self._is_busy() and time.monotonic() < due:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -52,6 +58,9 @@ class Recorder:
                 log.info("dropped an event: %s", error)
 
     def _add(self, subject: Json, event: Event) -> None:
+        if self._waiting[event.type] >= _BACKLOG_LIMIT:
+            log.warning("dropped the event %s, since %d are waiting", event.reason, _BACKLOG_LIMIT)
+            return
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         name, namespace = f"{subject['name']}.{time.time_ns():x}", subject.get("namespace", "default")
         body = {
@@ -65,7 +74,6 @@ class Recorder:
             "lastTimestamp": now,
             "count": 1,
         }
-        try:
-            self._backlog.put_nowait((time.monotonic() + _LONGEST_DELAY, body))
-        except asyncio.QueueFull:
-            log.warning("dropped the event %s, since %d are waiting", event.reason, _BACKLOG_LIMIT)
+        self._waiting[event.type] += 1
+        due = time.monotonic() + _LONGEST_DELAY
+        self._backlog.put_nowait((event.type == "Normal", next(self._numbers), due, body))

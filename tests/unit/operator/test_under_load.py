@@ -62,3 +62,22 @@ def test_events_give_way_together_and_not_one_by_one(monkeypatch):
         running.cancel()
 
     asyncio.run(story())
+
+
+def test_a_backlog_that_is_full_of_starts_neither_drops_nor_delays_a_warning(monkeypatch):
+    monkeypatch.setattr(events, "_BACKLOG_LIMIT", 2)
+
+    async def story():
+        sent = asyncio.Queue()
+        kube = SimpleNamespace(request=lambda _method, _path, event: sent.put(event["message"]))
+        recorder = events.Recorder(kube, is_busy=lambda: False)
+        for type, message in [("Normal", "a"), ("Normal", "b"), ("Normal", "dropped"), ("Warning", "lost")]:
+            recorder.record_for_node("node", events.Event(type, "Reason", message))
+        running = asyncio.create_task(recorder.run())
+        async with asyncio.timeout(30):
+            assert [await sent.get() for _ in range(3)] == ["lost", "a", "b"]
+            recorder.record_for_node("node", events.Event("Normal", "Reason", "later"))
+            assert await sent.get() == "later"
+        running.cancel()
+
+    asyncio.run(story())
