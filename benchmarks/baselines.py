@@ -131,7 +131,8 @@ class Baselines:
             shutil.copy(next(store.glob(f"blobs/*/{name}")), Path("bin", name.replace("rootfs", "image")))
         shutil.copy(store / "scratch/initramfs", "bin")
         version = subprocess.check_output(["bin/firecracker", "--version"], text=True).split()[1]
-        self._tracking = "enable_diff_snapshots" if version.startswith("v1.12") else "track_dirty_pages"
+        self._is_old = version.startswith("v1.12")
+        self._tracking = "enable_diff_snapshots" if self._is_old else "track_dirty_pages"
         subprocess.run(["ip", "tuntap", "add", "tap0", "mode", "tap", "user", str(UID)], check=True)
         self._saved, self._digests = Path("saved"), list[bytes]()
 
@@ -157,6 +158,8 @@ class Baselines:
             )
         vm.ask("PUT", "/network-interfaces/eth0", iface_id="eth0", host_dev_name="tap0")
         vm.ask("PUT", "/vsock", guest_cid=3, uds_path="vsock")
+        if not self._is_old:
+            vm.ask("PUT", "/balloon", amount_mib=0, deflate_on_oom=False, free_page_reporting=True)
         vm.ask("PUT", "/actions", action_type="InstanceStart")
         vm.run("true")
 

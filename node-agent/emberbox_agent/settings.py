@@ -184,6 +184,7 @@ class Settings(_Section):
     first_uid: int = Field(default=1_900_000_000, ge=1000)
     pool_gib: int = Field(default=256, ge=0)
     full_snapshots: bool = False
+    free_page_reporting: bool = True
     bucket: BucketSettings | None = None
     timeouts: Timeouts = Field(default_factory=Timeouts)
     images: Images = Field(default_factory=Images)

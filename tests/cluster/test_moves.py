@@ -92,12 +92,12 @@ def test_commands_that_come_during_moves_are_held_and_run_once(tenant, first):
 
 def test_a_command_that_is_under_way_ends_on_the_other_node_and_runs_once(tenant, first):
     guest = first("dev")
-    with ThreadPoolExecutor() as threads:
-        command = threads.submit(guest.sh, "linger echo once >> /dev/shm/log")
-        eventually(lambda: guest.run("cat", "/dev/shm/log").stdout)
-        assert not command.done()
-        tenant.sdk("dev").move()
-        command.result()
+    # After a failure, only the sandbox's deletion ends it. So nothing may wait for its thread.
+    command = ThreadPoolExecutor().submit(guest.sh, "linger echo once >> /dev/shm/log")
+    eventually(lambda: guest.run("cat", "/dev/shm/log").stdout)
+    assert not command.done()
+    tenant.sdk("dev").move()
+    command.result(tenant.timeout)
     assert guest.recall("log").split() == ["once"]
 
 

@@ -66,8 +66,8 @@ def output(data=b"", flags=0, status=0, offset=5, length=None):
 
 
 @pytest.mark.parametrize("lost", [protocol.Op.HELLO, protocol.Op.RENEW], ids=lambda each: each.name)
-@pytest.mark.parametrize("is_reset", [True, False], ids=["reset", "slow"])
-def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, is_reset):
+@pytest.mark.parametrize("fate", ["reset", "slow", "slow, and then reset"])
+def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, fate):
     served = []
 
     async def serve(peer, is_first):
@@ -81,7 +81,10 @@ def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, is_re
                 if is_first and op == lost:
                     is_first = False
                     assert await reader.readexactly(8) == protocol.HEADER.pack(protocol.Op.HELLO, 0)
-                    if is_reset:
+                    if fate == "slow, and then reset":
+                        writer.write(answer)
+                        await reader.readexactly(8)
+                    if fate != "slow":
                         return
                     answer += reply(protocol.U32.pack(1))
                 writer.write(answer)
@@ -93,13 +96,13 @@ def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, is_re
 
     async def story():
         channel = Channel(dial, Timeouts(handshake=10))
-        async with asyncio.timeout(9):
+        async with asyncio.timeout(9.5):
             assert await machine.renew(channel, "dev", None, timeout=300)
             assert await channel.call(protocol.Op.LIST) == b""
         channel.close("done")
 
     asyncio.run(story())
-    assert len(served) == 1 + is_reset
+    assert len(served) == 1 + (fate != "slow")
 
 
 def test_nor_does_it_wait_out_a_request_to_connect_that_was_lost():

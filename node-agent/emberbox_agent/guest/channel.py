@@ -177,7 +177,7 @@ class Channel:
     ) -> list[bytes | RefusedError]:
         """A guest that has reset a connection says so only when more comes on it. Then the VMM closes it."""
         reader, writer = connection
-        pings = 0
+        pings = answered = 0
 
         async def keep_pinging() -> None:
             nonlocal pings
@@ -189,10 +189,11 @@ class Channel:
         pinging = asyncio.create_task(keep_pinging())
         try:
             replies = await _exchange(connection, requests)
+            while answered < pings:
+                await _reply(reader, Op.HELLO)
+                answered += 1
         finally:
             pinging.cancel()
-        for _ in range(pings):
-            await _reply(reader, Op.HELLO)
         return replies
 
     def _drop(self, writer: asyncio.StreamWriter) -> None:

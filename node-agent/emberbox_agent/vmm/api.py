@@ -72,7 +72,7 @@ class Firecracker:
             with attempt:
                 self._jail.dial(jail.API).close()
 
-    async def boot(self, size: Size) -> None:
+    async def boot(self, size: Size, reports_free_pages: bool = False) -> None:
         machine = {"vcpu_count": size.cpu, "mem_size_mib": size.memory_mib, "track_dirty_pages": True}
         source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGUMENTS}
         await self._request("PUT", "/machine-config", machine)
@@ -88,7 +88,7 @@ class Firecracker:
         interface = {"iface_id": "eth0", "host_dev_name": namespace.TAP, "guest_mac": namespace.GUEST_MAC}
         await self._request("PUT", "/network-interfaces/eth0", interface)
         await self._request("PUT", "/vsock", {"guest_cid": _GUEST_CID, "uds_path": jail.VSOCK})
-        if self._version >= (1, 14):
+        if reports_free_pages and self._version >= (1, 14):
             # It is never inflated. The guest only reports what it has freed, and the VMM drops those pages.
             balloon = {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True}
             await self._request("PUT", "/balloon", balloon)

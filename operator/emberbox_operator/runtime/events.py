@@ -49,7 +49,7 @@ class Recorder:
             *_, due, body = await self._backlog.get()
             self._waiting[body["type"]] -= 1
             # Reconciles get the API server's time first, since users are waiting for them.
-            while self._is_busy() and time.monotonic() < due:
+            while body["type"] == "Normal" and self._is_busy() and time.monotonic() < due:
                 await asyncio.sleep(_POLL_SECONDS)
             try:
                 namespace = body["metadata"]["namespace"]

@@ -33,6 +33,8 @@ _WATCH_SECONDS = 10
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 2)
 _LIST_TIMEOUT = aiohttp.ClientTimeout(total=120)
 _RESYNC_SECONDS = 600
+_SHARED_DEPTH = 8
+"""A user can nest unknown fields deeper than Python recurses."""
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
@@ -56,11 +58,13 @@ def _settings() -> kopf.OperatorSettings:
     return settings
 
 
-def _with_shared_keys(value: Any) -> Any:
+def _with_shared_keys(value: Any, depth: int = _SHARED_DEPTH) -> Any:
     """Each parsed event has its own copy of every key, and those are a third of its size."""
-    if isinstance(value, dict):
-        return {sys.intern(key): _with_shared_keys(each) for key, each in value.items()}
-    return list(map(_with_shared_keys, value)) if isinstance(value, list) else value
+    if depth and isinstance(value, dict):
+        return {sys.intern(key): _with_shared_keys(each, depth - 1) for key, each in value.items()}
+    if depth and isinstance(value, list):
+        return [_with_shared_keys(each, depth - 1) for each in value]
+    return value
 
 
 def _collection(kind: str) -> str:

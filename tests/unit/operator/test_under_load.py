@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -47,6 +48,11 @@ def test_a_cache_from_before_a_restore_of_etcd_is_never_used():
         asyncio.run(informer_of(lambda: [node("a", 1)], node("a", 2)).catch_up())
 
 
+def test_an_object_of_any_depth_is_cached_whole():
+    body = json.loads('{"a": [' * 400 + "1" + "]}" * 400)
+    assert json.dumps(informer._with_shared_keys(body)) == json.dumps(body)
+
+
 def test_events_give_way_together_and_not_one_by_one(monkeypatch):
     monkeypatch.setattr(events, "_LONGEST_DELAY", 0.3)
 
@@ -55,7 +61,7 @@ def test_events_give_way_together_and_not_one_by_one(monkeypatch):
         kube = SimpleNamespace(request=lambda _method, _path, event: sent.put(event["message"]))
         recorder = events.Recorder(kube, is_busy=lambda: True)
         for number in range(1000):
-            recorder.record_for_node("node", events.Event("Warning", "Orphaned", str(number)))
+            recorder.record_for_node("node", events.Event("Normal", "Running", str(number)))
         running = asyncio.create_task(recorder.run())
         async with asyncio.timeout(30):
             assert [int(await sent.get()) for _ in range(1000)] == list(range(1000))
@@ -70,12 +76,15 @@ def test_a_backlog_that_is_full_of_starts_neither_drops_nor_delays_a_warning(mon
     async def story():
         sent = asyncio.Queue()
         kube = SimpleNamespace(request=lambda _method, _path, event: sent.put(event["message"]))
-        recorder = events.Recorder(kube, is_busy=lambda: False)
+        recorder = events.Recorder(kube, is_busy=lambda: not has_warned)
+        has_warned = False
         for type, message in [("Normal", "a"), ("Normal", "b"), ("Normal", "dropped"), ("Warning", "lost")]:
             recorder.record_for_node("node", events.Event(type, "Reason", message))
         running = asyncio.create_task(recorder.run())
-        async with asyncio.timeout(30):
-            assert [await sent.get() for _ in range(3)] == ["lost", "a", "b"]
+        async with asyncio.timeout(20):
+            assert await sent.get() == "lost"
+            has_warned = True
+            assert [await sent.get(), await sent.get()] == ["a", "b"]
             recorder.record_for_node("node", events.Event("Normal", "Reason", "later"))
             assert await sent.get() == "later"
         running.cancel()
