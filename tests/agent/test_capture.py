@@ -1,6 +1,7 @@
 """Captures that go wrong, and the ways in which Firecracker makes that worse."""
 
 import contextlib
+import json
 import socket
 
 import pytest
@@ -75,6 +76,16 @@ def test_the_double_has_the_vsock_bug_of_1_16_1(agent, node):
     agent.restart()
     with pytest.raises(EmberboxError, match="has not answered"):
         agent.guest(uid).hostname()
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_guest_reports_free_pages_where_it_can_and_may(agent, node, each_version, is_on):
+    agent.restart(freePageReporting=is_on)
+    seen = agent.change(agent.sandbox(), State.PAUSED)
+    devices = json.loads((nodes.checkpoint_directory(node, seen.checkpoint.id) / "state").read_text())[
+        "config"
+    ]
+    assert ("/balloon" in devices) == (is_on and each_version == "1.16.1")
 
 
 def test_full_snapshots_can_be_forced_and_stay_sparse(agent, node):
