@@ -7,7 +7,7 @@ import urllib.request
 import pytest
 from aiohttp import web
 
-from emberbox_api.names import GATEWAY, OPERATOR
+from emberbox_api.names import CLASS_LABEL, GATEWAY, OPERATOR
 from emberbox_local import manifests
 from tests.doubles.middleboxes import Relay, edited_kubeconfig, running
 from tests.support import e2b
@@ -26,9 +26,19 @@ def answer_watches(relay, text, status=200):
     )
 
 
+@pytest.fixture
+def silent_node(cluster, tenant):
+    """It has a class, as one that has answered before. Only a young cluster would wait for any other."""
+    node = manifests.node("fleeting", *[f"127.0.0.1:{cluster.dir.ports.claim('no-agent')}"] * 2)
+    node["metadata"]["labels"][CLASS_LABEL] = "any"
+    cluster.control_plane.apply([node])
+    yield
+    tenant.kubectl("delete", "node/fleeting", "--ignore-not-found")
+
+
+@pytest.mark.usefixtures("silent_node")
 def test_what_is_deleted_during_a_gap_in_the_watches_is_forgotten(cluster, tenant, new_tenant, tmp_path):
     plane, absent, other = cluster.control_plane, {"checkpoint": "absent"}, new_tenant()
-    plane.apply([manifests.node("fleeting", *[f"127.0.0.1:{cluster.dir.ports.claim('no-agent')}"] * 2)])
     tenant.apply(
         manifest("Sandbox", "dev", source=absent),
         manifest("Checkpoint", "saved", source={"sandbox": "absent"}),
@@ -45,7 +55,8 @@ def test_what_is_deleted_during_a_gap_in_the_watches_is_forgotten(cluster, tenan
 
             eventually(lambda: known() == (1, True))
             # A write that is still to come would tell the operator of the deletion.
-            tenant.wait("dev", "NodeUnreachable")
+            tenant.wait("dev", "SourceNotFound")
+            tenant.wait("saved", "SourceNotFound", "checkpoint")
             answer_watches(relay, "")
             relay.end_watches()
             for name in ("sandbox/dev", "checkpoint/saved", "sandboxset/workers"):
