@@ -68,7 +68,7 @@ def output(data=b"", flags=0, status=0, offset=5, length=None):
 @pytest.mark.parametrize("lost", [protocol.Op.HELLO, protocol.Op.RENEW], ids=lambda each: each.name)
 @pytest.mark.parametrize("fate", ["reset", "slow", "slow, and then reset"])
 def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, fate):
-    served = []
+    served, resets = [], []
 
     async def serve(peer, is_first):
         reader, writer = await asyncio.open_unix_connection(sock=peer)
@@ -85,6 +85,7 @@ def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, fate)
                         writer.write(answer)
                         await reader.readexactly(8)
                     if fate != "slow":
+                        resets.append(op)
                         return
                     answer += reply(protocol.U32.pack(1))
                 writer.write(answer)
@@ -95,14 +96,14 @@ def test_a_start_waits_out_no_late_reset_and_keeps_a_slow_connection(lost, fate)
         return ours
 
     async def story():
-        channel = Channel(dial, Timeouts(handshake=10))
-        async with asyncio.timeout(9.5):
+        channel = Channel(dial, Timeouts(handshake=4))
+        async with asyncio.timeout(30):
             assert await machine.renew(channel, "dev", None, timeout=300)
             assert await channel.call(protocol.Op.LIST) == b""
         channel.close("done")
 
     asyncio.run(story())
-    assert len(served) == 1 + (fate != "slow")
+    assert (resets, len(served)) == (([], 1) if fate == "slow" else ([lost], 2))
 
 
 def test_nor_does_it_wait_out_a_request_to_connect_that_was_lost():

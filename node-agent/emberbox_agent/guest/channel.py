@@ -19,8 +19,8 @@ from emberbox_agent.settings import Timeouts
 from emberbox_api.status import Reason
 
 _IDLE_LIMIT = 4
-_FIRST_PING, _FIRST_ACCEPT = 1 / 20, 1 / 8
-"""As parts of the handshake's time-out."""
+_SILENCE = 1 / 8
+"""After this part of the handshake's time-out, a new connection may have been reset."""
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.005, 0.1
 
 Request = tuple[Op, bytes]
@@ -160,7 +160,7 @@ class Channel:
                 raise ConnectionResetError
             async with asyncio.timeout(timeout):
                 writer.write(b"CONNECT %d\n" % protocol.VSOCK_PORT)
-                async with asyncio.timeout(timeout * _FIRST_ACCEPT if is_first else None):
+                async with asyncio.timeout(timeout * _SILENCE if is_first else None):
                     await reader.readuntil(b"\n")
                 hello = await self._exchange_with_pings((reader, writer), [(Op.HELLO, b"")])
             if hello != [protocol.U32.pack(protocol.VERSION)]:
@@ -182,7 +182,7 @@ class Channel:
         async def keep_pinging() -> None:
             nonlocal pings
             while True:
-                await asyncio.sleep(self._timeouts.handshake * _FIRST_PING * 2**pings)
+                await asyncio.sleep(self._timeouts.handshake * _SILENCE * 2**pings)
                 writer.write(protocol.HEADER.pack(Op.HELLO, 0))
                 pings += 1
 
