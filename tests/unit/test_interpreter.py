@@ -87,6 +87,13 @@ def test_a_time_out_interrupts_the_code_and_keeps_the_variables(sandbox):
     assert sandbox.run_code("kept", timeout=30).text == "1"
 
 
+def test_code_has_time_to_clean_up_after_an_interrupt_and_gets_another_if_it_goes_on(sandbox):
+    code = "import time\ntry: time.sleep(600)\nfinally: time.sleep(1); is_clean = True; time.sleep(600)"
+    with pytest.raises(e2b.TimeoutException):
+        sandbox.run_code(code, timeout=2)
+    assert sandbox.run_code("is_clean", timeout=50).text == "True"
+
+
 def test_contexts_are_apart_and_outlive_their_kernels(sandbox, tmp_path):
     other = sandbox.create_code_context(cwd=str(tmp_path))
     sandbox.run_code("y = 1", context=other)

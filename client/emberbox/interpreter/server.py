@@ -28,7 +28,8 @@ _BODY_LIMIT = 32 << 20
 _CONTEXT_LIMIT = 32
 _POLL_SECONDS = 0.2
 _START_SECONDS = 1800
-_INTERRUPT_SECONDS = 60
+_POLLS_PER_INTERRUPT, _POLLS_UNTIL_KILL = 25, 300
+"""5 s and a minute, without the time of a pause or a fork, by which the guest's clock may jump."""
 _ALIASES = {"js": "javascript", "ts": "typescript", "python3": "python"}
 _FORMATS = {
     "text/plain": "text",
@@ -113,7 +114,7 @@ class Context:
         content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
         request = self._client.session.msg("execute_request", content, metadata={"env": env})
         self._client.shell_channel.send(request)
-        left_at, checked_at = None, time.monotonic()
+        polls_alone, checked_at = 0, time.monotonic()
         while True:
             with suppress(queue.Empty):
                 message = self._client.iopub_channel.get_msg(_POLL_SECONDS)
@@ -129,9 +130,11 @@ class Context:
                 why = "The kernel has ended, perhaps for want of memory. Its variables are lost."
                 yield {"type": "error", "name": "KernelDied", "value": why, "traceback": ""}
                 return
-            if left_at or has_left():
-                left_at = left_at or now
-                self._manager.signal_kernel(2 if now - left_at < _INTERRUPT_SECONDS else 9)
+            if polls_alone or has_left():
+                # A second interrupt that comes soon would hit the handling of the first.
+                if polls_alone % _POLLS_PER_INTERRUPT == 0:
+                    self._manager.signal_kernel(2 if polls_alone < _POLLS_UNTIL_KILL else 9)
+                polls_alone += 1
         while self._client.shell_channel.msg_ready():
             self._client.shell_channel.get_msg()
 
