@@ -18,7 +18,8 @@ from tests.support.local import BIN, emberbox, new_home
 PNG = b"\x89PNG"
 QUICKSTART = Path(__file__).parents[2] / "examples/e2b_quickstart.py"
 
-pytestmark = pytest.mark.xdist_group("default templates")
+# The first also waits for the templates to be built, which can take an emulated node ten minutes.
+pytestmark = [pytest.mark.xdist_group("default templates"), pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module", autouse=True)
