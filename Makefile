@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# A distribution's Python is built with profile-guided optimisation. pyenv's is not, and is much slower.
+PYTHON ?= $(firstword $(wildcard /usr/bin/python3.1[1-9]) python3)
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup

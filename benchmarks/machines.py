@@ -9,10 +9,11 @@ from pathlib import Path
 
 from benchmarks.contenders import Agent, Baselines, new
 from benchmarks.results import Results
-from emberbox_agent.vmm.api import BOOT_ARGUMENTS
+from emberbox_agent.vmm.api import command_line
 from emberbox_api.sandbox import State
 from emberbox_local.cluster import Cluster
 from emberbox_local.downloads import firecracker
+from emberbox_local.nodes import emulated
 from emberbox_local.nodes.node import CAPACITY
 from emberbox_node.wire import Desired
 
@@ -30,6 +31,7 @@ class Rig:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.is_native = bool(cluster.config and cluster.config.native)
+        self.command_line = command_line([] if self.is_native else emulated.KERNEL_ARGUMENTS)
         self.baselines: Baselines | None = None
 
     @asynccontextmanager
@@ -79,7 +81,7 @@ async def start(rig: Rig, results: Results) -> None:
         await agent.run(sandbox := await agent.boot(SMALL_MIB), TRUE)
         await agent.change(sandbox, State.PAUSED)
         template, others = await agent.checkpoint(sandbox), rig.others()
-        await others("boot", SMALL_MIB, BOOT_ARGUMENTS)
+        await others("boot", SMALL_MIB, rig.command_line)
         await others("full_copy_pause")
         results.add_whole("full-copy restore", await others("full_copy_restore"))
 
@@ -122,7 +124,7 @@ async def pause(rig: Rig, results: Results) -> None:
             await agent.run(uid, f"{SEED}; {DIRTY_16_MIB}")
             await agent.change(uid, State.PAUSED)
         others = rig.others()
-        await others("boot", 1024, BOOT_ARGUMENTS)
+        await others("boot", 1024, rig.command_line)
         await others("run", SEED)
         for round in range(5):
             for mib, uid in sandboxes.items():
@@ -166,7 +168,7 @@ async def fork(rig: Rig, results: Results) -> None:
         parent, others = await agent.boot(SMALL_MIB), rig.others()
         await agent.run(parent, f"{SEED}; {DIRTY_16_MIB}")
         await agent.delete(await agent.checkpoint(parent))
-        await others("boot", SMALL_MIB, BOOT_ARGUMENTS)
+        await others("boot", SMALL_MIB, rig.command_line)
         await others("run", f"{SEED}; {DIRTY_16_MIB}")
         await others("freeze")
         for round in range(15):

@@ -26,6 +26,7 @@ from emberbox_node.wire import DEFAULT_PEER_PORT, DEFAULT_PORT
 _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
 """Written as a size, such as 64Gi."""
 
+_KernelArgument = Annotated[str, Field(pattern=r"^[a-z][-+,./:=\w]*$", max_length=64)]
 _HOST = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?(:[0-9]{1,5})?"
 _Host = Annotated[str, Field(pattern=f"^{_HOST}$")]
 _RepositoryPrefix = Annotated[str, Field(pattern=f"^{_HOST}(/[-._a-z0-9]+)*$")]
@@ -171,6 +172,7 @@ class Settings(_Section):
     identity: Path
     firecracker: Path
     guest_kernel: Path
+    guest_kernel_arguments: list[_KernelArgument] = Field(default=[], max_length=16)
     address: str = "127.0.0.1"
     port: int = DEFAULT_PORT
     peer_port: int = DEFAULT_PEER_PORT

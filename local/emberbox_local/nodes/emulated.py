@@ -40,6 +40,9 @@ _MODULES = (
 # by its own handler, so the node then stands still until some device interrupts it. `init.sh` keeps reading
 # this device, whose rate limit turns that into one interrupt every 250 ms.
 _PACEMAKER = "virtio-rng-pci,max-bytes=64,period=250"
+_COMMAND_LINE = "console=ttyS0 quiet possible_cpus=1 panic=-1 cryptomgr.notests"
+# QEMU translates each branch into its own code, so a kernel's defences against speculation only cost time.
+KERNEL_ARGUMENTS = ["mitigations=off"]
 _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
@@ -98,7 +101,7 @@ class EmulatedNode(Node):
             *(QEMU, "-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-smp", "1,maxcpus=2"),
             *("-m", str(_MEMORY_MIB), "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", debian / "node/vmlinuz", "-initrd", "initramfs"),
-            *("-append", "console=ttyS0 quiet possible_cpus=1 panic=-1 cryptomgr.notests"),
+            *("-append", " ".join([_COMMAND_LINE, *KERNEL_ARGUMENTS])),
             *("-serial", "stdio", "-serial", "unix:shell.sock,server=on,wait=off"),
             *("-drive", "file=data.xfs,format=raw,if=virtio,discard=unmap", "-device", _PACEMAKER),
             *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
@@ -165,6 +168,7 @@ class EmulatedNode(Node):
             "identity": _CONFIG,
             "firecracker": firecracker,
             "guestKernel": debian / "guest",
+            "guestKernelArguments": KERNEL_ARGUMENTS,
             "registriesConf": _CONFIG / "registries.conf",
             "cgroupParent": self.cgroup,
             "address": "0.0.0.0",

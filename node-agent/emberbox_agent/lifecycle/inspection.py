@@ -109,7 +109,7 @@ async def _start(sandbox: SandboxWorker, size: Size, claim: _Claim, staged: Path
     clones = {name: staged / name for name in stored}
     no_credentials = Credentials(sandbox.namespace, Audit(str(sandbox), logs_requests=False))
     async with deps.launcher.starting(sandbox.id, runtime, size, clones, files, CLOSED, no_credentials) as vm:
-        await (vm.api.restore() if ref else vm.api.boot(size))
+        await (vm.api.restore() if ref else vm.api.boot(size, deps.settings.guest_kernel_arguments))
         await vm.channel.call(Op.HELLO, timeout=deps.settings.timeouts.boot)
         if ref:
             await sandbox.runner_in(vm).tool_output(_TOOL_SECONDS, "stop-others")

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -30,10 +31,9 @@ _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\ncontent-length: *(\d{1,9})", re.IGNORECASE)
 # The default cache ignores the guest's flushes.
 _WRITABLE: dict[str, object] = {"is_read_only": False, "cache_type": "Writeback"}
-BOOT_ARGUMENTS = (
+_KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet reboot=k panic=-1 pci=off clocksource=kvm-clock cryptomgr.notests"
     " i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
-    f" -- {namespace.GUEST_ADDRESS} {namespace.TAP_ADDRESS}"
 )
 
 
@@ -47,6 +47,11 @@ class RejectedError(VmmError):
 
 def parse_version(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split("."))
+
+
+def command_line(more: Sequence[str]) -> str:
+    """What follows `--` goes to the guest's init."""
+    return " ".join([_KERNEL_ARGUMENTS, *more, f"-- {namespace.GUEST_ADDRESS} {namespace.TAP_ADDRESS}"])
 
 
 def _bucket(per_second: int | None) -> dict[str, int]:
@@ -72,9 +77,15 @@ class Firecracker:
             with attempt:
                 self._jail.dial(jail.API).close()
 
-    async def boot(self, size: Size, reports_free_pages: bool = False) -> None:
+    async def boot(
+        self, size: Size, kernel_arguments: Sequence[str], reports_free_pages: bool = False
+    ) -> None:
         machine = {"vcpu_count": size.cpu, "mem_size_mib": size.memory_mib, "track_dirty_pages": True}
-        source = {"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": BOOT_ARGUMENTS}
+        source = {
+            "kernel_image_path": KERNEL,
+            "initrd_path": INITRAMFS,
+            "boot_args": command_line(kernel_arguments),
+        }
         await self._request("PUT", "/machine-config", machine)
         await self._request("PUT", "/boot-source", source)
         drives: tuple[tuple[str, str, dict[str, object]], ...] = (

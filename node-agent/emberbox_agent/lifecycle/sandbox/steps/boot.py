@@ -56,7 +56,7 @@ async def _boot_vm(sandbox: SandboxWorker, size: Size) -> Vm:
         sandbox.id, deps.runtime, size, sandbox.drives, files, egress, sandbox.credentials
     ) as vm:
         with metrics.stage("load"):
-            await vm.api.boot(size, deps.settings.free_page_reporting)
+            await vm.api.boot(size, deps.settings.guest_kernel_arguments, deps.settings.free_page_reporting)
         vm.rate_limits = RateLimits()
         await start.greet(sandbox, vm, is_new=True)
         await machine.write_resolver(vm.channel, namespace.TAP_ADDRESS)
