@@ -1,5 +1,6 @@
 """Three forks of one checkpoint, which these tests share: what is their own, and what they cannot change."""
 
+import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -54,10 +55,13 @@ def test_forks_differ_in_randomness_name_and_identity(tenant):
 def test_forks_map_one_memory_file_lazily_and_cannot_change_it(node, tenant, before):
     inode = node.run(f"stat -c %i {node.store}/checkpoints/*/memory").strip()
     for pid in node.vmm_pids():
-        mapping = node.run(f"grep -A 4 ' {inode} .*memory' /proc/{pid}/smaps").splitlines()
-        sizes = {line.split(":")[0]: int(line.split()[1]) for line in mapping[1:5]}
-        assert mapping[0].split()[1] == "rw-p"
-        assert sizes["Rss"] < sizes["Size"] / 2
+        # Each block that the guest reports as free splits the mapping.
+        found = node.run(f"grep -A 4 ' {inode} .*memory' /proc/{pid}/smaps")
+        size, resident = (
+            sum(map(int, re.findall(rf"^{field}: +(\d+)", found, re.MULTILINE))) for field in ("Size", "Rss")
+        )
+        assert set(re.findall(r"^\w+-\w+ (\S+)", found, re.MULTILINE)) == {"rw-p"}
+        assert resident < size / 2
 
     for name in NAMES[:2]:
         tenant.guest(name).sh(f"echo {name} > /same; sync")

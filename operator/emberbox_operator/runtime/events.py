@@ -1,10 +1,8 @@
-"""Sends Kubernetes Events from a backlog, so that no reconcile waits for one. Warnings go first."""
+"""Sends Kubernetes Events from backlogs, so that no reconcile waits for one. Warnings have their own."""
 
 import asyncio
-import itertools
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
@@ -21,6 +19,9 @@ _MESSAGE_LIMIT = 1024
 _LONGEST_DELAY = 30
 _POLL_SECONDS = 0.2
 
+_Backlog = asyncio.Queue[tuple[float, Json]]
+"""Each Event, after the time at which it was recorded."""
+
 
 class Event(NamedTuple):
     type: Literal["Normal", "Warning"]
@@ -32,9 +33,8 @@ class Recorder:
     def __init__(self, kube: Kube, is_busy: Callable[[], bool]) -> None:
         self._kube = kube
         self._is_busy = is_busy
-        self._backlog: asyncio.PriorityQueue[tuple[bool, int, float, Json]] = asyncio.PriorityQueue()
-        self._waiting: Counter[str] = Counter()
-        self._numbers = itertools.count()
+        self._normal: _Backlog = asyncio.Queue(_BACKLOG_LIMIT)
+        self._warnings: _Backlog = asyncio.Queue(_BACKLOG_LIMIT)
 
     def record(self, obj: Resource, event: Event) -> None:
         subject = {"apiVersion": API_VERSION, "kind": obj.kind, "namespace": obj.metadata.namespace}
@@ -45,11 +45,13 @@ class Recorder:
         self._add({"apiVersion": "v1", "kind": NODE, "name": name, "uid": name}, event)
 
     async def run(self) -> None:
+        await asyncio.gather(self._send(self._warnings, 0), self._send(self._normal, _LONGEST_DELAY))
+
+    async def _send(self, backlog: _Backlog, longest_delay: float) -> None:
         while True:
-            *_, due, body = await self._backlog.get()
-            self._waiting[body["type"]] -= 1
+            recorded_at, body = await backlog.get()
             # Reconciles get the API server's time first, since users are waiting for them.
-            while body["type"] == "Normal" and self._is_busy() and time.monotonic() < due:
+            while self._is_busy() and time.monotonic() < recorded_at + longest_delay:
                 await asyncio.sleep(_POLL_SECONDS)
             try:
                 namespace = body["metadata"]["namespace"]
@@ -58,7 +60,8 @@ class Recorder:
                 log.info("dropped an event: %s", error)
 
     def _add(self, subject: Json, event: Event) -> None:
-        if self._waiting[event.type] >= _BACKLOG_LIMIT:
+        backlog = self._normal if event.type == "Normal" else self._warnings
+        if backlog.full():
             log.warning("dropped the event %s, since %d are waiting", event.reason, _BACKLOG_LIMIT)
             return
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -74,6 +77,4 @@ class Recorder:
             "lastTimestamp": now,
             "count": 1,
         }
-        self._waiting[event.type] += 1
-        due = time.monotonic() + _LONGEST_DELAY
-        self._backlog.put_nowait((event.type == "Normal", next(self._numbers), due, body))
+        backlog.put_nowait((time.monotonic(), body))

@@ -78,13 +78,18 @@ def test_a_backlog_that_is_full_of_starts_neither_drops_nor_delays_a_warning(mon
         kube = SimpleNamespace(request=lambda _method, _path, event: sent.put(event["message"]))
         recorder = events.Recorder(kube, is_busy=lambda: not has_warned)
         has_warned = False
-        for type, message in [("Normal", "a"), ("Normal", "b"), ("Normal", "dropped"), ("Warning", "lost")]:
-            recorder.record_for_node("node", events.Event(type, "Reason", message))
         running = asyncio.create_task(recorder.run())
+        for type, message in [
+            *(("Normal", each) for each in ("a", "b", "c", "dropped")),
+            ("Warning", "lost"),
+        ]:
+            recorder.record_for_node("node", events.Event(type, "Reason", message))
+            # The sender takes the first, and waits with it.
+            await asyncio.sleep(0.01)
         async with asyncio.timeout(20):
             assert await sent.get() == "lost"
             has_warned = True
-            assert [await sent.get(), await sent.get()] == ["a", "b"]
+            assert [await sent.get() for _ in range(3)] == ["a", "b", "c"]
             recorder.record_for_node("node", events.Event("Normal", "Reason", "later"))
             assert await sent.get() == "later"
         running.cancel()
