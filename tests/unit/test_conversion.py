@@ -54,9 +54,8 @@ def files_in(image):
     system._require({"fsck.erofs": "erofs-utils"})
     run("fsck.erofs", f"--extract={(root := image.with_name('extracted'))}", "--no-preserve", image)
     found = {}
-    for path in root.rglob("*"):
-        name = str(path.relative_to(root))
-        if path.is_symlink():
+    for name in filter(None, run("find", root, "-printf", r"%P\0").decode().split("\0")):
+        if (path := root / name).is_symlink():
             found[name] = str(path.readlink())
         elif path.is_file():
             found[name] = path.read_bytes()

@@ -74,7 +74,9 @@ async def _converse(guest: socket.socket, session: Session) -> None:
         await serve(stream, session)
         # Until now it ends in a reset, so that no cut answer looks whole.
         guest.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _ORDERLY_CLOSE)
-        stream.writer.close()
+        # Early releases of Python 3.11 cannot abort a TLS transport that was closed from both ends.
+        if not stream.writer.is_closing():
+            stream.writer.close()
         await asyncio.Event().wait()
 
     try:
