@@ -252,9 +252,7 @@ def test_the_collector_is_killed_at_each_step(cluster, tmp_path):
     assert number > 8
 
 
-@pytest.mark.parametrize(
-    "seed", [1, 2, *(pytest.param(each, marks=pytest.mark.long) for each in range(3, 20))]
-)
+@pytest.mark.parametrize("seed", [1, *(pytest.param(each, marks=pytest.mark.long) for each in range(2, 20))])
 def test_the_collector_runs_against_uploads_and_deletions(rig, seed):
     """Objects change between any two of its requests. Each commit comes within its time limit."""
     chance, contents, under_way, freed = random.Random(seed), {}, [], 0

@@ -153,6 +153,7 @@ def test_the_agent_is_broken_at_each_step_to_the_bucket_and_back(
     )
 
 
+@pytest.mark.long
 def test_the_operator_is_killed_after_each_request_on_the_way_there_and_back(cluster, tenant, operators):
     plane, dying = cluster.control_plane, operators[0]
     plane.start_operator(daemon=dying)

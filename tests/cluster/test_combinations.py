@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 ROUNDS, STEPS = 4, 7
-SEEDS = [*range(1, 3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 41))]
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 41))]
 if "COMBINATION_SEED" in os.environ:
     SEEDS = [int(os.environ["COMBINATION_SEED"])]
 

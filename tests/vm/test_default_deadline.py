@@ -41,6 +41,7 @@ def has_ever_expired(tenant, name):
     return "holdChanges" in tenant.get(name)["status"]
 
 
+@pytest.mark.long
 def test_no_kind_of_use_is_cut_off(tenant, source):
     def command(sandbox):
         return sandbox.run(f"sleep {LONGER}; printf done").stdout_bytes

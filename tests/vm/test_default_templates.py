@@ -78,6 +78,7 @@ def test_contexts_are_apart():
         assert other.id not in [each.id for each in notebook.list_code_contexts()]
 
 
+@pytest.mark.long
 def test_the_methods_for_git():
     with e2b.Sandbox.create() as sandbox:
         git = sandbox.git

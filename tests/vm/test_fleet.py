@@ -56,6 +56,7 @@ def test_an_attached_shell_keeps_it_awake_and_then_it_expires_with_its_memory(te
     assert guest.recall("value") == "kept"
 
 
+@pytest.mark.long
 def test_an_expired_sandbox_is_frozen_while_there_is_no_room_to_pause_it(node, tenant, source):
     guest = tenant.sandbox("dev", source)
     guest.remember("value", "kept")

@@ -136,20 +136,15 @@ def test_a_disk_alone_has_what_the_guest_had_not_flushed_and_boots_on_the_other_
     tenant.kubectl("delete", "checkpoint", "disk")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("victim", "step"),
     [
         pytest.param(1, "replace_with_clone", id="the target has the data, and no record of it"),
-        pytest.param(0, "^open.*add:", id="the source is to drop its copy", marks=pytest.mark.long),
-        pytest.param(
-            0, "answer.to.PUT..snapshot.create", id="the first pass is frozen", marks=pytest.mark.long
-        ),
-        pytest.param(
-            0, "rmtree.in.remove:[0-9]+...remove", id="the source has paused", marks=pytest.mark.long
-        ),
-        pytest.param(
-            1, "answer.to.PUT..snapshot.load", id="the target has started it", marks=pytest.mark.long
-        ),
+        pytest.param(0, "^open.*add:", id="the source is to drop its copy"),
+        pytest.param(0, "answer.to.PUT..snapshot.create", id="the first pass is frozen"),
+        pytest.param(0, "rmtree.in.remove:[0-9]+...remove", id="the source has paused"),
+        pytest.param(1, "answer.to.PUT..snapshot.load", id="the target has started it"),
     ],
 )
 def test_an_agent_is_killed_at_a_decisive_step(scene, victim, step):

@@ -59,6 +59,7 @@ def test_it_starts_with_the_registry_stopped_and_fetches_only_what_it_reads(stor
     assert 32 < chunks_on(second) < 32 * len(FILES) / 4
 
 
+@pytest.mark.long
 def test_a_read_waits_for_a_source_that_is_away_or_wrong(story):
     tenant, guest, first, _ = story
 
@@ -78,6 +79,7 @@ def test_a_read_waits_for_a_source_that_is_away_or_wrong(story):
     assert eventually(lambda: guest.cat("/sum1")).split()[:1] == sums(1)
 
 
+@pytest.mark.long
 def test_a_read_outlasts_the_reader_and_the_agent(story):
     tenant, guest, _, second = story
     tenant.sdk("dev").spawn(

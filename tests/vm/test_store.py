@@ -66,6 +66,7 @@ def test_a_guest_that_fills_the_store_is_held_and_nobody_loses_a_write(node, ten
     ) == ("during\n0")
 
 
+@pytest.mark.long
 def test_the_store_is_guarded_while_no_agent_runs(node, tenant, source):
     guest = tenant.sandbox("dev", source)
     tenant.sdk("dev").spawn(KEEP_WRITING)
@@ -82,6 +83,7 @@ def test_the_store_is_guarded_while_no_agent_runs(node, tenant, source):
     assert guest.sh("dmesg | grep -c 'error.*vdb' || true") == "0"
 
 
+@pytest.mark.long
 def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, source):
     tenant.sandbox("dev", source)
     tenant.sdk("dev").spawn(

@@ -128,6 +128,7 @@ def test_logs_outlast_a_power_cut(workspace):
         assert "stopped" in tenant.sdk("stopped").logs(console=True).wait().stdout
 
 
+@pytest.mark.long
 def test_a_paused_sandbox_s_processes_change_nothing_while_it_is_read(tenant, source, tmp_path):
     guest, dev = tenant.sandbox("dev", source), tenant.sdk("dev")
     guest.sh("mkdir /work; echo before > /work/b; head -c 6000000 /dev/zero > /work/a; cp /work/a /work/c")
