@@ -26,7 +26,7 @@ from emberbox_node.wire import DEFAULT_PEER_PORT, DEFAULT_PORT
 _Bytes = Annotated[int, BeforeValidator(lambda size: to_mib(str(size)) * MIB)]
 """Written as a size, such as 64Gi."""
 
-_KernelArgument = Annotated[str, Field(pattern=r"^[a-z][-+,./:=\w]*$", max_length=64)]
+_KernelArgument = Annotated[str, Field(pattern=r"^[a-z][-+,./:=_A-Za-z0-9]*$", max_length=64)]
 _HOST = r"[a-z0-9]([-.a-z0-9]*[a-z0-9])?(:[0-9]{1,5})?"
 _Host = Annotated[str, Field(pattern=f"^{_HOST}$")]
 _RepositoryPrefix = Annotated[str, Field(pattern=f"^{_HOST}(/[-._a-z0-9]+)*$")]

@@ -38,6 +38,11 @@ def test_a_command_without_input_reads_dev_null(guest):
     check_input(guest)
 
 
+def test_only_an_emulated_node_s_guests_do_without_mitigations(cluster, guest):
+    state = guest.cat("/sys/devices/system/cpu/vulnerabilities/spectre_v1")
+    assert state.startswith("Vulnerable") != cluster.config.native, state
+
+
 def test_a_script_can_be_longer_than_one_argument(guest, tenant):
     text = "é '$x' \\ " * 14_000
     result = tenant.sdk("dev").run(f"wc -c <<'END'\n{text}\nEND\necho $0 $#; cat; exit 3", input="input")
