@@ -96,9 +96,9 @@ def test_each_vmm_has_its_own_user_namespaces_and_limits(node):
         ]
         assert sorted(interfaces) == ["eth0", "lo", "tap0"]
         limits = node.run(
-            f"cd /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); cat cpu.max memory.max pids.max"
+            f"cd /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup); cat cpu.max memory.high memory.max pids.max"
         )
-        assert limits.splitlines() == ["150000 100000", str(258 * MIB), "33"]
+        assert limits.splitlines() == ["150000 100000", str(258 * MIB), str(258 * MIB * 5 // 4), "33"]
         visible = set(node.run(f"ls /proc/{pid}/root/").split())
         assert visible == {
             "api.sock",

@@ -107,7 +107,7 @@ def test_a_guest_s_disk_errors_show_until_its_next_cold_boot(node, tenant, sourc
 
 
 @pytest.mark.long
-def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant):
+def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(cluster, node, tenant):
     guest = tenant.sandbox("dev", BUSYBOX, resources={"memory": "384Mi", "disk": "256Mi"})
     # The page cache takes what the first file leaves.
     guest.sh("mount -o remount,size=100% /dev/shm; dd if=/dev/zero of=/dev/shm/most bs=4M count=56")
@@ -117,10 +117,17 @@ def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(node, tenant)
     vmm = node.run(f"cat {node.store}/jails/firecracker/{id}-*/root/firecracker.pid").strip()
     cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
     assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 345 << 20
+    if not cluster.config.native:
+        # With a slow disk, what the VMM has written piles up in its cgroup.
+        node.run(f"""
+            echo +io | tee /sys/fs/cgroup/cgroup.subtree_control {cgroup}/../cgroup.subtree_control
+            echo "$(cat /sys/block/vda/dev) wbps=8000000" > {cgroup}/io.max""")
     # A capture that fails makes the next one a Full.
     with fault(node, "kill", "answer.to.PUT..snapshot.create"):
         tenant.checkpoint("kept", "dev")
     assert len(node.run(f"grep -l '\"Full\"' {node.store}/checkpoints/*/manifest.json").split()) == 1
     events = dict(line.split() for line in node.run(f"cat {cgroup}/memory.events").splitlines())
-    assert (int(events["max"]) > 0, events["oom"]) == (True, "0"), "the limit was met, and nothing was killed"
+    assert (int(events["high"]) > 0, events["oom"]) == (True, "0"), (
+        "the limit was met, and nothing was killed"
+    )
     assert guest.recall("value") == "kept"

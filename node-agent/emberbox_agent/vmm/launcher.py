@@ -37,6 +37,8 @@ _EXTRA_CPU = 0.5
 _EXTRA_MEMORY_MIB = 128
 _EXTRA_MEMORY_SHARE = 64
 _EXTRA_THREADS = 32
+_MAX_OVER_HIGH = 1.25
+"""The kernel's throttling grows with the excess, and is at its hardest a fifth above memory.high."""
 _NO_GUEST = Size(cpu=1, memory_mib=0, disk_mib=0)
 
 
@@ -215,6 +217,8 @@ def _limits(size: Size) -> dict[str, str]:
     memory_mib = size.memory_mib + size.memory_mib // _EXTRA_MEMORY_SHARE + _EXTRA_MEMORY_MIB
     return {
         "cpu.max": f"{int((size.cpu + _EXTRA_CPU) * _CPU_PERIOD)} {_CPU_PERIOD}",
-        "memory.max": str(memory_mib * MIB),
+        # Past "high" a VMM waits for the disk. At "max" it would be killed for pages that are being written.
+        "memory.high": str(memory_mib * MIB),
+        "memory.max": str(int(memory_mib * MIB * _MAX_OVER_HIGH)),
         "pids.max": str(size.cpu + _EXTRA_THREADS),
     }
