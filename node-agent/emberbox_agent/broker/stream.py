@@ -10,7 +10,8 @@ import h11
 
 HEAD_LIMIT = 64 << 10
 CHUNK = 64 << 10
-HANDSHAKE_SECONDS = 10
+HANDSHAKE_SECONDS = 60
+"""curl loads its trusted roots in the middle of one, which takes a busy guest long."""
 IDLE_SECONDS = 120
 SILENCE_SECONDS = 3600
 """A model can think for many minutes before its first byte."""
