@@ -35,7 +35,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(PARTS)
 
 soak: $(INSTALLED)
-	$(BIN)/pytest tests/soak.py --capture=no --timeout=0
+	$(PYTEST) tests/soak.py --timeout=0
 
 fuzz: $(INSTALLED)
 	$(BIN)/uv run --no-project --python $(BIN)/python --with atheris==3.0.0 \

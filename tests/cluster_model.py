@@ -3,6 +3,7 @@
 import itertools
 import random
 import signal
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -57,19 +58,21 @@ class ClusterModel:
         self._dice, self._numbers = random.Random(seed), itertools.count(1)
 
     def play(self, count):
+        """Return a summary."""
         volume(self.tenant)
+        began = time.monotonic()
         while self.done.total() < count:
             operation, kind = self._draw(_OPERATIONS), self._draw(_FAULTS)
             if candidates := self._candidates(operation):
                 subject = self._dice.choice(candidates)
-                print(self.done.total() + 1, operation, subject, kind, flush=True)
+                print(f"{time.monotonic() - began:.0f} s:", self.done.total() + 1, operation, subject, kind)
                 perform = partial(getattr(self, f"_{operation}"), subject)
                 self._with_fault(None if operation == "change" else kind, perform)
                 self._check()
                 self.done[operation] += 1
         self._finish()
-        print(f"{dict(self.done)}; faults: {dict(self.injected)}; moves called off: {self.moves_called_off}")
         assert self.moves_called_off <= self.done["move"] / 2
+        return f"{dict(self.done)}; faults: {dict(self.injected)}; moves called off: {self.moves_called_off}"
 
     def _draw(self, weights):
         return self._dice.choices(list(weights), list(weights.values()))[0]
@@ -102,16 +105,19 @@ class ClusterModel:
 
     def _check(self):
         running = {name: each for name, each in self.sandboxes.items() if each.state == "Running"}
-        for name, expected in running.items():
+
+        def check_guest(name, expected):
             self.tenant.wait(name, "Running")
             found = self._in_guest(name, "cat", *_PATHS.values()).stdout.split()
             assert found == list(filter(None, (expected.ram, expected.disk, expected.data))), name
 
         def has_one_vm_each():
-            assert sum(len(node.vmm_pids()) for node in self.nodes) == len(running)
+            assert sum(threads.map(lambda node: len(node.vmm_pids()), self.nodes)) == len(running)
             return True
 
-        eventually(has_one_vm_each, self.tenant.timeout)
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(check_guest, running, running.values()))
+            eventually(has_one_vm_each, self.tenant.timeout)
 
     def _finish(self):
         """Look inside all that is at rest, too. Then nothing may be left."""

@@ -176,7 +176,7 @@ def drop_needs_for_root():
     store_guard.keep_stand_in = lambda _: asyncio.sleep(0)
     os.fchown = lambda *_: None
     jail.CGROUPS = CONTROL / "no-cgroups"
-    jail.Jail._limit = jail.Jail.set_parent_weight = lambda *_: None
+    jail.Jail.limit = jail.Jail.set_parent_weight = lambda *_: None
     if os.geteuid() != 0:
         isolation.namespace = no_namespace
 

@@ -268,6 +268,8 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         tenant.sandbox("late-child", {"checkpoint": "template"})
         eventually(lambda: is_unchanged(tenant, before), TIMEOUT)
         assert set(vmms) < set(node.vmm_pids())
+        throttle = node.run(f"cat /sys/fs/cgroup$(cut -d: -f3 /proc/{vmms[0]}/cgroup)/memory.high")
+        assert int(throttle) == 258 << 20
         eventually(lambda: len(tenant.get("paused")["status"]["checkpoint"]["id"]) == 64)
         guests.check("late-child", like="template")
         guests.check("running")

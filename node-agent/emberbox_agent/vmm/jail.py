@@ -44,7 +44,12 @@ class Jail:
     def claim(self, owner: str, limits: Mapping[str, str]) -> None:
         """For a spare."""
         self._place(self.directory.rename(self.directory.with_name(f"{owner}-{self.id}")))
-        self._limit(limits)
+        self.limit(limits)
+
+    def limit(self, limits: Mapping[str, str]) -> None:
+        for name, value in limits.items():
+            with durable.opened(self._cgroup / name, os.O_WRONLY) as fd:
+                os.write(fd, value.encode())
 
     def set_parent_weight(self, cpus: int) -> None:
         """Have all VMs together compete for CPU as a pod does that requests that many."""
@@ -105,11 +110,6 @@ class Jail:
 
     def _place(self, directory: Path) -> None:
         self.id, self.directory, self.root = directory.name, directory, directory / "root"
-
-    def _limit(self, limits: Mapping[str, str]) -> None:
-        for name, value in limits.items():
-            with durable.opened(self._cgroup / name, os.O_WRONLY) as fd:
-                os.write(fd, value.encode())
 
     # A cgroup stays busy for a moment after its last process has exited.
     @retry(

@@ -96,11 +96,14 @@ class Launcher:
         vm.jail.claim(owner, {})
         vm.record = vm.record.model_copy(update={"jail": vm.jail.id})
 
-    def adopt(self, record: VmRecord, credentials: Credentials) -> Vm:
+    def adopt(self, record: VmRecord, size: Size, credentials: Credentials) -> Vm:
         """The VM may have ended since, or have been left in the middle of a capture."""
         self._uids.add(record.uid)
         vm = Vm(record, self._jail(record.jail), self._uplink_of(record.process), self._settings.timeouts)
         vm.maybe_frozen = True
+        # An earlier release may have set other limits. After a reboot there is no cgroup.
+        with suppress(OSError):
+            vm.jail.limit(_limits(size))
         if vm.uplink:
             vm.uplink.credentials = credentials
         return vm

@@ -81,7 +81,7 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
         if record.vm:
             # Its VMM may still be writing a snapshot.
             self.reserved_bytes, self.claimed = record.reserved_bytes, self.machine.size
-            self.own_vm(self.deps.launcher.adopt(record.vm, self.credentials))
+            self.own_vm(self.deps.launcher.adopt(record.vm, self.machine.size, self.credentials))
             self.restart_idle_timer()
 
     @property
