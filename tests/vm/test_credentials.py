@@ -52,7 +52,7 @@ while open("/dev/shm/go").read():
 ALL_CLIENTS = f"""
     set -e; cd $(mktemp -d)
     for version in --http1.1 --http2; do {CURL} -f $version -o /dev/null https://{HOST}/; done
-    git clone -q https://me:$KEY@{HOST}/git/repo.git 2>/dev/null
+    git clone -q https://me:$KEY@{HOST}/git/repo.git
     {clients.PYTHON} -m pip download -q --disable-pip-version-check --no-cache-dir \\
         --index-url https://me:$KEY@{HOST}/simple greeting
     echo go > /dev/shm/go; timeout 280 cat /dev/shm/done; ls

@@ -27,7 +27,8 @@ from emberbox_agent.network.resolver import Resolver, UnresolvedError
 from emberbox_agent.network.rulesets import HTTP_PORT, TLS_PORT
 from emberbox_api.schema import Model
 
-_SNIFF_SECONDS = 10
+_SNIFF_SECONDS = 60
+"""Git loads its trusted roots after it has connected, which takes a busy guest long."""
 _BINDING_SECONDS = 30
 _DIAL_SECONDS = 10
 _ADDRESSES_TRIED = 3
