@@ -35,6 +35,10 @@ def spares(node):
     )
 
 
+def cgroup_of(node, pid):
+    return node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{pid}/cgroup)").strip()
+
+
 def agent_pid(node):
     """A native agent is the last of the processes that its command line led to."""
     if isinstance(node, NativeNode):

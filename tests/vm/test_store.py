@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.faults import fault
-from tests.support.nodes import agent_away, agent_pid
+from tests.support.nodes import agent_away, agent_pid, cgroup_of
 from tests.support.tenant import BUSYBOX, SMALL, condition
 from tests.support.waiting import eventually
 
@@ -115,7 +115,7 @@ def test_a_full_capture_of_a_guest_that_has_dirtied_all_its_memory(cluster, node
     guest.remember("value", "kept")
     id = tenant.get("dev")["status"]["id"]
     vmm = node.run(f"cat {node.store}/jails/firecracker/{id}-*/root/firecracker.pid").strip()
-    cgroup = node.run(f"echo /sys/fs/cgroup$(cut -d: -f3 /proc/{vmm}/cgroup)").strip()
+    cgroup = cgroup_of(node, vmm)
     assert int(node.run(f"sed -n 's/^anon //p' {cgroup}/memory.stat")) > 345 << 20
     if not cluster.config.native:
         # With a slow disk, what the VMM has written piles up in its cgroup.

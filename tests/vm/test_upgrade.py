@@ -22,7 +22,7 @@ from emberbox_local.shell import run
 from emberbox_node.wire import DEFAULT_PEER_PORT
 from tests.support.clusters import NETWORK, leave_room_for_a_second_node, second_node
 from tests.support.moves import drain
-from tests.support.nodes import agent_pid, leftovers, reconfigure_emulated
+from tests.support.nodes import agent_pid, cgroup_of, leftovers, reconfigure_emulated
 from tests.support.release import RELEASES
 from tests.support.tenant import BUSYBOX, SMALL, Tenant, manifest, sandbox_set
 from tests.support.waiting import eventually
@@ -268,8 +268,8 @@ def test_an_upgrade_keeps_every_value(upgrade, tmp_path):
         tenant.sandbox("late-child", {"checkpoint": "template"})
         eventually(lambda: is_unchanged(tenant, before), TIMEOUT)
         assert set(vmms) < set(node.vmm_pids())
-        throttle = node.run(f"cat /sys/fs/cgroup$(cut -d: -f3 /proc/{vmms[0]}/cgroup)/memory.high")
-        assert int(throttle) == 258 << 20
+        limits = node.run(f"cd {cgroup_of(node, vmms[0])}; cat memory.high memory.max")
+        assert limits.split() == [str(258 << 20), str((258 << 20) * 5 // 4)]
         eventually(lambda: len(tenant.get("paused")["status"]["checkpoint"]["id"]) == 64)
         guests.check("late-child", like="template")
         guests.check("running")

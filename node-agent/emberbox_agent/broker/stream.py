@@ -11,7 +11,7 @@ import h11
 HEAD_LIMIT = 64 << 10
 CHUNK = 64 << 10
 HANDSHAKE_SECONDS = 60
-"""curl loads its trusted roots in the middle of one, which takes a busy guest long."""
+"""With a guest or a server. A busy guest can take more than 10 s."""
 IDLE_SECONDS = 120
 SILENCE_SECONDS = 3600
 """A model can think for many minutes before its first byte."""

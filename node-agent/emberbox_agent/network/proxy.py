@@ -28,7 +28,7 @@ from emberbox_agent.network.rulesets import HTTP_PORT, TLS_PORT
 from emberbox_api.schema import Model
 
 _SNIFF_SECONDS = 60
-"""Git loads its trusted roots after it has connected, which takes a busy guest long."""
+"""A busy guest can connect long before it sends its first bytes."""
 _BINDING_SECONDS = 30
 _DIAL_SECONDS = 10
 _ADDRESSES_TRIED = 3

@@ -101,9 +101,12 @@ class Launcher:
         self._uids.add(record.uid)
         vm = Vm(record, self._jail(record.jail), self._uplink_of(record.process), self._settings.timeouts)
         vm.maybe_frozen = True
-        # An earlier release may have set other limits. After a reboot there is no cgroup.
-        with suppress(OSError):
+        try:
+            # An earlier release may have set other limits.
             vm.jail.limit(_limits(size))
+        except OSError as error:
+            if vm.alive:
+                log.warning("jail %s keeps the limits that it had: %s", vm.jail.id, error)
         if vm.uplink:
             vm.uplink.credentials = credentials
         return vm
