@@ -9,11 +9,12 @@ from pathlib import Path
 from benchmarks.contenders import IMAGE
 from benchmarks.gauges import DIRTY_16_MIB, chunks_script, memory_of, reset_peak
 from benchmarks.results import Results
+from benchmarks.stages import stages, timed_cluster, whole_operations
 from emberbox import AsyncSandbox, Config
 from emberbox_api.sizes import MIB
 from emberbox_local.cluster import Cluster
 from emberbox_local.nodes import emulated
-from emberbox_local.nodes.node import CAPACITY, python_path
+from emberbox_local.nodes.node import python_path
 from emberbox_local.shell import run
 from emberbox_node.bucket import index, layout
 from emberbox_node.bucket.client import Bucket, BucketSettings
@@ -43,10 +44,7 @@ print(time.perf_counter() - began)
 
 
 def measure(directory: Path, results: Results) -> None:
-    cluster = Cluster(directory / "with-bucket")
-    cluster.dir.create()
-    settings = {"capacity": CAPACITY | {"memoryOvercommit": 2}, "upkeep": {"grace": 0}}
-    (cluster.dir.path / "agent-settings.json").write_text(json.dumps(settings))
+    cluster = timed_cluster(directory / "with-bucket", upkeep={"grace": 0})
     try:
         cluster.up(offline=True, bucket=True)
         rig = _Rig(cluster, results)
@@ -87,14 +85,17 @@ class _Rig:
         for _ in range(PAUSES):
             node.run(f"cp -al {await self._checkpoint()} {(before := node.store / 'scratch/before')}")
             size = self._size()
-            for each, name in ((local, "pause without a bucket s"), (self._kept, "pause with a bucket s")):
+            for each, name in ((local, "pause without a bucket"), (self._kept, "pause with a bucket")):
                 await each.resume()
                 await each.run(DIRTY_16_MIB, check=True)
-                await asyncio.sleep(5)
-                with results.timing(name):
-                    await each.pause()
-            with results.timing("from paused to durable s"):
-                await self._kept.pause(durable=True)
+                with stages(self._cluster, "pause") as taken:
+                    await asyncio.sleep(5)
+                    with results.timing(f"{name} s"):
+                        await each.pause()
+                    if each is self._kept:
+                        with results.timing("from paused to durable s"):
+                            await each.pause(durable=True)
+                results.add_stages(name, taken)
             results.add("uploaded MiB", (self._size() - size) / MIB)
             changed = node.run(f"{chunks_script(before, await self._checkpoint())}; rm -r {before}")
             results.add("changed before the upload MiB", float(changed))
@@ -114,10 +115,12 @@ class _Rig:
                 f"ls {node.store}/blobs/*/rootfs {node.store}/checkpoints/* 2>/dev/null || true"
             )
             self._download()
-            await asyncio.sleep(5)
             resident = reset_peak(node)
-            with results.timing("resume on an empty node s"):
-                await self._kept.resume()
+            with whole_operations(self._cluster) as taken:
+                await asyncio.sleep(5)
+                with results.timing("resume on an empty node s"):
+                    await self._kept.resume()
+            results.add_stages("resume on an empty node", taken)
             results.add("extra agent memory, bucket MiB", memory_of(node, "VmHWM") - resident)
             await self._kept.pause(durable=True)
         samples = results.samples["extra agent memory, bucket MiB"]

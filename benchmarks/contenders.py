@@ -6,14 +6,12 @@ import json
 import shlex
 import sys
 import uuid
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from aiohttp import ClientWebSocketResponse
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import baselines
 from emberbox import AsyncSandbox
@@ -22,7 +20,6 @@ from emberbox_api.names import GATEWAY, OPERATOR, Kind
 from emberbox_api.sandbox import State
 from emberbox_api.streams import Subresource
 from emberbox_local.cluster import Cluster
-from emberbox_local.downloads import debian
 from emberbox_local.nodes import emulated
 from emberbox_local.nodes.node import Node
 from emberbox_node import tls
@@ -43,9 +40,8 @@ class Direct(AsyncSandbox):
 
 
 class Agent:
-    def __init__(self, cluster: Cluster, node: Node, operator: AgentClient, gateway: AgentClient) -> None:
+    def __init__(self, node: Node, operator: AgentClient, gateway: AgentClient) -> None:
         self.node, self.operator, self.gateway = node, operator, gateway
-        self._ports = cluster.dir.ports
         self.desired: dict[str, Desired] = {}
         self._observed: dict[str, Observed] = {}
         self._reported = asyncio.Condition()
@@ -59,7 +55,7 @@ class Agent:
                 context = tls.client_context(cluster.dir.agents_authority.client(name))
                 session = await held.enter_async_context(agent_session(context, _TIMEOUT))
                 clients.append(AgentClient(session, node.name, node.address))
-            agent = cls(cluster, node, *clients)
+            agent = cls(node, *clients)
             held.callback(asyncio.create_task(agent._follow()).cancel)
             yield agent
             await agent.delete(*agent.desired)
@@ -87,24 +83,6 @@ class Agent:
             del self.desired[uid]
         async with self._reported:
             await self._reported.wait_for(lambda: self._observed.keys().isdisjoint(uids))
-
-    @contextmanager
-    def stages(self, *operations: str) -> Iterator[dict[str, float]]:
-        """Yield what afterwards holds the seconds that each stage took meanwhile, by the agent's metrics."""
-        taken: dict[str, float] = {}
-        before = self._seconds(operations)
-        yield taken
-        taken |= self._seconds(operations) - before
-
-    def _seconds(self, operations: tuple[str, ...]) -> Counter[str]:
-        busybox = shlex.quote(str(debian.files() / "busybox"))
-        url = f"http://127.0.0.1:{self._ports['metrics']}/metrics"
-        text = self.node.run(f"{busybox} wget -Y off -qO- {url} | grep ^emberbox_operation_seconds_sum")
-        seconds: Any = Counter()
-        for sample in (each for family in text_string_to_metric_families(text) for each in family.samples):
-            if sample.labels["operation"] in operations:
-                seconds[sample.labels["stage"]] += sample.value
-        return Counter(seconds)
 
     async def put(self, desired: Desired) -> str:
         await self.send(desired)

@@ -1,7 +1,6 @@
 """Starting, pausing and forking real VMs. The contenders take turns, and each finds the node at rest."""
 
 import asyncio
-import json
 import shlex
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -9,12 +8,12 @@ from pathlib import Path
 
 from benchmarks.contenders import Agent, Baselines, new
 from benchmarks.results import Results
+from benchmarks.stages import stages, timed_cluster
 from emberbox_agent.vmm.api import command_line
 from emberbox_api.sandbox import State
 from emberbox_local.cluster import Cluster
 from emberbox_local.downloads import firecracker
 from emberbox_local.nodes import emulated
-from emberbox_local.nodes.node import CAPACITY
 from emberbox_node.wire import Desired
 
 ROUNDS = 10
@@ -24,6 +23,12 @@ CHILDREN = 20
 # Not zeros, which Emberbox would not have to hash.
 SEED = "head -c 1048576 /dev/urandom > /dev/shm/s"
 _LARGEST_VM = "cat /sys/fs/cgroup/emberbox*/spare-*/memory.current | sort -n | tail -1"
+_MEMORY_PARTS = ("PSS", "private", "private, in the guest", "private, in the VMM")
+_MEMORY_OF = """awk '
+    /^[0-9a-f]+-/ {{ is_guest = $6 ~ "/memory$" }}
+    /^Pss:/ {{ pss += $2 }}
+    /^Private_Dirty:/ {{ own[is_guest] += $2 }}
+    END {{ print pss, own[0] + own[1], own[1], own[0] }}' /proc/{pid}/smaps"""
 DIRTY_16_MIB = f"cd /dev/shm; cat {'s ' * 16} 1<> dirty"
 
 
@@ -57,12 +62,7 @@ class Rig:
 
 @contextmanager
 def rig(directory: Path, results: Results) -> Iterator[Rig]:
-    cluster = Cluster(directory)
-    cluster.dir.create()
-    settings = {"metricsPort": cluster.dir.ports.claim("metrics")}
-    (directory / "agent-settings.json").write_text(
-        json.dumps({"capacity": CAPACITY | {"memoryOvercommit": 2}} | settings)
-    )
+    cluster = timed_cluster(directory)
     try:
         cluster.up(offline=True)
         with closing(Rig(cluster)) as ready:
@@ -86,7 +86,7 @@ async def start(rig: Rig, results: Results) -> None:
         results.add_whole("full-copy restore", await others("full_copy_restore"))
 
         async def to_first_result(name: str, uid: str | None) -> str:
-            with agent.stages("fetch", "restore") as taken:
+            with stages(rig.cluster, "fetch", "restore") as taken:
                 await rig.rest()
                 with results.timing(f"{name} s"):
                     if uid:
@@ -130,7 +130,7 @@ async def pause(rig: Rig, results: Results) -> None:
             for mib, uid in sandboxes.items():
                 await agent.change(uid, State.RUNNING)
                 await agent.run(uid, DIRTY_16_MIB)
-                with agent.stages("pause") as taken:
+                with stages(rig.cluster, "pause") as taken:
                     await rig.rest()
                     with results.timing(f"pause {mib} MiB s"):
                         await agent.change(uid, State.PAUSED)
@@ -177,7 +177,7 @@ async def fork(rig: Rig, results: Results) -> None:
             results.add_whole("bare freeze", await others("freeze"))
             await agent.run(parent, DIRTY_16_MIB)
             count = CHILDREN if round % 5 == 4 else 1
-            with agent.stages("capture") as taken:
+            with stages(rig.cluster, "capture") as taken:
                 await rig.rest()
                 made = (
                     await _fork_many(rig, agent, parent, results)
@@ -190,7 +190,7 @@ async def fork(rig: Rig, results: Results) -> None:
         await others("end")
 
         await agent.run(parent, DIRTY_16_MIB)
-        with agent.stages("capture") as taken:
+        with stages(rig.cluster, "capture") as taken:
             await asyncio.gather(*(agent.copy(sandbox=parent) for _ in range(CHILDREN)))
         results.add(f"freezes for {CHILDREN} separate forks s", taken["frozen"])
 
@@ -213,9 +213,9 @@ async def _fork_many(rig: Rig, agent: Agent, parent: str, results: Results) -> l
         await agent.run(child, TRUE)
     await rig.rest()
     results.add("fork disk MiB", (before - free_mib()) / CHILDREN)
-    rollups = " ".join(f"/proc/{pid}/smaps_rollup" for pid in set(node.vmm_pids()) - earlier)
+    pids = set(node.vmm_pids()) - earlier
     results.add("fork MemAvailable MiB", (available - available_mib()) / CHILDREN)
-    for field, name in (("Pss", "PSS"), ("Private_Dirty", "private")):
-        for line in node.run(f"grep -h ^{field}: {rollups}").splitlines():
-            results.add(f"fork {name} MiB", int(line.split()[1]) / 1024)
+    for pid in pids:
+        for name, kib in zip(_MEMORY_PARTS, node.run(_MEMORY_OF.format(pid=pid)).split(), strict=True):
+            results.add(f"fork {name} MiB", int(kib) / 1024)
     return [shared, *children]

@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.contenders import IMAGE
 from benchmarks.gauges import DIRTY_16_MIB
 from benchmarks.results import Results
+from benchmarks.stages import timed_cluster, whole_operations
 from emberbox import Config, CopiedCredentialsWarning, Sandbox, Volume
 from emberbox_local.cluster import Cluster
 
@@ -17,14 +18,14 @@ _REST_SECONDS = 3
 
 def measure(directory: Path, results: Results) -> None:
     warnings.simplefilter("ignore", CopiedCredentialsWarning)
-    cluster = Cluster(directory / "undo")
+    cluster = timed_cluster(directory / "undo")
     try:
         cluster.up(offline=True)
         config = Config(kubeconfig=str(cluster.dir.kubeconfig), wait=900)
         with Sandbox.create(image=IMAGE, memory="256Mi", disk="256Mi", ttl=0, config=config) as sandbox:
             base = sandbox.checkpoint()
             _rewinds(sandbox, results)
-        _starts(base, config, results)
+        _starts(cluster, base, config, results)
     finally:
         cluster.down(purge=True)
 
@@ -45,19 +46,21 @@ def _rewinds(sandbox: Sandbox, results: Results) -> None:
                 operation()
 
 
-def _starts(base: str, config: Config, results: Results) -> None:
+def _starts(cluster: Cluster, base: str, config: Config, results: Results) -> None:
     """Each volume has had a writer before, which has left 16 MiB."""
-    mounts: dict[str, dict[str, str]] = {"start without a volume s": {}}
+    mounts: dict[str, dict[str, str]] = {"start without a volume": {}}
     for size in ("64Mi", "16Gi"):
-        volume = mounts[f"start with a volume of {size} s"] = {
+        volume = mounts[f"start with a volume of {size}"] = {
             "/data": Volume.create(size=size, config=config).name
         }
         with Sandbox.create(checkpoint=base, volumes=volume, config=config) as writer:
             writer.run("yes | head -c 16m > /data/file", check=True)
     for _ in range(SAMPLES):
         for name, volume in mounts.items():
-            time.sleep(_REST_SECONDS)
-            with results.timing(name):
-                sandbox = Sandbox.create(checkpoint=base, volumes=volume, config=config)
-                sandbox.run("true", check=True)
+            with whole_operations(cluster) as taken:
+                time.sleep(_REST_SECONDS)
+                with results.timing(f"{name} s"):
+                    sandbox = Sandbox.create(checkpoint=base, volumes=volume, config=config)
+                    sandbox.run("true", check=True)
+            results.add_stages(name, taken)
             sandbox.delete()
