@@ -145,11 +145,14 @@ class Informer:
             raise KubeError(
                 HTTPStatus.CONFLICT, "its cache is ahead of the API server, as after a restore of etcd"
             )
+
+        def lags(uid: str, wanted: int) -> bool:
+            was_deleted = uid in before and not self.index.get(uid)
+            return self.index.version(uid) < wanted and not was_deleted
+
         while True:
             for _ in range(_POLLS_PER_LIST):
-                if not (
-                    awaited := {uid: each for uid, each in awaited.items() if self.index.version(uid) < each}
-                ):
+                if not (awaited := {uid: each for uid, each in awaited.items() if lags(uid, each)}):
                     return
                 await asyncio.sleep(_POLL_SECONDS + len(awaited) / _CHECKS_A_SECOND)
             log.info("still waiting for the watch to bring %d %s objects", len(awaited), kind)

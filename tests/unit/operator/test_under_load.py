@@ -43,6 +43,18 @@ def test_it_catches_up_although_each_list_has_an_object_that_is_gone_before_it_i
     assert lagging.index.uids("Node") == {"lasting"}
 
 
+def test_it_does_not_wait_for_an_object_that_it_saw_deleted_during_the_list():
+    lists = []
+
+    def list_nodes():
+        lists.append([node("leaving", 1)])
+        watching.index.remove(node("leaving", 2))
+        return lists[-1] if len(lists) == 1 else []
+
+    asyncio.run((watching := informer_of(list_nodes, node("leaving", 1))).catch_up())
+    assert len(lists) == 1
+
+
 def test_a_cache_from_before_a_restore_of_etcd_is_never_used():
     with pytest.raises(KubeError, match="ahead of the API server"):
         asyncio.run(informer_of(lambda: [node("a", 1)], node("a", 2)).catch_up())
