@@ -249,6 +249,8 @@ class Machine:
             return 0, struct.pack("<I", 1)
         if operation == 2:
             self.ram.set("/proc/sys/kernel/hostname", payload[72:-1].decode() + "\n")
+            if self.ram.get("churns"):
+                os.pwrite(self.drives["/dev/vdb"], bytes(65 << 20), 64 << 20)
         elif operation == 3:
             return (0, b"user:x:1000:1000::/home/user:\n") if payload[8:] == b"/etc/passwd\0" else (2, b"")
         elif operation == 4:
@@ -332,6 +334,8 @@ class Machine:
                 place(path).set(path, os.urandom(8).hex())
             case ["hang"]:
                 self.ram.set("hung", "yes")
+            case ["churn"]:
+                self.ram.set("churns", "yes")
             case ["fill", mebibytes]:
                 empty = (page for page in range(self.page_count) if not self.read_page(page)[0])
                 for page in itertools.islice(empty, int(mebibytes) * 256):

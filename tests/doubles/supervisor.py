@@ -39,6 +39,7 @@ from emberbox_agent.images import isolation
 from emberbox_agent.maintenance import store_guard
 from emberbox_agent.network import uplink
 from emberbox_agent.sharing import device
+from emberbox_agent.store import usage
 from emberbox_agent.vmm import api, host, jail
 from emberbox_api.schema import Model
 from emberbox_node.bucket.client import Bucket
@@ -174,6 +175,7 @@ def drop_needs_for_root():
     uplink.Network.adopt = lambda _, inside: os.close(inside) or NoUplink()
     uplink.Network.create = lambda *_: asyncio.sleep(0, NoUplink())
     store_guard.keep_stand_in = lambda _: asyncio.sleep(0)
+    pretend_free_space()
     os.fchown = lambda *_: None
     jail.CGROUPS = CONTROL / "no-cgroups"
     jail.Jail.limit = jail.Jail.set_parent_weight = lambda *_: None
@@ -191,6 +193,19 @@ def pretend_host():
     if (overrides := CONTROL / "host").exists():
         read = host.Host.read
         host.Host.read = lambda path: dataclasses.replace(read(path), **json.loads(overrides.read_text()))
+
+
+def pretend_free_space():
+    """The control directory's link `free` points to a number of bytes."""
+    measure, told = usage.free, CONTROL / "free"
+
+    def free(*paths):
+        try:
+            return int(told.readlink().name)
+        except FileNotFoundError:
+            return measure(*paths)
+
+    usage.free = free
 
 
 def count_hashing():

@@ -90,7 +90,7 @@ class Dependencies:
             build_logs=BuildLogs(builds),
             network=network,
             launcher=(launcher := Launcher(settings, store, network)),
-            warm=WarmGuests(launcher),
+            warm=WarmGuests(launcher, store.verified),
             runtime=await runtime.install(settings, store.blobs),
             initramfs=initramfs,
             diff_snapshots=exact_holes and not settings.full_snapshots,

@@ -206,6 +206,7 @@ class Node:
             changed.set()
 
     def room_changed(self) -> None:
+        self.deps.warm.may_have_changed.set()
         for worker in self._workers.values():
             if worker.waits_for_room:
                 worker.lacks_room, worker.waits_for_room = None, False

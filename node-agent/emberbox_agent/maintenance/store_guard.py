@@ -68,6 +68,8 @@ class StoreGuard:
             )
             self._written_before = {}
             node.room_changed()
+        if node.is_short_of_room:
+            node.deps.warm.interrupt()
         if node.is_short_of_room or was_short:
             running = [(each, each.vm) for each in node.sandboxes if each.vm and each.vm.alive]
             for sandbox, vm in running:

@@ -8,6 +8,7 @@ import hashlib
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ class VerifiedFiles:
     def __init__(self) -> None:
         self._results: dict[Path, tuple[_Stamp, str | None]] = {}
         """Each with its damage, if any, so that a stalled sandbox's retries hash nothing either."""
+        self._hashed_at: dict[Path, float] = {}
         self._locks: dict[Path, threading.Lock] = {}
 
     def verify(self, path: Path, length: int | None, find_damage: Callable[[int], str | None]) -> None:
@@ -54,6 +56,7 @@ class VerifiedFiles:
                 raise CorruptError(f"{path} is missing") from error
             result = self._results.get(path)
             if not result or result[0] != stamp:
+                self._hashed_at[path] = time.monotonic()
                 with durable.opened(path) as fd:
                     result = self._results[path] = stamp, find_damage(fd)
         if damage := result[1]:
@@ -62,12 +65,17 @@ class VerifiedFiles:
     def verify_whole(self, path: Path, length: int | None, sha256: str) -> None:
         self.verify(path, length, lambda fd: None if sha256_of(fd) == sha256 else "does not match its digest")
 
+    def was_hashed_since(self, path: Path, moment: float) -> bool:
+        """If so, it may have been damaged or replaced."""
+        return self._hashed_at.get(path, 0) > moment
+
     def mark_verified(self, path: Path) -> None:
         """For a file that the agent has just written and hashed."""
         self._results[path] = _stamp(path), None
 
     def forget(self, path: Path) -> None:
         self._results.pop(path, None)
+        self._hashed_at.pop(path, None)
         self._locks.pop(path, None)
 
     def link(self, path: Path, link: Path) -> None:
