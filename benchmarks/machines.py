@@ -1,7 +1,9 @@
 """Starting, pausing and forking real VMs. The contenders take turns, and each finds the node at rest."""
 
 import asyncio
+import re
 import shlex
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
@@ -23,12 +25,6 @@ CHILDREN = 20
 # Not zeros, which Emberbox would not have to hash.
 SEED = "head -c 1048576 /dev/urandom > /dev/shm/s"
 _LARGEST_VM = "cat /sys/fs/cgroup/emberbox*/spare-*/memory.current | sort -n | tail -1"
-_MEMORY_PARTS = ("PSS", "private", "private, in the guest", "private, in the VMM")
-_MEMORY_OF = """awk '
-    /^[0-9a-f]+-/ {{ is_guest = $6 ~ "/memory$" }}
-    /^Pss:/ {{ pss += $2 }}
-    /^Private_Dirty:/ {{ own[is_guest] += $2 }}
-    END {{ print pss, own[0] + own[1], own[1], own[0] }}' /proc/{pid}/smaps"""
 DIRTY_16_MIB = f"cd /dev/shm; cat {'s ' * 16} 1<> dirty"
 
 
@@ -216,6 +212,16 @@ async def _fork_many(rig: Rig, agent: Agent, parent: str, results: Results) -> l
     pids = set(node.vmm_pids()) - earlier
     results.add("fork MemAvailable MiB", (available - available_mib()) / CHILDREN)
     for pid in pids:
-        for name, kib in zip(_MEMORY_PARTS, node.run(_MEMORY_OF.format(pid=pid)).split(), strict=True):
-            results.add(f"fork {name} MiB", int(kib) / 1024)
+        for name, kib in _memory_kib(node.run(f"cat /proc/{pid}/smaps")).items():
+            results.add(f"fork {name} MiB", kib / 1024)
     return [shared, *children]
+
+
+def _memory_kib(smaps: str) -> Counter[str]:
+    found = Counter[str]()
+    for path, pss, private in re.findall(
+        r"(?ms)^\w+-\w+ (.*?)$.*?^Pss: +(\d+).*?^Private_Dirty: +(\d+)", smaps
+    ):
+        part = "private, in the guest" if "/memory" in path else "private, in the VMM"
+        found.update({"PSS": int(pss), "private": int(private), part: int(private)})
+    return found
