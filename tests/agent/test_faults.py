@@ -12,10 +12,7 @@ def in_long_run(*modes):
     return [pytest.param([mode], marks=pytest.mark.long) for mode in modes]
 
 
-# `make test` breaks each step in one way, and `make test-long` in all three.
-in_each_way = pytest.mark.parametrize(
-    "modes", [["kill", "ENOSPC", "kill", "EIO"], *in_long_run(*MODES)], ids="-".join
-)
+in_each_way = pytest.mark.parametrize("modes", in_long_run(*MODES), ids="-".join)
 
 
 @pytest.mark.parametrize("modes", [["kill"], ["ENOSPC", "EIO"], *in_long_run("ENOSPC", "EIO")], ids="-".join)
@@ -78,7 +75,7 @@ def test_capture(agent, node, modes):
     assert any("thaw" in step or "PATCH /vm" in step for step in sweep(agent, modes, one_round))
 
 
-@in_each_way
+@pytest.mark.parametrize("modes", [["kill", "ENOSPC", "kill", "EIO"], *in_long_run(*MODES)], ids="-".join)
 def test_fork(agent, node, modes):
     subject = Subject(agent)
 

@@ -87,6 +87,7 @@ def test_an_image_that_was_public_serves_no_other_namespace_from_the_bucket(
         other.clear()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["packs", "indexes"])
 def test_a_damaged_copy_is_replaced_and_nothing_is_durable_on_it(
     cluster, tenant, bucket, image, restart_operator, kind

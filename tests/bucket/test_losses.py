@@ -191,6 +191,7 @@ def test_a_new_cluster_starts_no_blank_sandbox_and_recovers_all(cluster, tenant,
     eventually(lambda: listed(tenant) == [])
 
 
+@pytest.mark.long
 def test_a_node_s_newer_state_wins_over_the_bucket_s(cluster, tenant):
     run_on_from_a_pause(tenant, "dev")
     with agent_away(cluster.nodes[0]):
@@ -214,6 +215,7 @@ def test_a_node_s_newer_state_wins_over_the_bucket_s(cluster, tenant):
     eventually(lambda: listed(tenant) == [])
 
 
+@pytest.mark.long
 def test_an_older_etcd_learns_from_the_bucket_where_things_went(cluster, tenant):
     for name in ("since-parked", "since-resumed"):
         on_first_node(tenant, name)
@@ -250,6 +252,7 @@ def test_a_bucket_that_goes_back_in_time_is_noticed(cluster, tenant, bucket, res
     assert values(tenant, "dev") == ("saved", "saved")
 
 
+@pytest.mark.long
 def test_a_returning_node_s_copy_stands_in_for_a_bucket_that_is_down(
     cluster, tenant, outage, restart_operator, front
 ):
@@ -294,6 +297,7 @@ def test_a_later_release_runs_the_programs_of_an_earlier_one_and_no_others(
     assert values(tenant, "dev") == ("dev", "dev")
 
 
+@pytest.mark.long
 def test_a_lost_node_gives_back_the_last_uploaded_point_and_the_last_version_of_a_volume(cluster, tenant):
     volume(tenant)
     volume(tenant, "other")
@@ -319,6 +323,7 @@ def test_a_lost_node_gives_back_the_last_uploaded_point_and_the_last_version_of_
     remove_orphans(tenant, cluster.nodes[0])
 
 
+@pytest.mark.long
 def test_a_lost_node_undoes_no_rewind(cluster, tenant):
     closed = {"egress": {"allowInternetAccess": False}}
     on_first_node(tenant, "other", "good", network=closed)
@@ -346,6 +351,7 @@ def test_a_lost_node_undoes_no_rewind(cluster, tenant):
     remove_orphans(tenant, cluster.nodes[0])
 
 
+@pytest.mark.long
 def test_a_volume_whose_last_version_is_lost_asks_before_it_goes_back(cluster, tenant, outage):
     volume(tenant)
     on_first_node(tenant, "first", volumes=DATA).write("data/value", "one")

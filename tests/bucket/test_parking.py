@@ -24,6 +24,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_pool_shrinks_to_zero_and_all_comes_back(cluster, tenant):
     for name in ("running", "paused", "stopped", "expired"):
         on_first_node(tenant, name)

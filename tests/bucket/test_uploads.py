@@ -196,6 +196,7 @@ def test_what_the_bucket_has_lost_is_uploaded_again_before_a_node_drops_it(clust
     assert values(tenant, "dev") == ("dev", "dev")
 
 
+@pytest.mark.long
 def test_deleting_frees_its_bytes_after_the_grace_and_shared_data_stays(
     cluster, tenant, bucket, restart_operator
 ):

@@ -80,6 +80,7 @@ def test_no_namespace_hits_another_s_cache_or_context(new_tenant, tenant, tmp_pa
         other.clear()
 
 
+@pytest.mark.long
 def test_a_context_follows_its_build_and_a_restarted_agent_goes_on(cluster, tenant):
     names = [each.name for each in cluster.nodes]
     node = cluster.nodes[names.index(in_build_order(tenant.namespace, names)[1])]

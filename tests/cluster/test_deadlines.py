@@ -185,6 +185,7 @@ def test_use_renews_a_namespace_s_default_and_no_deadline_that_was_chosen(tenant
     assert 2 < (expired_at - ended).total_seconds() < 6
 
 
+@pytest.mark.long
 def test_a_client_that_waits_for_its_node_keeps_a_default_deadline_off(cluster, tenant):
     absent, in_maintenance = cluster.nodes
     for name, node in (("absent", absent), ("held", in_maintenance)):
@@ -244,6 +245,7 @@ def test_a_namespace_s_default_and_maximum(tenant):
     assert seconds_left(tenant, "plain") == about(3600)
 
 
+@pytest.mark.long
 def test_deadlines_outlast_the_operator_which_has_a_default_of_its_own(cluster, tenant):
     for name in ("meanwhile", "later", "plain"):
         tenant.sandbox(name)

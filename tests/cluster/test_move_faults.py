@@ -82,6 +82,7 @@ def test_an_agent_is_broken_at_each_step(subject, victim, mode, stride, record_p
     record_property(f"Steps of a move broken ({request.node.callspec.id}):", number // stride)
 
 
+@pytest.mark.long
 def test_the_operator_is_killed_after_each_request(cluster, subject, operators):
     def is_over():
         return subject.has_moved() and list(map(holdings, cluster.nodes)) == [[], ONE_VM]
@@ -215,6 +216,7 @@ def test_a_node_cannot_claim_a_sandbox_that_another_has(cluster, tenant, subject
     assert (node_of(tenant, "dev"), subject.guest.recall("value")) == (source.name, "kept")
 
 
+@pytest.mark.long
 def test_an_older_etcd_finds_a_sandbox_that_has_moved_since(cluster, tenant, subject):
     etcd.back_up(cluster)
     subject.ask()

@@ -100,6 +100,7 @@ def lease_holder(tenant):
     return lease["spec"].get("holderIdentity")
 
 
+@pytest.mark.long
 def test_a_standby_does_nothing_until_the_holder_falls_silent(cluster, tenant, operators):
     first, standby = operators
     cluster.control_plane.start_operator("--lease-seconds=3", daemon=first)

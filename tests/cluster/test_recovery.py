@@ -59,6 +59,7 @@ def test_objects_that_are_restored_with_new_uids_get_their_data_back(cluster, te
     eventually(lambda: orphans(tenant) == [])
 
 
+@pytest.mark.long
 def test_what_an_older_etcd_never_had_is_created_again_or_discarded(cluster, tenant):
     etcd.back_up(cluster)
     tenant.sandbox("dev", ttl={"duration": "5h"}).remember("value", "kept")

@@ -108,6 +108,7 @@ def test_a_rewind_takes_the_verb_fork_on_its_target(tenant):
     assert "needs the verb fork on sandboxes.emberbox.dev dev" in attempt(point="hers").stderr
 
 
+@pytest.mark.long
 def test_history_skips_an_idle_guest_follows_a_move_and_mends_a_power_cut(cluster, tenant):
     hooks = {
         "beforeCapture": ["sh", "-c", "echo no > /dev/shm/key"],

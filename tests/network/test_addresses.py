@@ -275,6 +275,7 @@ def test_the_node_forgets_the_connections_of_a_guest_that_has_gone(rig):
         assert tracked() == before + 1
 
 
+@pytest.mark.long
 def test_200_cycles_leave_nothing(rig):
     def look():
         gc.collect()

@@ -80,6 +80,7 @@ def test_every_byte_passes_each_way_through_the_plugin(guest, tenant):
     assert result.stdout == result.stderr == data
 
 
+@pytest.mark.long
 def test_what_a_command_leaves_behind(guest, tenant):
     timed_out = guest.run("sh", "-c", "setsid sleep 901 & sleep 902 | sleep 903", timeout=2)
     assert (timed_out.exit_code, timed_out.timed_out) == (124, True)

@@ -41,6 +41,7 @@ def test_a_sandbox_that_expired_to_a_stop_gets_its_values_again(tenant, source):
     tenant.kubectl("delete", "configmap", "settings")
 
 
+@pytest.mark.long
 def test_a_slow_after_restore_runs_once_whatever_changes_and_is_named_meanwhile(tenant, source):
     hook = "echo ran >> /runs; sleep 15"
     hooks = {"afterRestore": ["sh", "-c", hook], "timeoutSeconds": 300}

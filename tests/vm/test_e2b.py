@@ -196,6 +196,7 @@ def test_the_sdk(sdk, tenant, key):
     asyncio.run(story())
 
 
+@pytest.mark.long
 def test_use_wakes_it_and_a_signed_url_serves_one_file(cluster, tenant, key):
     sandbox = e2b.Sandbox.create("template", lifecycle={"on_timeout": "pause", "auto_resume": True})
     sandbox.files.write("/dev/shm/value", "kept")

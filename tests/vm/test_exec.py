@@ -80,6 +80,7 @@ def test_background_processes_can_be_listed_reattached_and_killed(guest, sandbox
         sandbox.process(id).wait()
 
 
+@pytest.mark.long
 def test_a_stream_loses_and_repeats_nothing_whatever_befalls_it(node, cluster, sandbox, tenant):
     sent, enough = bytearray(), threading.Event()
 

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.support.tenant import condition
 from tests.support.waiting import eventually
 
@@ -29,6 +31,7 @@ def test_the_clock_is_right_after_a_pause(cluster, node, tenant, source):
     assert (skipped > PAUSE_SECONDS - 2) == ("v1.12." not in cluster.description)
 
 
+@pytest.mark.long
 def test_a_stop_lets_processes_finish_and_the_next_boot_grows_even_a_full_disk(node, tenant, source):
     guest = tenant.sandbox("dev", source)
     guest.remember("value", "in-ram")

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.doubles import internet
 from tests.support.client_bytes import client_hello
 from tests.support.nodes import restart_agent
@@ -24,6 +26,7 @@ VERDICTS = f"""
 """
 
 
+@pytest.mark.long
 def test_the_same_verdicts_after_a_resume_in_a_fork_and_under_a_new_agent(scene):
     tenant, source, world = scene
     tenant.sandbox("dev", source, network={"egress": POLICY})

@@ -94,6 +94,7 @@ def test_a_read_outlasts_the_reader_and_the_agent(story):
     assert "I/O error" not in guest.sh("dmesg")
 
 
+@pytest.mark.long
 def test_it_pauses_forks_and_moves_before_its_image_is_whole(story):
     tenant, guest, _, second = story
     tenant.set_state("dev", "Paused")
@@ -108,6 +109,7 @@ def test_it_pauses_forks_and_moves_before_its_image_is_whole(story):
     assert (read(guest, 10), chunks_on(second) < 32 * len(FILES)) == (sums(10), True)
 
 
+@pytest.mark.long
 def test_once_it_is_whole_the_reader_leaves_the_path(story):
     tenant, guest, first, second = story
     assert first.run(f"cat {first.store}/shared/*/loan-*") == "node-2"
