@@ -25,6 +25,7 @@ CHILDREN = 20
 # Not zeros, which Emberbox would not have to hash.
 SEED = "head -c 1048576 /dev/urandom > /dev/shm/s"
 _LARGEST_VM = "cat /sys/fs/cgroup/emberbox*/spare-*/memory.current | sort -n | tail -1"
+_MAPPING = re.compile(r"(?ms)^\w+-\w+ (.*?)$.*?^Pss: +(\d+).*?^Private_Dirty: +(\d+)")
 DIRTY_16_MIB = f"cd /dev/shm; cat {'s ' * 16} 1<> dirty"
 
 
@@ -219,9 +220,7 @@ async def _fork_many(rig: Rig, agent: Agent, parent: str, results: Results) -> l
 
 def _memory_kib(smaps: str) -> Counter[str]:
     found = Counter[str]()
-    for path, pss, private in re.findall(
-        r"(?ms)^\w+-\w+ (.*?)$.*?^Pss: +(\d+).*?^Private_Dirty: +(\d+)", smaps
-    ):
+    for path, pss, private in _MAPPING.findall(smaps):
         part = "private, in the guest" if "/memory" in path else "private, in the VMM"
         found.update({"PSS": int(pss), "private": int(private), part: int(private)})
     return found
