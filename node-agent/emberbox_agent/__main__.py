@@ -28,6 +28,7 @@ from emberbox_agent.programs import ProgramError
 from emberbox_agent.server import app
 from emberbox_agent.server.peers import PeerServer
 from emberbox_agent.settings import Settings
+from emberbox_agent.vmm import process
 from emberbox_api import telemetry
 from emberbox_api.schema import describe
 from emberbox_node import tls
@@ -83,6 +84,7 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-") or sys.argv[2:] not in ([], ["--remove-rules"]):
         sys.exit(__doc__)
     os.umask(0o077)
+    process.refuse_huge_pages()
     sys.unraisablehook = _report_unraisable
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

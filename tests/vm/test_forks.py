@@ -98,6 +98,7 @@ def test_each_vmm_has_its_own_user_namespaces_and_limits(node):
         assert sorted(interfaces) == ["eth0", "lo", "tap0"]
         limits = node.run(f"cd {cgroup_of(node, pid)}; cat cpu.max memory.high memory.max pids.max")
         assert limits.splitlines() == ["150000 100000", str(258 * MIB), str(258 * MIB * 5 // 4), "33"]
+        assert node.run(f"grep ^AnonHugePages: /proc/{pid}/smaps_rollup").split()[1] == "0"
         visible = set(node.run(f"ls /proc/{pid}/root/").split())
         assert visible == {
             "api.sock",

@@ -1,6 +1,7 @@
 """A process that is not our child and may outlive us. A pidfd keeps us from signalling a stranger."""
 
 import asyncio
+import ctypes
 import os
 import select
 import signal
@@ -13,6 +14,8 @@ from typing import Self
 from emberbox_api.schema import Model
 
 _START_TIME_FIELD = 19
+
+_SET_THP_DISABLE = 41
 
 
 class ProcessId(Model):
@@ -92,6 +95,12 @@ def expose_to_oom_killer(pid: int) -> None:
 
 def has_block_device(pid: int) -> bool:
     return any(each.is_block_device() for each in Path(f"/proc/{pid}/fd").glob("*"))
+
+
+def refuse_huge_pages() -> None:
+    """For this process and all that it starts. Else each of a VMM's threads takes 2 MiB for its stack."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
 
 def written(pid: int) -> int:
