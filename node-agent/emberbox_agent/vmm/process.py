@@ -14,7 +14,6 @@ from typing import Self
 from emberbox_api.schema import Model
 
 _START_TIME_FIELD = 19
-
 _SET_THP_DISABLE = 41
 
 
