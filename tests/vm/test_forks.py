@@ -10,7 +10,6 @@ import pytest
 from emberbox_api.sizes import MIB
 from emberbox_local.downloads import firecracker
 from tests.support import nodes
-from tests.support.nodes import cgroup_of
 from tests.support.tenant import manifest
 from tests.support.waiting import eventually
 
@@ -96,7 +95,7 @@ def test_each_vmm_has_its_own_user_namespaces_and_limits(node):
             line.split(":")[0].strip() for line in node.run(f"cat /proc/{pid}/net/dev").splitlines()[2:]
         ]
         assert sorted(interfaces) == ["eth0", "lo", "tap0"]
-        limits = node.run(f"cd {cgroup_of(node, pid)}; cat cpu.max memory.high memory.max pids.max")
+        limits = node.run(f"cd {nodes.cgroup_of(node, pid)}; cat cpu.max memory.high memory.max pids.max")
         assert limits.splitlines() == ["150000 100000", str(258 * MIB), str(258 * MIB * 5 // 4), "33"]
         assert node.run(f"grep ^AnonHugePages: /proc/{pid}/smaps_rollup").split()[1] == "0"
         visible = set(node.run(f"ls /proc/{pid}/root/").split())

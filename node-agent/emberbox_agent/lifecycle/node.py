@@ -53,6 +53,10 @@ class Node:
     def sandboxes(self) -> list[SandboxWorker]:
         return [worker for worker in self._workers.values() if isinstance(worker, SandboxWorker)]
 
+    def is_low_on_room(self) -> bool:
+        """Caches give way then, well before guests are frozen."""
+        return self.is_short_of_room or self.deps.store.free_bytes() < self.deps.settings.quotas.keep_free
+
     async def start(self) -> None:
         self.deps.exchange.on_change = self._on_images_changed
         await self.deps.exchange.load()

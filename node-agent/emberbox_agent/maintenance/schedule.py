@@ -29,8 +29,7 @@ async def _bound_image_cache(node: Node) -> None:
     store, settings = node.deps.store, node.deps.settings
     while True:
         await asyncio.sleep(settings.timeouts.longest_retry)
-        is_short = node.is_short_of_room or store.free_bytes() < settings.quotas.keep_free
-        limit = 0 if is_short else settings.images.cache_size
+        limit = 0 if node.is_low_on_room() else settings.images.cache_size
         try:
             if await asyncio.to_thread(store.blobs.image_bytes) > limit:
                 await gc.collect(node, GcRequest(), limit)

@@ -126,8 +126,7 @@ class _Warmer:
 
 
 def _wants_store_room(node: Node) -> bool:
-    is_low = node.is_short_of_room or node.deps.store.free_bytes() < node.deps.settings.quotas.keep_free
-    return is_low or any(each.lacks_room is Room.STORE for each in node.workers)
+    return node.is_low_on_room() or any(each.lacks_room is Room.STORE for each in node.workers)
 
 
 async def _warm_up(pin: CheckpointWorker, ref: CheckpointRef) -> WarmGuest:
