@@ -15,6 +15,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from emberbox_agent import libc
 from emberbox_agent.network import namespace
 from emberbox_agent.network.audit import Audit
 from emberbox_agent.network.credentials import Credentials
@@ -32,7 +33,7 @@ os.environ["PATH"] = SEARCH_PATH
 
 def new_namespace():
     with namespace._returning():
-        assert namespace._libc.unshare(namespace._CLONE_NEWNET) == 0
+        libc.call("unshare", libc.CLONE_NEWNET, to="make a host")
         return namespace.of("thread-self")
 
 

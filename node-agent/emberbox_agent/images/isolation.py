@@ -3,7 +3,6 @@
 Setting a proxy is not enough to confine skopeo: Go dials loopback addresses directly, whatever the proxy.
 """
 
-import ctypes
 import fcntl
 import os
 import socket
@@ -13,12 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from emberbox_agent import libc
 from emberbox_agent.images.addresses import Endpoint
 
-_CLONE_NEWNET = 0x40000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @dataclass(frozen=True)
@@ -40,9 +37,7 @@ def namespace(loopback_registries: Iterable[Endpoint]) -> Iterator[Namespace]:
 
 
 def _enter_new_namespace(loopback_registries: Iterable[Endpoint], stack: ExitStack) -> Namespace:
-    if _libc.unshare(_CLONE_NEWNET):
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot make a network namespace for a pull: {os.strerror(code)}")
+    libc.call("unshare", libc.CLONE_NEWNET, to="make a network namespace for a pull")
     fd = os.open("/proc/thread-self/ns/net", os.O_RDONLY | os.O_CLOEXEC)
     stack.callback(os.close, fd)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:

@@ -94,7 +94,7 @@ class StoreGuard:
         node, wanted = self._node, 0
         if any(each.lacks_room is Room.STORE for each in node.workers):
             wanted = node.deps.store.free_bytes()
-        if wanted or node.deps.store.free_bytes() < node.deps.settings.quotas.keep_free:
+        if wanted or node.is_low_on_room():
             with suppress(OSError):
                 await asyncio.to_thread(node.deps.builds.free, wanted, node.builds_in_use())
 

@@ -4,7 +4,6 @@ A fork keeps its parent's addresses, so every namespace has the same ones. A nam
 it and its rules last as long as the VMM inside it or the agent's descriptors of it.
 """
 
-import ctypes
 import fcntl
 import os
 import struct
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 from ipaddress import IPv4Interface
 from pathlib import Path
 
+from emberbox_agent import libc
 from emberbox_agent.network import links
 
 # Checkpoints contain these values, so they cannot change.
@@ -23,17 +23,14 @@ GUEST_MAC = "06:00:a9:fe:00:02"
 GUEST_ADDRESS = "169.254.0.2"
 TAP_INTERFACE = IPv4Interface(f"{TAP_ADDRESS}/30")
 
-_CLONE_NEWNET = 0x40000000
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETOWNER = 0x400454CA, 0x400454CB, 0x400454CC
 _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x2, 0x1000, 0x4000
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def create(owner: int) -> int:
     """Return a descriptor of a new namespace, whose tap only that uid can open."""
     with _returning():
-        _check(_libc.unshare(_CLONE_NEWNET), "make")
+        libc.call("unshare", libc.CLONE_NEWNET, to="make a network namespace")
         # Do this first: a new interface would start IPv6 neighbour discovery.
         disable_ipv6("default")
         with Path("/dev/net/tun").open("r+b", buffering=0) as tun:
@@ -53,7 +50,7 @@ def of(process: int | str) -> int:
 def entered(namespace: int) -> Iterator[None]:
     """Move this thread into a namespace. Sockets and processes made here stay in it. Do not await inside."""
     with _returning():
-        _check(_libc.setns(namespace, _CLONE_NEWNET), "enter")
+        _enter(namespace)
         yield
 
 
@@ -74,13 +71,13 @@ def _returning() -> Iterator[None]:
     try:
         yield
     finally:
-        # Abort rather than let this thread do the node's work in a guest's network.
-        if _libc.setns(original, _CLONE_NEWNET):
+        try:
+            _enter(original)
+        except OSError:
+            # Abort rather than let this thread do the node's work in a guest's network.
             os.abort()
         os.close(original)
 
 
-def _check(result: int, verb: str) -> None:
-    if result:
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot {verb} a network namespace: {os.strerror(code)}")
+def _enter(namespace: int) -> None:
+    libc.call("setns", namespace, libc.CLONE_NEWNET, to="enter a network namespace")

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from emberbox_agent import libc
+
 Range = tuple[int, int]
 """Start and end, in bytes."""
 
@@ -89,10 +91,9 @@ def changed_ranges(old: int, new: int) -> list[Range]:
 
 def punch(fd: int, ranges: Iterable[Range]) -> None:
     """Turn the ranges into holes."""
-    fallocate = ctypes.CDLL(None, use_errno=True).fallocate
     for start, end in ranges:
-        if fallocate(fd, _PUNCH_AND_KEEP_SIZE, ctypes.c_int64(start), ctypes.c_int64(end - start)):
-            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        offset, length = ctypes.c_int64(start), ctypes.c_int64(end - start)
+        libc.call("fallocate", fd, _PUNCH_AND_KEEP_SIZE, offset, length, to="punch a hole")
 
 
 def has_reflinks(directory: Path) -> bool:

@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
+from emberbox_agent import libc
 from emberbox_api.schema import Model
 
 _START_TIME_FIELD = 19
@@ -98,8 +99,7 @@ def has_block_device(pid: int) -> bool:
 
 def refuse_huge_pages() -> None:
     """For this process and all that it starts. Else each of a VMM's threads takes 2 MiB for its stack."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))):
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    libc.call("prctl", _SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)), to="refuse huge pages")
 
 
 def written(pid: int) -> int:
