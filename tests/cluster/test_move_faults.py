@@ -44,11 +44,16 @@ class Subject:
 
     def settle(self):
         """Return the move, once one VM runs with all its memory and nothing else is left."""
-        move = eventually(self.has_moved)
+
+        def is_settled():
+            own, other = map(holdings, self.nodes)
+            # One that has never been captured has no checkpoint.
+            return own in (ONE_VM, ONE_VM[1:]) and other == [] and self.has_moved()
+
+        eventually(self.has_moved)
         self._tenant.wait("dev", "Running")
-        own, other = self.nodes
-        # One that has never been captured has no checkpoint.
-        eventually(lambda: holdings(own) in (ONE_VM, ONE_VM[1:]) and holdings(other) == [])
+        # If its first start there failed, it may be on its way back.
+        move = eventually(is_settled)
         assert self.guest.run("cat", "/dev/shm/round", "/round").stdout.split() == [str(self.round)] * 2
         return move
 
