@@ -17,7 +17,7 @@ def surroundings():
 
 
 def main(firecracker, debian, image):
-    cluster_dir = ClusterDir(Path("/var/tmp/native"))
+    cluster_dir = ClusterDir(Path("/trial/native"))
     cluster_dir.create()
     (cluster_dir.path / "ports.json").write_text('{"registry": 5000}')
     node, before = NativeNode(cluster_dir, 1), surroundings()
@@ -49,4 +49,4 @@ if __name__ == "__main__":
     try:
         main(*sys.argv[1:])
     finally:
-        print(Path("/var/tmp/native/logs/node-1.log").read_text(), file=sys.stderr)
+        print(Path("/trial/native/logs/node-1.log").read_text(), file=sys.stderr)

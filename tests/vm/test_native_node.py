@@ -29,7 +29,7 @@ def test_a_native_node_survives_its_agent_and_leaves_no_mount_or_cgroup(workspac
         python = [Path(sys.executable).resolve(), "-SB", ROOT / "tests/vm/native_trial.py"]
         command = ["env", *variables, *python, firecracker.find().directory, debian.files(), outer.image]
         output = outer.node.run(f"""
-            mount -t tmpfs -o size=100g scratch /var/tmp
+            mkdir /trial && mount -t tmpfs -o size=100g scratch /trial
             /busybox nc -ll -p 5000 -e /busybox nc 10.0.2.100 5000 >/dev/null 2>&1 &
             {shlex.join(map(str, command))}""")
     assert "the trial passed" in output
