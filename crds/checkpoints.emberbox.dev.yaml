@@ -61,6 +61,9 @@ spec:
               message: 'contents cannot change: put it back, or create another Checkpoint'
               rule: (has(self.contents) && self.contents == 'Disk') == (has(oldSelf.contents) && oldSelf.contents
                 == 'Disk')
+            - fieldPath: .warm
+              message: 'a warm guest needs memory, and contents: Disk has none'
+              rule: '!has(self.warm) || self.warm == 0 || !has(self.contents) || self.contents != ''Disk'''
             properties:
               source:
                 description: 'What to capture: exactly one of these. It cannot change.'
@@ -1160,7 +1163,8 @@ spec:
                     type: object
               warm:
                 description: How many restored guests wait on each node that has a copy, so that starts are quicker.
-                  By default a template gets a few while it is in steady use.
+                  By default a template gets a few while it is in steady use, unless it has a command and no probe
+                  or `waitFor`.
                 maximum: 32
                 minimum: 0
                 type: integer

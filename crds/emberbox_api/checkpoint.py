@@ -67,6 +67,11 @@ class Template(MachineSpec):
         return sorted({each.context for each in copies if each and each.context})
 
     @property
+    def is_captured_starting(self) -> bool:
+        """Nothing makes its capture wait for its command."""
+        return bool(self.command or self.run_entrypoint) and not (self.wait_for or self.readiness_probe)
+
+    @property
     def skips_cache(self) -> bool:
         return any(each.cache is False for each in self.all_steps)
 
@@ -104,12 +109,17 @@ _CONTENTS_ARE_FIXED = rule(
     "contents cannot change: put it back, or create another Checkpoint",
     ".contents",
 )
+_WARM_NEEDS_MEMORY = rule(
+    "!has(self.warm) || self.warm == 0 || !has(self.contents) || self.contents != 'Disk'",
+    "a warm guest needs memory, and contents: Disk has none",
+    ".warm",
+)
 
 
 class CheckpointSpec(Model):
     """What the checkpoint should hold."""
 
-    model_config = ConfigDict(json_schema_extra=rules(_CONTENTS_ARE_FIXED))
+    model_config = ConfigDict(json_schema_extra=rules(_CONTENTS_ARE_FIXED, _WARM_NEEDS_MEMORY))
 
     source: CheckpointSource
     contents: Contents | None = None
@@ -122,7 +132,7 @@ class CheckpointSpec(Model):
     prefetch: Prefetch | None = None
     warm: Annotated[int, Field(ge=0, le=32)] | None = None
     """How many restored guests wait on each node that has a copy, so that starts are quicker. By default a
-    template gets a few while it is in steady use."""
+    template gets a few while it is in steady use, unless it has a command and no probe or `waitFor`."""
     delete_after: Duration | None = None
     """Delete the object this long after its capture."""
 

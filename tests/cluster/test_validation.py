@@ -120,6 +120,7 @@ def test_the_limits_of_sets_and_templates(tenant):
             manifest("Checkpoint", "new", source={"template": template, **WAITING}),
             "exactly one of sandbox, template and",
         ),
+        (manifest("Checkpoint", "new", source={"sandbox": "a"}, contents="Disk", warm=1), "needs memory"),
         (manifest("Checkpoint", "new", source={"template": {"setup": ["a"]}}), "image: Required value"),
         (manifest("Checkpoint", "new", source={"template": template | {"setup": ["a"] * 65}}), "at most 64"),
     ]:

@@ -153,3 +153,16 @@ def test_a_guest_that_writes_much_is_not_kept(tenant, nodes):
     tenant.apply(manifest("Checkpoint", "busy", source={"sandbox": "busy"}, warm=1))
     eventually(lambda: "no warm guest: it wrote more than 64 MiB" in nodes[0].daemon.log.read_text())
     assert warm(nodes) == [0, 0]
+
+
+def test_a_checkpoint_that_wants_none_takes_none_of_another_with_its_content(tenant, nodes):
+    template(tenant, warm=2)
+    node = nodes[0]
+    tenant.apply(manifest("Checkpoint", "cold", source={"checkpoint": "base"}, warm=0))
+    tenant.wait("cold", "Ready", kind="checkpoint")
+    eventually(lambda: len(list(node.store.glob("scratch/warm-*/disk"))) == 2)
+    waiting = set(node.store.glob("scratch/warm-*/disk"))
+    tenant.sandbox("of-cold", {"checkpoint": "cold"}, **on("node-1"))
+    assert sum(each.exists() for each in waiting) == 2
+    tenant.sandbox("of-base", {"checkpoint": "base"}, **on("node-1"))
+    assert sum(each.exists() for each in waiting) == 1

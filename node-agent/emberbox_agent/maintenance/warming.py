@@ -117,7 +117,8 @@ class _Warmer:
         node, wishes = self._node, defaultdict[str, list[_Wish]](list)
         has, asked = Counter(each.checkpoint for each in self._pool.waiting), Counter[str]()
         for pin in () if node.suspended or _wants_store_room(node) else node.workers:
-            if isinstance(pin, CheckpointWorker) and (ref := pin.record.checkpoint) and ref.has_memory:
+            ref = pin.record.checkpoint
+            if isinstance(pin, CheckpointWorker) and ref and ref.has_memory and not ref.attached:
                 most = has[ref.id] + (ref.id not in self._failed_until)
                 count = min(pin.warm_guests_wanted, most - asked[ref.id])
                 asked[ref.id] += count
@@ -134,8 +135,8 @@ async def _warm_up(pin: CheckpointWorker, ref: CheckpointRef) -> WarmGuest:
     deps, staged = pin.deps, pin.store.layout.scratch / f"warm-{secrets.token_hex(8)}"
     checkpoint, files = await asyncio.to_thread(restore.verified_files, pin, ref)
     manifest, disk, verified_at = checkpoint.manifest, checkpoint.directory / DISK, time.monotonic()
-    if manifest.volumes or manifest.machine.image.table in pin.store.blobs.partial:
-        raise AgentError(Reason.SOURCE_NOT_READY, "it has volumes, or its image is not whole yet")
+    if manifest.machine.image.table in pin.store.blobs.partial:
+        raise AgentError(Reason.SOURCE_NOT_READY, "its image is not whole yet")
     assert manifest.runtime
     nobodys = Credentials(pin.namespace, Audit(str(pin), logs_requests=False))
     with deps.warm.warming_up() as warm_up:

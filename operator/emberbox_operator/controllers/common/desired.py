@@ -51,8 +51,10 @@ def common_state(obj: Placed, source: Source) -> Desired:
 
 
 def warm_guests_of(checkpoint: Checkpoint) -> int | Literal["ByUse"]:
-    spec = checkpoint.spec
-    return "ByUse" if spec.source.template and spec.warm is None else spec.warm or 0
+    spec, template = checkpoint.spec, checkpoint.spec.source.template
+    # A command that is still starting would do so in the warm-up, with no network and its builder's name.
+    is_harmless = template and not template.is_captured_starting
+    return "ByUse" if is_harmless and spec.warm is None else spec.warm or 0
 
 
 def original_of(obj: Placed) -> Original:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError, StalledError, UnusableCheckpointError
+from emberbox_agent.lifecycle.checkpoint import CheckpointWorker
 from emberbox_agent.lifecycle.sandbox import plan
 from emberbox_agent.lifecycle.sandbox.record import Stage, Start
 from emberbox_agent.lifecycle.sandbox.steps import start
@@ -75,18 +76,21 @@ async def _restore_vm(sandbox: SandboxWorker) -> Vm:
         checkpoint, files = await asyncio.to_thread(verified_files, sandbox, ref)
     manifest = checkpoint.manifest
     is_copy = manifest.sandbox_uid != sandbox.uid
-    # A volume must be in the jail from the start.
-    warm = (
-        sandbox.deps.warm.take(ref.id, sandbox.limits.egress)
-        if is_copy and not sandbox.record.volumes
-        else None
-    )
+    warm = sandbox.deps.warm.take(ref.id, sandbox.limits.egress) if _may_start_warm(sandbox) else None
     async with _thawed(sandbox, warm) if warm else _loaded(sandbox, checkpoint, files) as vm:
         vm.rate_limits, vm.index = None if manifest.throttled else RateLimits(), manifest.index
         await start.greet(sandbox, vm, is_new=is_copy)
     if is_copy or sandbox.record.is_rewound:
         vm.readers.take_over(expected_back=False)
     return vm
+
+
+def _may_start_warm(sandbox: SandboxWorker) -> bool:
+    """Checkpoints can share content, and only its own source says whether its processes may have run."""
+    record, source = sandbox.record, sandbox.node.find(sandbox.desired.source.checkpoint or "")
+    is_allowed = isinstance(source, CheckpointWorker) and source.warm_guests_wanted > 0
+    # A volume must be in the jail from the start.
+    return is_allowed and record.stage is Stage.COPIED and not (record.is_rewound or record.volumes)
 
 
 @asynccontextmanager
