@@ -10,7 +10,7 @@ import pytest
 
 from emberbox_api.names import NODE_LABEL
 from emberbox_local import manifests
-from tests.support.clusters import start_dying_operator
+from tests.support.clusters import drop_lease, start_dying_operator
 from tests.support.curl import curl
 from tests.support.nodes import agent_away, leftovers
 from tests.support.tenant import BUSYBOX, SMALL, condition, manifest
@@ -116,6 +116,20 @@ def test_a_standby_does_nothing_until_the_holder_falls_silent(cluster, tenant, o
     os.kill(first.pid, signal.SIGCONT)
     eventually(lambda: not first.pid)
     assert "Lease" in first.log.read_text().splitlines()[-1]
+
+
+def test_a_deleted_lease_is_not_taken_while_its_holder_may_work(cluster, tenant, operators):
+    first, standby = operators
+    plane, port = cluster.control_plane, cluster.dir.ports.claim("standby-metrics")
+    plane.start_operator("--lease-seconds=6", daemon=first)
+    eventually(lambda: lease_holder(tenant))
+    plane.start_operator("--lease-seconds=6", f"--metrics-port={port}", daemon=standby)
+    eventually(lambda: curl(f"http://127.0.0.1:{port}/readyz") == "ok\n")
+    time.sleep(1)
+    began = time.monotonic()
+    drop_lease(plane)
+    eventually(lambda: "holding the Lease" in standby.log.read_text())
+    assert (time.monotonic() - began > 6, first.pid) == (True, None)
 
 
 def test_replicas_that_end_in_turn_during_a_burst_start_nothing_twice_and_pass_no_cap(

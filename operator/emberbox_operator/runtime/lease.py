@@ -29,7 +29,7 @@ class LeaseLostError(Exception):
 
 class Lease:
     def __init__(self, kube: Kube, namespace: str, seconds: int) -> None:
-        self._kube = kube
+        self._kube, self._namespace = kube, namespace
         self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._seconds = seconds
         self._interval = seconds / 7
@@ -38,24 +38,26 @@ class Lease:
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
         """Wait for the Lease. If it is lost within the block, the process exits."""
-        acquired_at = await self._acquire()
         try:
+            acquired_at = await self._acquire()
             with supervised("the renewal of the Lease", self._keep(acquired_at)):
                 yield
         finally:
             await self._release()
 
     async def _acquire(self) -> float:
-        seen, seen_at = None, 0.0
+        seen, seen_at, spec = None, 0.0, Json()
         while True:
             try:
                 lease = await self._read()
                 if (version := lease["metadata"].get("resourceVersion")) != seen:
                     seen, seen_at = version, time.monotonic()
-                spec, now = lease.get("spec", {}), time.monotonic()
-                if not spec.get("holderIdentity") or now - seen_at > spec.get("leaseDurationSeconds", 0):
+                # The holder of a deleted Lease works on until it notices, so its last spec still counts.
+                spec, now = lease.get("spec", spec), time.monotonic()
+                is_free = spec.get("holderIdentity") in (None, "", self._identity)
+                if is_free or now - seen_at > spec.get("leaseDurationSeconds", 0):
                     await self._write(lease, self._identity)
-                    log.info("holding the Lease as %s", self._identity)
+                    log.info("holding the Lease in %s as %s", self._namespace, self._identity)
                     return now
             except KubeError as error:
                 if error.status != HTTPStatus.CONFLICT:
