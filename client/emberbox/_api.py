@@ -48,6 +48,11 @@ async def connect(config: Config) -> tuple[Kube, str]:
     return pool.connections[key], config.namespace or pool.connections[key].namespace
 
 
+async def get_object(kube: Kube, kind: Kind, namespace: str, name: str) -> Json:
+    with sdk_errors():
+        return await kube.request("GET", resource_path(kind, namespace, name))
+
+
 async def list_objects(kube: Kube, kind: Kind, namespace: str | None, selector: str | None) -> list[Json]:
     with sdk_errors():
         path = (

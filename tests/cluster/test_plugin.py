@@ -128,6 +128,7 @@ def test_list_is_a_table_on_a_terminal_and_json_in_a_pipe(tenant, new_tenant):
     assert plugin.run(tenant, "ls", "-l", label, "-o", "name") == "sandbox.emberbox.dev/one\n"
 
     assert plugin.run(tenant, "suspend", "-A", "-l", label).count(" paused\n") == 2
+    assert json.loads(plugin.run(tenant, "get", "sandbox/one"))["metadata"]["name"] == "one"
     with Terminal(tenant, "ls", "-A", "-l", label) as terminal:
         header, *rows = (line.split() for line in terminal.finish().splitlines())
     assert header[:3] == ["NAMESPACE", "NAME", "PHASE"]

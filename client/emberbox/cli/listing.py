@@ -8,9 +8,20 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from emberbox.cli import printing
-from emberbox.cli.options import AllNamespaces, Format, Output, Selector, client_for, command, print_stderr
+from emberbox.cli.options import (
+    AllNamespaces,
+    Format,
+    Names,
+    Output,
+    Selector,
+    client_for,
+    command,
+    print_stderr,
+    strip_kind,
+)
 from emberbox.cli.printing import Json
 from emberbox.config import Config
+from emberbox.errors import EmberboxError
 from emberbox_api.names import Kind
 
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
@@ -18,16 +29,25 @@ _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 
 @command("list", "ls", "get", without=("wait",))
 async def list_sandboxes(
-    config: Config, selector: Selector = None, all_namespaces: AllNamespaces = False, output: Output = None
+    config: Config,
+    names: Names = None,
+    selector: Selector = None,
+    all_namespaces: AllNamespaces = False,
+    output: Output = None,
 ) -> None:
     """List sandboxes: a table on a terminal, and JSON in a pipe."""
+    if names and (selector or all_namespaces):
+        raise EmberboxError("give names, or -l and -A, and not both")
     with _without_system_certificates():
         from emberbox import _api
 
     kube, namespace = await _api.connect(config)
-    bodies = await _api.list_objects(kube, Kind.SANDBOX, None if all_namespaces else namespace, selector)
+    if names:
+        bodies = [await _api.get_object(kube, Kind.SANDBOX, namespace, strip_kind(each)) for each in names]
+    else:
+        bodies = await _api.list_objects(kube, Kind.SANDBOX, None if all_namespaces else namespace, selector)
     if output or not sys.stdout.isatty():
-        printing.objects(bodies, output or Format.JSON, as_list=True)
+        printing.objects(bodies, output or Format.JSON, as_list=not names)
         return
     header = ("NAMESPACE", "NAME", "PHASE", "REASON", "SOURCE", "CPU", "MEMORY", "NODE", "EXPIRES", "AGE")
     first = 0 if all_namespaces else 1
