@@ -69,8 +69,11 @@ def _install(missing: dict[str, str]) -> None:
         run_as_root("true")
     with step(f"Installing {names}"):
         run_as_root("apt-get", "update")
-        install = ("apt-get", "install", "--yes", "--no-install-recommends", *missing.values())
-        run_as_root("env", "DEBIAN_FRONTEND=noninteractive", *install)
+        # A fresh machine is often still installing its own updates.
+        options = ("--yes", "--no-install-recommends", "--option=DPkg::Lock::Timeout=600")
+        run_as_root(
+            "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "install", *options, *missing.values()
+        )
 
 
 def _is_present(need: str) -> bool:
