@@ -15,6 +15,7 @@ CALLS = 20
 _REST_SECONDS = 3
 """For the node to make its spare VMMs again."""
 _WARMING_SECONDS = 8
+_TICKS_PER_SECOND = 100
 
 
 def measure(directory: Path, results: Results) -> None:
@@ -68,10 +69,19 @@ def _calls(config: Config, results: Results) -> None:
         calls = {"run_code s": lambda: sandbox.run_code("1"), "a command s": lambda: sandbox.run("true")}
         for call in calls.values():
             call()
+        pids = sandbox.run_code("import os; print(os.getpid(), os.getppid())").stdout.split()
+        before = _cpu_seconds(sandbox, pids)
         for _ in range(CALLS):
             for name, call in calls.items():
                 with results.timing(name):
                     call()
+        stages = zip(("Jupyter's kernel", "its server"), before, _cpu_seconds(sandbox, pids), strict=True)
+        results.add_stages("CPU of run_code", {name: (end - start) / CALLS for name, start, end in stages})
+
+
+def _cpu_seconds(sandbox: Sandbox, pids: list[str]) -> list[float]:
+    stats = sandbox.run(["cat", *(f"/proc/{pid}/stat" for pid in pids)], check=True).stdout
+    return [sum(map(int, line.split()[13:15])) / _TICKS_PER_SECOND for line in stats.splitlines()]
 
 
 def _creations(cluster: Cluster, config: Config, results: Results) -> None:
