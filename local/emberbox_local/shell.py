@@ -49,20 +49,26 @@ def run(
                 os.killpg(process.pid, signal.SIGKILL)
             raise
     if process.returncode:
-        stderr = (errors or output)[-2000:].decode(errors="replace").strip()
-        raise LocalError(f"{Path(command[0]).name} failed: {stderr}")
+        cause = _cause(process.returncode, errors or output)
+        raise LocalError(f"{Path(command[0]).name} failed: {cause}")
     return output
 
 
 def run_as_root(*command: str | Path) -> str:
     """Run a program as root, in the foreground, where sudo can ask for a password."""
     sudo = [] if os.geteuid() == 0 else ["sudo"]
-    result = subprocess.run([*sudo, *command], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    result = subprocess.run([*sudo, *command], stdin=subprocess.DEVNULL, capture_output=True)
     if result.returncode:
-        raise LocalError(
-            f"{Path(command[0]).name} failed as root: {(result.stderr or result.stdout)[-2000:].strip()}"
-        )
-    return result.stdout
+        cause = _cause(result.returncode, result.stderr or result.stdout)
+        raise LocalError(f"{Path(command[0]).name} failed as root: {cause}")
+    return result.stdout.decode()
+
+
+def _cause(code: int, printed: bytes) -> str:
+    said = printed[-2000:].decode(errors="replace").strip()
+    if code < 0:
+        return f"it was ended by signal {-code} ({signal.strsignal(-code)})\n{said}".strip()
+    return said or f"it exited with {code}"
 
 
 def wait_until(what: str, condition: Callable[[], object], seconds: float) -> None:

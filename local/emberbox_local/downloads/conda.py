@@ -1,6 +1,7 @@
 """Installing conda-forge's builds, with no conda."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -26,3 +27,5 @@ async def _install(prefix: Path, scratch: Path, pins: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(_install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # Those threads may still call into Python, which crashes an interpreter that is shutting down.
+    os._exit(0)
