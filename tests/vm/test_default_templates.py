@@ -68,7 +68,8 @@ def test_code_keeps_its_state_for_each_client_and_in_a_fork():
 
 @pytest.mark.long
 def test_contexts_are_apart():
-    with e2b_code_interpreter.Sandbox.create(timeout=900) as notebook:
+    # Each context starts a Jupyter kernel, which can take an emulated node more than E2B's 60 s.
+    with e2b_code_interpreter.Sandbox.create(timeout=900, request_timeout=400) as notebook:
         other = notebook.create_code_context(cwd="/tmp")
         assert notebook.run_code("import os; x = os.getcwd(); x", context=other).text == "/tmp"
         assert notebook.run_code("x").error.name == "NameError"
