@@ -130,18 +130,23 @@ class DoubleNode(Node):
     def run(self, script):
         return run("sh", "-c", script).decode()
 
-    def vmm_pids(self):
+    def _sessions(self):
+        """Of the VMMs and their jailers, by pid."""
         wanted = b"\0%s\0" % bytes(self.store / "jails")
-        pids = []
+        sessions = {}
         for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if wanted in (process / "cmdline").read_bytes():
-                    pids.append(int(process.name))
-        return sorted(pids)
+                    sessions[int(process.name)] = os.getsid(int(process.name))
+        return sessions
+
+    def vmm_pids(self):
+        """A VMM that is starting has a jailer with the same command line, which leads its session."""
+        return sorted(pid for pid, session in self._sessions().items() if pid != session)
 
     def kill_vmms(self):
         def none_left():
-            for pid in (pids := self.vmm_pids()):
+            for pid in (pids := self._sessions()):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             return not pids
