@@ -6,7 +6,6 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -217,8 +216,10 @@ class ClusterModel:
         """Its node agent may only just have come back."""
 
         def attempt():
-            with suppress(EmberboxError):
+            try:
                 return [self.tenant.guest(name).run(*command, **options)]
+            except EmberboxError as error:
+                raise AssertionError(f"{name}: {error}\n{self.tenant.get(name)['status']}") from error
 
         return eventually(attempt, self.tenant.timeout)[0]
 

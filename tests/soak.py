@@ -27,16 +27,21 @@ def cut_power(node):
     boot(node)
 
 
-@pytest.mark.parametrize("seed", range(SEED, SEED + 4))
-def test_two_nodes_with_a_bucket(workspace, seed, record_property):
+@pytest.fixture
+def two_nodes(workspace, seed):
+    """As a fixture, so that the cluster's logs are still there when a failure is reported."""
     with (
         mock.patch.object(system, "why_not_native", return_value="the test cuts the power"),
         running_cluster(workspace / f"cluster-{seed}", bucket=True) as cluster,
         second_node(cluster) as second,
     ):
         tenant = Tenant(cluster.dir, cluster.control_plane, 600)
-        summary = ClusterModel(tenant, [*cluster.nodes, second], cut_power, seed).play(COUNT)
-    record_property(f"Two nodes, seed {seed}:", summary)
+        yield ClusterModel(tenant, [*cluster.nodes, second], cut_power, seed)
+
+
+@pytest.mark.parametrize("seed", range(SEED, SEED + 4))
+def test_two_nodes_with_a_bucket(two_nodes, seed, record_property):
+    record_property(f"Two nodes, seed {seed}:", two_nodes.play(COUNT))
 
 
 @pytest.mark.parametrize("seed", range(SEED, SEED + 2))
