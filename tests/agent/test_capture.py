@@ -9,8 +9,10 @@ import pytest
 from emberbox.errors import EmberboxError
 from emberbox_agent.store import chunks
 from emberbox_api.sandbox import OnMemoryLoss, State
+from emberbox_node.wire import DesiredVolume
 from tests.doubles.node import TIMEOUTS
 from tests.support import nodes
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("pulled_image")
 
@@ -43,6 +45,22 @@ def test_a_failed_capture_leaves_it_running_and_the_next_is_full(agent, node, ea
     assert snapshot_type(node, agent.change(uid, State.PAUSED)) == "Diff"
     agent.change(uid, State.RUNNING)
     assert (guest.recall("before"), guest.recall("after")) == ("kept", "kept")
+
+
+def test_a_volume_s_origin_can_be_deleted_during_a_capture(agent, node):
+    """A drain does that."""
+    origin = agent.pin(maker := agent.sandbox())
+    agent.delete(maker)
+    volume = DesiredVolume(name="data", path="/data", lease="1", size_mib=64, checkpoint=origin)
+    uid = agent.sandbox(State.STOPPED)
+    agent.settle(agent.request_change(uid, state=State.RUNNING, volumes=[volume]))
+    (node.vmm_faults / "slow-snapshot").touch()
+    agent.request_change(uid, state=State.PAUSED)
+    eventually(lambda: list(node.store.glob("jails/firecracker/*/root/memory")))
+    agent.delete(origin)
+    (node.vmm_faults / "slow-snapshot").unlink()
+    assert snapshot_type(node, agent.settle(uid)) == "Diff"
+    assert len(list(node.store.glob("checkpoints/*"))) == 1
 
 
 def test_a_double_failure_is_shown_and_is_retried(agent, node):

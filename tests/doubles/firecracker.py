@@ -14,6 +14,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import zlib
 
 PAGE = 4096
@@ -201,6 +202,8 @@ class Machine:
             os.pwrite(memory, self.read_page(page), page * PAGE)
         os.close(memory)
         self.dirty.clear()
+        while self.has_fault("slow-snapshot"):
+            time.sleep(0.01)
         if self.has_fault("snapshot"):
             raise RefusedError("Cannot perform sync_all on the memory backing file: No space left on device")
 

@@ -106,6 +106,14 @@ def test_only_the_pages_that_a_relative_lacks_are_sent(link):
     assert (disk.read_bytes() == changed, 16 * PAGE < sent < 18 * PAGE) == (True, True)
 
 
+def test_a_relative_that_is_removed_just_as_it_is_chosen_is_passed_over(link):
+    relative = publish(link.target, DATA)
+    paths = {name: relative.verified_path(name) for name in (DISK, table_name(DISK))}
+    paths[DISK].unlink()
+    with mock.patch.object(relative, "verified_path", paths.get):
+        assert link.fetch(publish(link.source, DATA), [relative])[0].read_bytes() == DATA
+
+
 def test_a_page_with_the_same_crc_does_not_pass_for_the_old_one(link):
     # Any two messages that end in their own CRC have the same CRC.
     old, new = (

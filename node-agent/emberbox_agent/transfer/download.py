@@ -59,9 +59,7 @@ class Download:
             table = TableFile(files.enter_context(durable.opened(self._staged / table_name(name))))
             is_resumed = bool(os.fstat(target).st_blocks)
             os.ftruncate(target, length)
-            base = base_table = None
-            if paths := _closest(table, name, relatives):
-                base, base_table = (files.enter_context(durable.opened(path)) for path in paths)
+            base, base_table = _open_closest(table, name, relatives, files) or (None, None)
             last = -1
             for position in range(0, len(table), _WINDOW):
                 wanted = table.slice(position, _WINDOW)
@@ -124,7 +122,9 @@ def _entries_for(wanted: Table, table: TableFile) -> Table:
     return found
 
 
-def _closest(table: TableFile, name: str, relatives: Iterable[Checkpoint]) -> tuple[Path, Path] | None:
+def _open_closest(
+    table: TableFile, name: str, relatives: Iterable[Checkpoint], files: ExitStack
+) -> list[int] | None:
     """The file and table of the relative that has the most of a sample. Of equals, the first."""
     samples = [table[position] for position in range(0, len(table), len(table) // _SAMPLES + 1)]
 
@@ -135,7 +135,9 @@ def _closest(table: TableFile, name: str, relatives: Iterable[Checkpoint]) -> tu
 
     scored = [(likeness(each), each) for each in relatives if name in each.chunked_files]
     for score, relative in sorted(scored, key=lambda each: -each[0]):
-        with suppress(CorruptError):
+        # Nothing holds a relative, so it can be removed at any moment.
+        with suppress(CorruptError, FileNotFoundError):
             if score:
-                return relative.verified_path(name), relative.verified_path(table_name(name))
+                paths = map(relative.verified_path, (name, table_name(name)))
+                return [files.enter_context(durable.opened(path)) for path in paths]
     return None

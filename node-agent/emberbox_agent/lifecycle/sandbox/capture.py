@@ -148,13 +148,21 @@ def provenance_of(sandbox: SandboxWorker) -> Provenance:
     )
 
 
-def drive_bases(sandbox: SandboxWorker) -> dict[str, Base]:
+async def drive_bases(sandbox: SandboxWorker) -> dict[str, Base]:
     """For each drive, an earlier file that shares blocks with it, so that only the others are hashed."""
+    held = sandbox.store.checkpoints.held()
+    origins = {each.file: held[each.origin] for each in sandbox.record.volumes if each.origin in held}
+    # Until the next `clean_up`, since a drain removes a volume's Checkpoint while its writer is captured.
+    for origin in origins.values():
+        sandbox.store.checkpoints.hold(origin, sandbox.uid)
+    return await asyncio.to_thread(_verified_bases, sandbox, origins)
+
+
+def _verified_bases(sandbox: SandboxWorker, origins: dict[str, CheckpointRef]) -> dict[str, Base]:
     bases, open_checkpoint = {}, sandbox.store.checkpoints.open
-    for volume in sandbox.record.volumes:
+    for name, origin in origins.items():
         with suppress(CorruptError):
-            if volume.origin:
-                bases[volume.file] = Base.of(open_checkpoint(volume.origin), DISK)
+            bases[name] = Base.of(open_checkpoint(origin.id), DISK)
     with suppress(CorruptError):
         if ref := sandbox.record.checkpoint:
             previous = open_checkpoint(ref.id)
@@ -205,8 +213,8 @@ class Capture:
 @asynccontextmanager
 async def capturing(sandbox: SandboxWorker) -> AsyncIterator[Capture]:
     """Choose between a Diff and a Full. Afterwards, discard whatever was not published."""
-    memory_base, bases = await asyncio.to_thread(lambda: (_memory_base(sandbox), drive_bases(sandbox)))
-    capture = Capture(sandbox, memory_base, bases)
+    memory_base = await asyncio.to_thread(_memory_base, sandbox)
+    capture = Capture(sandbox, memory_base, await drive_bases(sandbox))
     try:
         yield capture
     except (OSError, VmmError, CorruptError) as error:

@@ -34,10 +34,8 @@ async def capture_disk(sandbox: SandboxWorker) -> Content:
     await sandbox.node.quotas.reserve(sandbox, sum(map(usage.allocated, sandbox.drives.values())), purpose)
     async with _staging(sandbox) as staged:
         await _clone(sandbox, staged)
-        provenance = _provenance(sandbox)
-        checkpoint = await asyncio.to_thread(
-            lambda: assembly.assemble(staged, None, drive_bases(sandbox), provenance)
-        )
+        provenance, bases = _provenance(sandbox), await drive_bases(sandbox)
+        checkpoint = await asyncio.to_thread(assembly.assemble, staged, None, bases, provenance)
         await sandbox.store.checkpoints.publish(staged, checkpoint, sandbox.uid)
     return Content(checkpoint, sandbox.workload.network)
 
@@ -52,6 +50,7 @@ async def capture_volume(sandbox: SandboxWorker, name: str) -> Content:
         )
     path, store = sandbox.drives[volume.file], sandbox.store
     await sandbox.node.quotas.reserve(sandbox, usage.allocated(path), Purpose.DEPARTURE)
+    base = (await drive_bases(sandbox)).get(volume.file)
 
     def add_empty_image() -> Blob:
         with suppress(CorruptError):
@@ -70,10 +69,7 @@ async def capture_volume(sandbox: SandboxWorker, name: str) -> Content:
         machine = Machine(
             image=image, size=Size(cpu=1, memory_mib=1, disk_mib=volume.size_mib), workload=Workload()
         )
-        fields, base = (
-            {"machine": machine, "inherited": None, "applied": None},
-            drive_bases(sandbox).get(volume.file),
-        )
+        fields = {"machine": machine, "inherited": None, "applied": None}
         provenance = provenance_of(sandbox).model_copy(update=fields)
         return assembly.assemble(staged, None, {DISK: base} if base else {}, provenance)
 
