@@ -221,7 +221,12 @@ class ClusterModel:
             except EmberboxError as error:
                 raise AssertionError(f"{name}: {error}\n{self.tenant.get(name)['status']}") from error
 
-        return eventually(attempt, self.tenant.timeout)[0]
+        try:
+            return eventually(attempt, self.tenant.timeout)[0]
+        except AssertionError as error:
+            console = self.tenant.attempt("sandbox", "logs", name, "--console")
+            error.add_note(f"Its console:\n{console.stdout}{console.stderr}")
+            raise
 
     def _with_fault(self, kind, perform):
         node, step, delay = self._dice.choice(self.nodes), self._dice.randint(1, 45), self._dice.random()
