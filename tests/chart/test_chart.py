@@ -250,13 +250,13 @@ def test_sandboxes_outlast_the_agent_s_pod_and_an_upgrade(release):
     release.wait_until_well()
     assert_undisturbed(release, vmms)
 
-    before = release.pods()
+    def uids():
+        return {pod["metadata"]["uid"] for pod in release.pods().values()}
+
+    old = uids()
     release.helm("upgrade", "--set=logFormat=text")
-    assert [
-        name
-        for name, pod in release.pods().items()
-        if pod["metadata"]["uid"] == before[name]["metadata"]["uid"]
-    ] == []
+    # Helm does not wait for the old pods to end.
+    eventually(lambda: len(uids() - old) == len(old), TIMEOUT)
     assert_undisturbed(release, vmms)
     release.tenant.set_state("first", "Running")
     assert release.tenant.guest("first").recall("value") == "kept"
