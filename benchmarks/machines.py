@@ -82,15 +82,17 @@ async def start(rig: Rig, results: Results) -> None:
         await others("full_copy_pause")
         results.add_whole("full-copy restore", await others("full_copy_restore"))
 
-        async def to_first_result(name: str, uid: str | None) -> str:
+        async def to_first_result(name: str, uid: str | None, source: str = template) -> str:
             with stages(rig.cluster, "fetch", "restore") as taken:
                 await rig.rest()
                 with results.timing(f"{name} s"):
                     if uid:
                         await agent.change(uid, State.RUNNING)
-                    uid = uid or await agent.copy(checkpoint=template)
+                    uid = uid or await agent.copy(checkpoint=source)
                     with results.timing(f"{name}: its command s"):
                         await agent.run(uid, TRUE)
+            if source != template and taken.get("load"):
+                raise RuntimeError("a warm start found no warm guest")
             results.add_stages(name, taken)
             return uid
 
@@ -107,7 +109,7 @@ async def start(rig: Rig, results: Results) -> None:
         warmer = await agent.put(Desired(**new(checkpoint=template), warm=1))
         for _ in range(ROUNDS):
             await rig.rest()
-            await agent.delete(await to_first_result("warm start", None))
+            await agent.delete(await to_first_result("warm start", None, warmer))
         await rig.rest()
         results.add("memory of a warm guest MiB", int(rig.cluster.nodes[0].run(_LARGEST_VM)) / (1 << 20))
         await agent.delete(warmer)
