@@ -166,3 +166,15 @@ def test_a_checkpoint_that_wants_none_takes_none_of_another_with_its_content(ten
     assert sum(each.exists() for each in waiting) == 2
     tenant.sandbox("of-base", {"checkpoint": "base"}, **on("node-1"))
     assert sum(each.exists() for each in waiting) == 1
+
+
+def test_a_claim_that_fails_is_reported_as_a_start_and_tried_again(tenant, nodes):
+    node = nodes[0]
+    node.configure(spares={"count": 0, "delay": 0}, timeouts=TIMEOUTS | {"vmm": 3})
+    restart_agent(node)
+    template(tenant, warm=2)
+    eventually(lambda: len(list(node.store.glob("scratch/warm-*/disk"))) == 2)
+    for pid in node.vmm_pids():
+        os.kill(pid, signal.SIGSTOP)
+    tenant.sandbox("copy", {"checkpoint": "base"}, **on("node-1"))
+    assert "/copy: The VM did not start: Firecracker did not answer" in node.daemon.log.read_text()

@@ -43,9 +43,9 @@ def read(console: BinaryIO) -> bytes:
     return os.pread(fd, min(os.lseek(fd, 0, os.SEEK_HOLE), _LIMIT), 0).rstrip(b"\0")
 
 
-def tail(console: BinaryIO) -> str:
+def tail(printed: bytes) -> str:
     """The last lines, made safe to show on a terminal. After a panic, those that led up to it."""
-    text = os.pread(console.fileno(), _LIMIT, 0).rstrip(b"\0").decode("ascii", errors="replace")
+    text = printed.decode("ascii", errors="replace")
     text = re.sub(r"(Kernel panic[^\n]*).*", r"\1", text, flags=re.DOTALL)
     lines = [re.sub(r"[^ -~]", "", line) for line in text.splitlines()]
     return " | ".join([line for line in lines if line][-_TAIL_LINES:])[-_TAIL_CHARACTERS:]

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import NoReturn
 
 from emberbox_agent import metrics
 from emberbox_agent.errors import AgentError
@@ -179,12 +180,9 @@ class Launcher:
         try:
             yield
         except Exception as error:
-            printed = console.tail(slot.output) or "nothing"
+            printed = console.read(slot.output)
             await self._release(slot)
-            if isinstance(error, VmmError | GuestError | OSError):
-                reason = error.reason if isinstance(error, GuestError) else Reason.START_FAILED
-                raise AgentError(reason, f"The VM did not start: {error}. It printed: {printed}") from error
-            raise
+            raise_failed_start(error, printed)
 
     async def _release(self, slot: Slot) -> None:
         slot.output.close()
@@ -228,3 +226,11 @@ def _limits(size: Size) -> dict[str, str]:
         "memory.max": str(int(memory_mib * MIB * _MAX_OVER_HIGH)),
         "pids.max": str(size.cpu + _EXTRA_THREADS),
     }
+
+
+def raise_failed_start(error: Exception, printed: bytes) -> NoReturn:
+    if not isinstance(error, VmmError | GuestError | OSError):
+        raise error
+    reason = error.reason if isinstance(error, GuestError) else Reason.START_FAILED
+    message = f"The VM did not start: {error}. It printed: {console.tail(printed) or 'nothing'}"
+    raise AgentError(reason, message) from error

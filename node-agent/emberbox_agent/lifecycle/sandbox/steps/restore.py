@@ -18,6 +18,7 @@ from emberbox_agent.store import disks
 from emberbox_agent.store.checkpoint import MEMORY, STATE, Checkpoint
 from emberbox_agent.store.manifest import CheckpointRef
 from emberbox_agent.vmm import api, jail
+from emberbox_agent.vmm.launcher import raise_failed_start
 from emberbox_agent.vmm.vm import Vm
 from emberbox_agent.vmm.warm import WarmGuest
 from emberbox_api.network import RateLimits
@@ -126,9 +127,10 @@ async def _thawed(sandbox: SandboxWorker, warm: WarmGuest) -> AsyncIterator[Vm]:
             await asyncio.to_thread(disks.move, warm.disk, sandbox.disk)
             await warm.vm.thaw()
         yield warm.vm
-    except Exception:
+    except Exception as error:
+        printed = warm.vm.console()
         await sandbox.deps.warm.discard(warm)
-        raise
+        raise_failed_start(error, printed)
 
 
 async def _discard_memory(sandbox: SandboxWorker, cause: AgentError) -> None:
