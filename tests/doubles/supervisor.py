@@ -40,7 +40,7 @@ from emberbox_agent.maintenance import store_guard
 from emberbox_agent.network import uplink
 from emberbox_agent.sharing import device
 from emberbox_agent.store import usage
-from emberbox_agent.vmm import api, host, jail
+from emberbox_agent.vmm import api, host, interrupts, jail
 from emberbox_api.schema import Model
 from emberbox_node.bucket.client import Bucket
 
@@ -177,6 +177,7 @@ def drop_needs_for_root():
     store_guard.keep_stand_in = lambda _: asyncio.sleep(0)
     pretend_free_space()
     os.fchown = lambda *_: None
+    interrupts.flush_work_queues = lambda: None
     jail.CGROUPS = CONTROL / "no-cgroups"
     jail.Jail.limit = jail.Jail.set_parent_weight = lambda *_: None
     if os.geteuid() != 0:

@@ -10,6 +10,7 @@ from emberbox_api.sizes import MIB
 from emberbox_local.nodes.node import python_path
 from tests.support import nodes
 from tests.support.tenant import BUSYBOX, SMALL
+from tests.support.waiting import eventually
 
 
 def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
@@ -25,6 +26,25 @@ def test_a_pause_stores_what_changed_and_shares_the_rest(node, tenant, source):
     assert 4 * MIB < own < 24 * MIB < checkpoint["bytes"] / 2
     tenant.set_state("dev", "Running")
     assert guest.sh("md5sum /dev/shm/fresh") == digest
+
+
+def test_a_pause_keeps_the_interrupt_that_a_busy_node_has_yet_to_inject(cluster, node, tenant, source):
+    if cluster.config.native:
+        pytest.skip("it needs a node with one CPU")
+    guest, read = tenant.sandbox("dev", source), "dd if=/dev/vdb of=/dev/null bs=4k iflag=direct"
+    guest.sh(f"(while :; do {read}; done) </dev/null >/dev/null 2>&1 &")
+    (vmm,), agent = node.vmm_pids(), nodes.agent_pid(node)
+    # So the agent runs only while the guest waits for its disk, and the kernel's workers only after both.
+    node.run(f"chrt --reset-on-fork --fifo -p 1 {agent}; chrt --all-tasks --fifo -p 2 {vmm}")
+    try:
+        tenant.set_state("dev", "Paused")
+    finally:
+        node.run(f"chrt --other -p 0 {agent}")
+    tenant.set_state("dev", "Running")
+    # A read that waits for ever cannot be killed.
+    script = f"{read} count=1 && echo done > /dev/shm/read &"
+    guest.sh(f"({script}) </dev/null >/dev/null 2>&1")
+    assert eventually(lambda: guest.recall("read"), 30) == "done"
 
 
 @pytest.mark.long

@@ -21,7 +21,7 @@ from emberbox_agent.settings import Timeouts
 from emberbox_agent.store.assembly import Snapshot
 from emberbox_agent.store.manifest import Runtime
 from emberbox_agent.store.verified import VerifiedFiles
-from emberbox_agent.vmm import api, console, jail, process
+from emberbox_agent.vmm import api, console, interrupts, jail, process
 from emberbox_agent.vmm.api import Firecracker
 from emberbox_agent.vmm.jail import Jail
 from emberbox_agent.vmm.process import Process, ProcessId
@@ -107,6 +107,7 @@ class Vm:
                 self._must_stay_frozen = True
                 await self._freeze()
                 with metrics.stage("snapshot"):
+                    await interrupts.wait_until_injected(self._timeouts.vmm)
                     await self.api.snapshot(diff)
                 self._just_snapshotted = True
             yield Snapshot(state, memory, diff)
