@@ -197,6 +197,9 @@ def test_a_guest_reaches_no_pod_service_or_node_and_kube_proxy_leaves_that_so(re
     check()
     before = tables()
     assert "table ip nat" in before
+    # The pods keep their way to the API server, or the operator may lose its Lease before kube-proxy is back.
+    way_out = f"-s {emulated.PODS} -d {emulated.KUBERNETES_SERVICE} -p tcp -j DNAT --to {emulated.API_SERVER}"
+    run(f"/run/bin/iptables -t nat -I PREROUTING {way_out}")
     run("/run/bin/iptables -t nat -F KUBE-SERVICES; kill -KILL $(/busybox pidof kube-proxy)")
 
     def is_back():
