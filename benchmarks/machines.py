@@ -33,7 +33,7 @@ class Rig:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.is_native = bool(cluster.config and cluster.config.native)
-        self.command_line = command_line([] if self.is_native else emulated.KERNEL_ARGUMENTS)
+        self.command_line = command_line([] if self.is_native else emulated.GUEST_KERNEL_ARGUMENTS)
         self.baselines: Baselines | None = None
 
     @asynccontextmanager

@@ -42,6 +42,7 @@ VALUES = {
         "registriesConf": registry.registries_conf(emulated.REGISTRY),
         "settings": {
             "timeouts": emulated.TIMEOUTS,
+            "guestKernelArguments": emulated.GUEST_KERNEL_ARGUMENTS,
             "poolGib": 12,
             "spares": {"delay": 10},
             "quotas": {"keepFree": "1Gi"},

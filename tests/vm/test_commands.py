@@ -38,9 +38,10 @@ def test_a_command_without_input_reads_dev_null(guest):
     check_input(guest)
 
 
-def test_only_an_emulated_node_s_guests_do_without_mitigations(cluster, guest):
+def test_only_an_emulated_node_s_guests_do_without_mitigations_and_cmpxchg16b(cluster, guest):
     state = guest.cat("/sys/devices/system/cpu/vulnerabilities/spectre_v1")
     assert state.startswith("Vulnerable") != cluster.config.native, state
+    assert ("cx16" in guest.cat("/proc/cpuinfo").split()) == cluster.config.native
 
 
 def test_a_script_can_be_longer_than_one_argument(guest, tenant):

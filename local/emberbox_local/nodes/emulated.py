@@ -42,7 +42,11 @@ _MODULES = (
 _PACEMAKER = "virtio-rng-pci,max-bytes=64,period=250"
 _COMMAND_LINE = "console=ttyS0 quiet possible_cpus=1 panic=-1 cryptomgr.notests"
 # QEMU translates each branch into its own code, so a kernel's defences against speculation only cost time.
-KERNEL_ARGUMENTS = ["mitigations=off"]
+_NO_MITIGATIONS = "mitigations=off"
+# After a cmpxchg16b, QEMU 7.2 can leave part of an operand in EFLAGS. If the guest exits just then, as a
+# restored one often does, its kernel dies of a double fault. The node keeps the instruction, or KVM would
+# hide it from the guests' programs too.
+GUEST_KERNEL_ARGUMENTS = [_NO_MITIGATIONS, "clearcpuid=cx16"]
 _CONFIG = Path("/etc/emberbox")
 _DATA = Path("/var/lib/emberbox")
 # An address inside QEMU's own network, which it forwards to the registry on our loopback.
@@ -101,7 +105,7 @@ class EmulatedNode(Node):
             *(QEMU, "-machine", "q35", "-accel", "tcg", "-cpu", "EPYC,+svm,+npt", "-smp", "1,maxcpus=2"),
             *("-m", str(_MEMORY_MIB), "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", debian / "node/vmlinuz", "-initrd", "initramfs"),
-            *("-append", " ".join([_COMMAND_LINE, *KERNEL_ARGUMENTS])),
+            *("-append", f"{_COMMAND_LINE} {_NO_MITIGATIONS}"),
             *("-serial", "stdio", "-serial", "unix:shell.sock,server=on,wait=off"),
             *("-drive", "file=data.xfs,format=raw,if=virtio,discard=unmap", "-device", _PACEMAKER),
             *("-netdev", ",".join(network), "-device", "virtio-net-pci,netdev=net,romfile="),
@@ -168,7 +172,7 @@ class EmulatedNode(Node):
             "identity": _CONFIG,
             "firecracker": firecracker,
             "guestKernel": debian / "guest",
-            "guestKernelArguments": KERNEL_ARGUMENTS,
+            "guestKernelArguments": GUEST_KERNEL_ARGUMENTS,
             "registriesConf": _CONFIG / "registries.conf",
             "cgroupParent": self.cgroup,
             "address": "0.0.0.0",
