@@ -31,7 +31,8 @@ VALUES = {
     "image": {"repository": "emberbox.local/emberbox", "tag": "latest"},
     "agentTimeoutSeconds": 120,
     "probes": {"timeoutSeconds": 60, "periodSeconds": 20, "patienceSeconds": 1200},
-    "operator": {"replicas": 1, "leaseSeconds": 120, "resources": {"requests": {"cpu": "40m"}}},
+    # With so small a share of the one CPU, it can get next to none for minutes.
+    "operator": {"replicas": 1, "leaseSeconds": 360, "resources": {"requests": {"cpu": "40m"}}},
     # The API server gives up on a gateway that is kept from the one CPU for five seconds. Two of
     # it must fit, for an upgrade.
     "gateway": {"replicas": 1, "resources": {"requests": {"cpu": "400m"}}},

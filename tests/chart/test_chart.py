@@ -201,6 +201,8 @@ def test_a_guest_reaches_no_pod_service_or_node_and_kube_proxy_leaves_that_so(re
     way_out = f"-s {emulated.PODS} -d {emulated.KUBERNETES_SERVICE} -p tcp -j DNAT --to {emulated.API_SERVER}"
     run(f"/run/bin/iptables -t nat -I PREROUTING {way_out}")
     run("/run/bin/iptables -t nat -F KUBE-SERVICES; kill -KILL $(/busybox pidof kube-proxy)")
+    # Seldom, since whatever we run on the node outweighs its pods.
+    run("until /run/bin/iptables -t nat -S KUBE-SERVICES | grep -q KUBE-SVC; do sleep 10; done")
 
     def is_back():
         # The API server reaches the gateway through those rules too.
