@@ -3,8 +3,13 @@
 set -eu
 
 if [ $# -eq 0 ]; then
-    /busybox mkdir -p /proc /new
+    /busybox mkdir -p /proc /sys /new
     /busybox mount -t proc proc /proc
+    mount -t sysfs sys /sys
+    # KVM keeps the TSC rate that it finds as it loads. On a busy machine the kernel's first estimate is
+    # far off, and guests would get a clock that jumps, and checkpoints that no other boot can restore.
+    while grep -q tsc-early /sys/devices/system/clocksource/*/current_clocksource; do sleep 0.1; done
+    umount /sys
     for module in /modules/*.ko; do insmod "$module"; done
     # The jailer pivots its root, which the kernel does not allow in an initramfs.
     mount -t tmpfs -o mode=0755 root /new
@@ -28,6 +33,8 @@ export OPENSSL_ia32cap='~0x1000020000000000:0'
 mount -t devtmpfs dev /dev
 ln -s /proc/self/fd/0 /dev/stdin
 mount -t sysfs sys /sys
+# This CPU cannot scale the TSC, so KVM would refuse a checkpoint from a boot that measured a lower rate.
+echo 100000 >/sys/module/kvm/parameters/tsc_tolerance_ppm
 mount -t cgroup2 cgroup /sys/fs/cgroup
 mount -t xfs -o noatime /dev/vda /var/lib/emberbox
 hostname -F /etc/hostname
