@@ -25,7 +25,8 @@ ARG PIP_CERT
 COPY requirements.lock /source/
 # Nothing is installed but what has passed the lock's hashes.
 RUN python3 -m venv /opt/emberbox/venv \
- && /opt/emberbox/venv/bin/pip download --quiet --require-hashes --requirement /source/requirements.lock --dest /wheels
+ && /opt/emberbox/venv/bin/pip download --quiet --no-deps --require-hashes \
+    --requirement /source/requirements.lock --dest /wheels
 COPY . /source/
 RUN /opt/emberbox/venv/bin/pip install --quiet --no-index --find-links /wheels /source \
  && /opt/emberbox/venv/bin/python -m emberbox_local.downloads.kernels \

@@ -58,10 +58,11 @@ lock: $(INSTALLED)
 	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 --generate-hashes \
 		--custom-compile-command 'make lock' --quiet --output-file requirements.lock
 
+# The lock is whole. Left to resolve, an old pip takes a package with an extra for one that is not in it.
 .venv/locked: requirements.lock
 	@scripts/install-build-tools $(PYTHON)
 	$(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet --no-compile --require-hashes --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --require-hashes --requirement requirements.lock
 	@touch $@
 
 $(INSTALLED): .venv/locked pyproject.toml $(wildcard node-agent/guest/*/*.[ch]) node-agent/guest/build_hook.py
