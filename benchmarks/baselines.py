@@ -13,6 +13,7 @@ import hashlib
 import itertools
 import json
 import os
+import select
 import shutil
 import socket
 import struct
@@ -85,9 +86,8 @@ class Vm:
                 self.guest.settimeout(timeout / 8)
                 self.guest.sendall(b"CONNECT 1024\n")
                 self.guest.recv(64)
-                self.guest.settimeout(timeout)
-                self.call(HELLO, b"")
                 self.guest.settimeout(None)
+                self.greet()
             except (OSError, struct.error) as error:
                 self.guest = None
                 timeout *= 2 if isinstance(error, TimeoutError) else 1
@@ -97,9 +97,26 @@ class Vm:
         ending = self.call(READ, struct.pack("<QQQQQI", id, 0, 0, 0, 0, UNTIL_EXIT))
         assert struct.unpack_from("<II", ending) == (1, 0), argv
 
+    def greet(self) -> None:
+        """A guest that has reset the connection says so only when more comes. So ping, as the agent does."""
+        assert self.guest
+        for pings in itertools.count():
+            self.send(HELLO, b"")
+            if select.select([self.guest], [], [], self._handshake / 8 * 2**pings)[0]:
+                break
+        for _ in range(pings + 1):
+            self.reply()
+
     def call(self, operation: int, payload: bytes) -> bytes:
+        self.send(operation, payload)
+        return self.reply()
+
+    def send(self, operation: int, payload: bytes) -> None:
         assert self.guest
         self.guest.sendall(struct.pack("<II", operation, len(payload)) + payload)
+
+    def reply(self) -> bytes:
+        assert self.guest
         code, length = struct.unpack("<II", self.guest.recv(8, socket.MSG_WAITALL))
         assert not code, os.strerror(code)
         return self.guest.recv(length, socket.MSG_WAITALL)
