@@ -8,7 +8,8 @@ import e2b_code_interpreter
 
 with e2b.Sandbox.create() as sandbox:
     sandbox.files.write("hello.js", "console.log(6 * 7)")
-    print(sandbox.commands.run("whoami; pwd; sudo whoami; node hello.js").stdout)
+    # On a busy emulated node, Node.js can take more than E2B's default of 60 s to start.
+    print(sandbox.commands.run("whoami; pwd; sudo whoami; node hello.js", timeout=240).stdout)
 
 with e2b_code_interpreter.Sandbox.create() as notebook:
     notebook.run_code("import matplotlib.pyplot as plt; squares = [n * n for n in range(9)]")
