@@ -1,5 +1,6 @@
 """Rewinds, history, volumes and post-mortems in real guests. `tests/cluster` has their many cases."""
 
+import re
 import shlex
 import signal
 import subprocess
@@ -82,7 +83,7 @@ def test_history_skips_an_idle_guest_and_a_lost_vm_goes_back_to_its_newest_point
     assert marks(guest) == ["kept"] * 2
 
 
-def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(tenant, source):
+def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(cluster, tenant, source):
     def ends(*command):
         with pytest.raises(EmberboxError):
             guest.run(*command)
@@ -103,6 +104,8 @@ def test_a_sandbox_that_is_not_running_can_be_read_and_a_guest_can_end_itself(te
     ends(*CRASH)
     tenant.wait("dev", "VMLost")
     assert "Kernel panic" in dev.logs(console=True).wait().stdout
+    logged = (cluster.dir.path / "logs/node-1.log").read_text
+    eventually(lambda: re.search(f"{tenant.namespace}/dev: its VM ended: .*Kernel panic", logged()))
     assert (dev.read_file("/value"), dev.logs().wait().stdout) == (b"unflushed\n", "unflushed\nlast words\n")
 
 

@@ -16,6 +16,9 @@ _LIMIT = 256 << 10
 _SEALS = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 _TAIL_LINES = 6
 _TAIL_CHARACTERS = 800
+_KERNEL_FAULT = rb"\[ *[\d.]+\] (?:BUG: |PANIC: |RIP: |Out of memory|Kernel panic)"
+_VMM_MESSAGE = rb"\d{4}-\d\d-\d\dT[\d:.]+ \[[\w-]+:"
+_CRASH_LINE = re.compile(rb"^(?:%s|%s).*" % (_KERNEL_FAULT, _VMM_MESSAGE), re.MULTILINE)
 
 
 def create() -> BinaryIO:
@@ -49,3 +52,8 @@ def tail(printed: bytes) -> str:
     text = re.sub(r"(Kernel panic[^\n]*).*", r"\1", text, flags=re.DOTALL)
     lines = [re.sub(r"[^ -~]", "", line) for line in text.splitlines()]
     return " | ".join([line for line in lines if line][-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
+
+
+def crash(printed: bytes) -> str:
+    """What the kernel and the VMM said of a crash. Other lines can hold a sandbox's secrets."""
+    return tail(b"\n".join(_CRASH_LINE.findall(printed)))

@@ -1,6 +1,7 @@
 """A sandbox's state in memory, above all its VM. The steps in `steps/` change it."""
 
 import asyncio
+import logging
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from emberbox_agent.store import disks
 from emberbox_agent.store.blobs import Blob
 from emberbox_agent.store.checkpoint import DISK, Checkpoint
 from emberbox_agent.store.manifest import VOLUMES, CheckpointRef, Machine, Workload
-from emberbox_agent.vmm import ending
+from emberbox_agent.vmm import console, ending
 from emberbox_agent.vmm.api import VmmError
 from emberbox_agent.vmm.vm import Limits, Vm
 from emberbox_agent.workload import spec
@@ -37,6 +38,8 @@ from emberbox_api.names import Kind
 from emberbox_api.sandbox import State
 from emberbox_api.status import Reason
 from emberbox_node.wire import Bindings, DesiredSandbox, ObservedSandbox, Problem, Size, sandbox_id
+
+log = logging.getLogger(__name__)
 
 
 class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
@@ -313,7 +316,12 @@ class SandboxWorker(Worker[DesiredSandbox, SandboxRecord]):
 
     async def _clean_up_vm(self) -> None:
         if self.vm and self.record.stage is Stage.RUNNING and not self.vm.alive:
-            await self.commit(self.record.ended(self._ending(), datetime.now(UTC)))
+            if not (ended := self._ending()):
+                # A builder is deleted at once, and its console with it.
+                log.warning(
+                    "%s: its VM ended: %s", self, console.crash(self.vm.console()) or "no cause shown"
+                )
+            await self.commit(self.record.ended(ended, datetime.now(UTC)))
         if not self.record.vm:
             await self.end_vm(f"the sandbox is {self.record.stage}")
         if self.vm and self.record.stage is Stage.RUNNING:
