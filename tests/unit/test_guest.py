@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import signal
 import socket
 import struct
 
@@ -112,6 +113,45 @@ def test_nor_does_it_wait_out_a_request_to_connect_that_was_lost():
             return await asyncio.wait_for(machine.renew(channel, "dev", None, timeout=300), 7)
 
     assert asyncio.run(story())
+
+
+@pytest.mark.parametrize("wait_status", [0, signal.SIGTERM])
+def test_a_stop_gives_a_reader_no_exit_code_even_if_that_arrives_first(wait_status):
+    served, asked = [], {op: asyncio.Event() for op in (protocol.Op.READ, protocol.Op.SHUTDOWN)}
+    has_read = asyncio.Event()
+
+    async def serve(peer):
+        reader, writer = await asyncio.open_unix_connection(sock=peer)
+        with contextlib.closing(writer):
+            await reader.readline()
+            writer.write(GREETING)
+            while (op := protocol.HEADER.unpack(await reader.readexactly(8))[0]) == protocol.Op.HELLO:
+                pass
+            asked[op].set()
+            if op == protocol.Op.READ:
+                await asked[protocol.Op.SHUTDOWN].wait()
+                writer.write(output(flags=protocol.StateFlag.ENDED, status=wait_status))
+            else:
+                await has_read.wait()
+                writer.write(reply(b""))
+            await reader.read()
+
+    def dial():
+        ours, theirs = socket.socketpair()
+        served.append(asyncio.create_task(serve(theirs)))
+        return ours
+
+    async def story():
+        channel = Channel(dial, Timeouts(handshake=60))
+        reading = asyncio.create_task(Process(channel, 1).read(Until.OUTPUT_OR_END))
+        reading.add_done_callback(lambda _: has_read.set())
+        await asked[protocol.Op.READ].wait()
+        await machine.shut_down(channel, 10, "it was stopped")
+        channel.close("done")
+        await reading
+
+    with pytest.raises(GuestError, match="it was stopped"):
+        asyncio.run(story())
 
 
 def test_a_connection_that_goes_silent_is_replaced():

@@ -56,6 +56,7 @@ class Channel:
         self._usable.set()
         self._epoch = 0
         """Rises at each `suspend`. A connection from an earlier epoch is dead."""
+        self._closing_because: str | None = None
         self._closed_because: str | None = None
         self._closed = asyncio.Event()
         self._features: dict[InitFeature, bool] = {}
@@ -102,9 +103,18 @@ class Channel:
 
         With `may_wait`, the request may block on a command for as long as init still answers handshakes."""
         (reply,) = await self.call_all(lambda: [(op, payload)], timeout, may_wait)
+        if self._closing_because:
+            raise GuestError(self._closing_because)
         if isinstance(reply, RefusedError):
             raise reply
         return reply
+
+    async def call_last(self, op: Op, payload: bytes, because: str) -> None:
+        """Every other call then fails, even one that is answered first: its reply may show the effects."""
+        self._closing_because = because
+        (reply,) = await self.call_all(lambda: [(op, payload)])
+        if isinstance(reply, RefusedError):
+            raise reply
 
     async def call_all(
         self,

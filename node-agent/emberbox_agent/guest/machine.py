@@ -80,5 +80,5 @@ def hosts_naming(name: str, hosts: bytes) -> bytes:
     return b"\n".join(lines) + b"\n"
 
 
-async def shut_down(channel: Channel, grace_seconds: float) -> None:
-    await channel.call(Op.SHUTDOWN, protocol.U32.pack(int(grace_seconds * 1000)))
+async def shut_down(channel: Channel, grace_seconds: float, because: str) -> None:
+    await channel.call_last(Op.SHUTDOWN, protocol.U32.pack(int(grace_seconds * 1000)), because)

@@ -186,14 +186,14 @@ class Vm:
 
     async def shut_down(self) -> None:
         """Ask the guest to end its processes and flush its disk, and wait. It may not oblige."""
-        grace = self._timeouts.shutdown
+        grace, because = self._timeouts.shutdown, "the sandbox was stopped"
         try:
             await self.thaw()
-            await machine.shut_down(self.channel, grace)
+            await machine.shut_down(self.channel, grace, because)
         except (GuestError, api.VmmError) as error:
             if self.alive:
                 log.warning("jail %s: no answer to the request to shut down: %s", self.jail.id, error)
-        self.channel.close("the sandbox was stopped")
+        self.channel.close(because)
         left = grace + self._timeouts.guest
         while left > 0:
             if await self.process.wait(step := min(left, 1)):
