@@ -22,9 +22,16 @@ pytestmark = [pytest.mark.xdist_group("machine"), pytest.mark.timeout(3600)]
 TIMEOUT = 900
 OPEN, CLOSED = "203.0.113.40", "203.0.113.20"
 IMAGE = {"image": "emberbox.local/machine"}
+UNITS = "/etc/systemd/system"
 SERVICE = """[Service]
 ExecStart=/bin/sleep infinity
 ExecStop=/bin/sh -c "echo cleanly >> /stopped"
+"""
+STUBBORN_SERVICE = """[Service]
+ExecStart=/bin/sleep infinity
+ExecStop=/bin/sh -c "while date >> /stopping; do echo written; sleep 1; done"
+StandardOutput=file:/dev/console
+TimeoutStopSec=infinity
 """
 COMPOSE = {
     "services": {
@@ -45,6 +52,8 @@ def own_cluster(workspace):
     with (
         mock.patch.object(system, "why_not_native", return_value="the test makes hosts"),
         mock.patch.object(emulated, "_preloaded", return_value=[layout]),
+        # On a slow and busy machine, systemd's own steps can take most of the usual time.
+        mock.patch.dict(emulated.TIMEOUTS, shutdown=120),
         mock.patch.dict(NETWORK, capacity={"cpuOvercommit": 32, "memoryOvercommit": 2}),
         running_cluster(workspace / "machine") as cluster,
     ):
@@ -58,11 +67,10 @@ def own_tenant(own_cluster):
     tenant.clear()
 
 
-def test_systemd_boots_pauses_and_stops_cleanly(own_tenant):
-    tenant, units = own_tenant, "/etc/systemd/system"
+def boot_systemd(tenant, service):
     files = [
-        {"path": f"{units}/app.service", "content": SERVICE},
-        {"path": f"{units}/multi-user.target.d/app.conf", "content": "[Unit]\nWants=app.service\n"},
+        {"path": f"{UNITS}/app.service", "content": service},
+        {"path": f"{UNITS}/multi-user.target.d/app.conf", "content": "[Unit]\nWants=app.service\n"},
     ]
     command = ["/sbin/init", "systemd.mask=docker.service", "systemd.mask=containerd.service"]
     guest = tenant.sandbox("dev", IMAGE, resources={"memory": "384Mi"}, command=command, files=files)
@@ -72,13 +80,27 @@ def test_systemd_boots_pauses_and_stops_cleanly(own_tenant):
         return guest.sh("systemctl is-active default.target app; cat /proc/1/comm").split()
 
     assert eventually(has_booted, TIMEOUT) == ["active", "active", "systemd"]
+    return guest
+
+
+def test_systemd_boots_pauses_and_stops_cleanly(own_tenant):
+    tenant, guest = own_tenant, boot_systemd(own_tenant, SERVICE)
     tenant.set_state("dev", "Paused")
-    assert tenant.sdk("dev").read_file(f"{units}/app.service").decode() == SERVICE
+    assert tenant.sdk("dev").read_file(f"{UNITS}/app.service").decode() == SERVICE
     tenant.set_state("dev", "Running")
     guest.sh("systemctl restart app")
     tenant.set_state("dev", "Stopped")
     assert tenant.sdk("dev").read_file("/stopped") == b"cleanly\n" * 2
     assert "Powering off" in tenant.sdk("dev").logs(console=True).wait().stdout
+
+
+@pytest.mark.long
+def test_a_service_that_outlasts_a_stop_loses_no_write(own_tenant):
+    boot_systemd(own_tenant, STUBBORN_SERVICE)
+    own_tenant.set_state("dev", "Stopped")
+    console = own_tenant.sdk("dev").logs(console=True).wait().stdout
+    assert "Powering off" not in console
+    assert own_tenant.sdk("dev").read_file("/stopping").count(b"\n") >= console.count("written") > 0
 
 
 @pytest.mark.long

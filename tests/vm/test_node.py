@@ -47,6 +47,18 @@ def test_a_pause_keeps_the_interrupt_that_a_busy_node_has_yet_to_inject(cluster,
     assert eventually(lambda: guest.recall("read"), 30) == "done"
 
 
+def test_the_console_goes_on_after_a_pause_in_the_middle_of_a_write(tenant, source):
+    guest = tenant.sandbox("dev", source)
+    guest.sh("cat /dev/zero </dev/null >/dev/console 2>&1 & sleep 1")
+    # Not every pause falls into a write.
+    for _ in range(4):
+        tenant.set_state("dev", "Paused")
+        tenant.set_state("dev", "Running")
+        guest.sh("sleep 1")
+    # More than the driver's buffer holds.
+    guest.sh("killall cat; timeout 60 head -c 5000 /dev/zero >/dev/console")
+
+
 @pytest.mark.long
 def test_what_a_guest_frees_goes_back_to_the_node_and_is_not_stored(cluster, node, tenant):
     """1.12.1 cannot report free pages. There it shows that the test can tell."""

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <termios.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -28,6 +29,17 @@ static bool reseed(const struct renew_request *renew)
     return ioctl(random_device, RNDADDENTROPY, &pool) == 0 && ioctl(random_device, RNDRESEEDCRNG) == 0;
 }
 
+/* A snapshot in the middle of a write can lose the serial port's interrupt, and the console would then
+ * block its writers for ever. Starting the output anew needs no interrupt. */
+static void restart_console(void)
+{
+    int unsent;
+    if (ioctl(STDERR_FILENO, TIOCOUTQ, &unsent) == 0 && unsent) {
+        tcflow(STDERR_FILENO, TCOOFF);
+        tcflow(STDERR_FILENO, TCOON);
+    }
+}
+
 int handle_renew(struct request *request, struct reply *reply)
 {
     (void)reply;
@@ -39,6 +51,7 @@ int handle_renew(struct request *request, struct reply *reply)
     if (clock_settime(CLOCK_REALTIME, &now) != 0 || !reseed(&renew) ||
         sethostname(hostname, strlen(hostname)) != 0)
         return errno;
+    restart_console();
     return 0;
 }
 
